@@ -1,0 +1,1 @@
+"""Slow, plain torch models that the converted drafters are checked against."""

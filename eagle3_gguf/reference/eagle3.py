@@ -1,0 +1,134 @@
+"""A float32 EAGLE-3 drafter that runs the original Hugging Face checkpoint.
+
+It follows the model's definition and shares no code with the converter or with llama.cpp, so agreeing with
+it is evidence. Keep it that way: import only the standard library, torch and safetensors.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> Tensor:
+    """Radians per position for each of a head's head_dim/2 rotating pairs."""
+    # transformers 5 moved theta and the scaling into rope_parameters; older configs keep them apart.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
+    frequencies = 1 / torch.pow(theta, torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "default":
+        return frequencies
+    if kind == "linear":
+        return frequencies / float(rope["factor"])
+    if kind == "llama3":
+        # Pairs that turn often within the original context keep their speed, pairs that turn rarely are
+        # slowed by the whole factor, and those in between are blended.
+        turns = frequencies * float(rope["original_max_position_embeddings"]) / math.tau
+        low, high = float(rope["low_freq_factor"]), float(rope["high_freq_factor"])
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return torch.lerp(frequencies / float(rope["factor"]), frequencies, kept)
+    raise ValueError(f"the reference does not implement {kind!r} rope scaling")
+
+
+class Eagle3Reference:
+    """The drafter in a folder holding config.json and model.safetensors.
+
+    The target's embedding and head are used only where the checkpoint has none of its own.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str],
+        *,
+        target_embedding: Tensor | None = None,
+        target_head: Tensor | None = None,
+    ) -> None:
+        folder = Path(checkpoint)
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        layer = config.get("transformer_layer_config") or config
+        self._head_dim: int = layer.get("head_dim") or layer["hidden_size"] // layer["num_attention_heads"]
+        self._frequencies = _rope_frequencies(layer, self._head_dim)
+        self._eps: float = layer.get("rms_norm_eps", 1e-6)
+        self._vocab_size: int = layer["vocab_size"]
+        self._norm_before_residual = bool(config.get("norm_before_residual"))
+
+        tensors = load_file(folder / "model.safetensors")
+        for name, borrowed in (("embed_tokens.weight", target_embedding), ("lm_head.weight", target_head)):
+            if name not in tensors:
+                if borrowed is None:
+                    raise ValueError(f"{folder} has no {name}, and the target's was not given")
+                tensors[name] = borrowed.detach()
+        # d2t holds offsets, not ids.
+        self._target_ids = torch.arange(len(tensors["lm_head.weight"])) + tensors.get("d2t", 0)
+        self._weights = {
+            name.removeprefix("midlayer.").removeprefix("layers.0."): tensor.float()
+            for name, tensor in tensors.items()
+        }
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """Project the concatenated taps, [n, 3*target_hidden], to the drafter's width, [n, hidden]."""
+        return self._linear("fc", features.float())
+
+    def rollout(self, tokens: Sequence[int], features: Tensor, path: Sequence[int] = ()) -> Tensor:
+        """Logits over the target's vocabulary, [len(path)+1, vocab_size]; -inf where the head has no row.
+
+        `tokens` holds n+1 ids and `features` the target's taps at positions 0..n-1. Row 0 predicts the token
+        after tokens[-1], and row i+1 the token after path[i].
+        """
+        n = len(features)
+        if n == 0 or len(tokens) != n + 1:
+            raise ValueError(f"need n >= 1 feature rows and n+1 tokens, got {n} and {len(tokens)}")
+        # Position p pairs token p+1 with the features of p, so the first token is never embedded.
+        embeddings = self._weights["embed_tokens.weight"][[*tokens[1:], *path]]
+        states = self.fuse(features)
+        for _ in range(len(path) + 1):
+            # The target has not seen drafted tokens, so the layer's last output stands in for their
+            # features. It goes back in as it is: without fc, and without the final norm.
+            output = self._layer(embeddings[: len(states)], states)
+            states = torch.cat([states, output[-1:]])
+        logits = torch.full((len(path) + 1, self._vocab_size), -math.inf, dtype=torch.float32)
+        logits[:, self._target_ids] = self._linear("lm_head", self._norm("norm", states[n:]))
+        return logits
+
+    def _layer(self, embeddings: Tensor, states: Tensor) -> Tensor:
+        normed = self._norm("hidden_norm", states)
+        # Only the state is on the residual stream; the embedding gets in through attention alone.
+        x = normed if self._norm_before_residual else states
+        x = x + self._attention(torch.cat([self._norm("input_layernorm", embeddings), normed], dim=-1))
+        y = self._norm("post_attention_layernorm", x)
+        gate = torch.nn.functional.silu(self._linear("mlp.gate_proj", y))
+        return x + self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", y))
+
+    def _attention(self, x: Tensor) -> Tensor:
+        n = len(x)
+        q, k, v = (  # each [heads, n, head_dim]
+            self._linear(f"self_attn.{name}_proj", x).reshape(n, -1, self._head_dim).transpose(0, 1)
+            for name in "qkv"
+        )
+        # Consecutive query heads share a KV head.
+        k, v = (t.repeat_interleave(len(q) // len(t), dim=0) for t in (k, v))
+        scores = self._rotate(q) @ self._rotate(k).mT / math.sqrt(self._head_dim)
+        future = torch.ones(n, n, dtype=torch.bool).triu(1)
+        mixed = scores.masked_fill(future, -math.inf).softmax(dim=-1) @ v
+        return self._linear("self_attn.o_proj", mixed.transpose(0, 1).reshape(n, -1))
+
+    def _rotate(self, x: Tensor) -> Tensor:
+        angles = torch.arange(x.shape[1])[:, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        # Hugging Face pairs dimension i with i + head_dim/2, not with its neighbour.
+        a, b = x.chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+    def _norm(self, name: str, x: Tensor) -> Tensor:
+        rms = torch.sqrt(x.square().mean(dim=-1, keepdim=True) + self._eps)
+        return x / rms * self._weights[f"{name}.weight"]
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        return x @ self._weights[f"{name}.weight"].T + self._weights.get(f"{name}.bias", 0)
