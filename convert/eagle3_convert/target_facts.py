@@ -1,0 +1,117 @@
+"""What a drafter needs to know about its target. None of it takes the target's weights."""
+
+from dataclasses import dataclass
+
+from eagle3_convert.dialects import is_drafter
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import GgufHeader, Metadata
+from eagle3_convert.sources import Gguf, Source
+from eagle3_convert.tokenizer import read_tokenizer
+
+DRAFTER_ARCHITECTURES = ("eagle3", "dflash")
+# The graphs of the pinned llama.cpp that expose their layers' inputs. Asking any other aborts the process.
+TAPPED_ARCHITECTURES = frozenset(
+    """
+    bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granitehybrid granitemoe
+    granite_swa graniteswitch hunyuan-dense hunyuan_vl k2-horizon lfm2 lfm2moe lfm3 llama maion-coder mimo2
+    minicpm minimax-01 minimax-m2 minimax-m3 mistral-large4 muse-glimmer muse-spark nanbeige nemotron_h
+    nemotron_h_moe qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1
+    """.split()  # noqa: SIM905
+)
+# A checkpoint doesn't name its GGUF architecture, so only the well-known cases are caught before loading.
+_UNTAPPED_MODEL_TYPES = ("qwen2", "gemma2", "gemma3", "gemma3_text", "phi3", "smollm3", "deepseek_v2")
+
+
+def no_taps_error(name: str, architecture: str) -> Eagle3Error:
+    return Eagle3Error(
+        f"{name} has the architecture {architecture!r}, for which the pinned llama.cpp has no taps (layer "
+        "inputs) to feed an EAGLE-3 drafter. Run it without a drafter, or use a Llama or Qwen3 target."
+    )
+
+
+def names_a_drafter(source: Source) -> bool:
+    if isinstance(source, Gguf):
+        return source.header.architecture in DRAFTER_ARCHITECTURES
+    return is_drafter(source.config)
+
+
+def check_roles(target: Source, drafter: Source | None, target_flag: str, drafter_flag: str) -> None:
+    """Catch a drafter given as the target, or the reverse, before any weights are fetched."""
+    wrong_drafter = drafter is not None and not names_a_drafter(drafter)
+    if names_a_drafter(target):
+        cause = "The arguments are swapped: " if wrong_drafter else ""
+        raise Eagle3Error(
+            f"{cause}{target.argument} is a drafter, not a target. "
+            f"Give it as {drafter_flag}, and the model that it was trained for as {target_flag}."
+        )
+    if drafter is not None and wrong_drafter:
+        raise Eagle3Error(
+            f"{drafter.argument} is not an EAGLE-3 drafter. Give a full model as {target_flag}, "
+            f"and a drafter trained for it as {drafter_flag}."
+        )
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    name: str
+    width: int
+    layers: int
+    tokenizer: Metadata
+
+    @classmethod
+    def read(cls, source: Source) -> "TargetFacts":
+        if isinstance(source, Gguf):
+            return cls.from_header(source.header)
+        config = source.config.overlaid("text_config")
+        if config.get("model_type") in _UNTAPPED_MODEL_TYPES:
+            raise no_taps_error(source.argument, config.get("model_type"))
+        width, layers = config.count("hidden_size"), config.count("num_hidden_layers")
+        return cls(source.argument, width, layers, read_tokenizer(source, config.count("vocab_size")))
+
+    @classmethod
+    def from_header(cls, header: GgufHeader) -> "TargetFacts":
+        if header.architecture not in TAPPED_ARCHITECTURES:
+            raise no_taps_error(header.name, header.architecture)
+        header_tokens(header)
+        return cls(
+            header.name,
+            header.count("embedding_length"),
+            header.count("block_count") - header.count("nextn_predict_layers", 0),
+            {
+                key: entry
+                for key, entry in header.metadata.items()
+                if key.startswith("tokenizer.") and entry.value != []  # GGUFWriter refuses empty arrays
+            },
+        )
+
+    @property
+    def tokens(self) -> list[bytes]:
+        tokens: list[bytes] = self.tokenizer["tokenizer.ggml.tokens"].value
+        return tokens
+
+    def mismatch(self, drafter: str, cause: str) -> Eagle3Error:
+        return Eagle3Error(
+            f"The drafter {drafter} is for another target than {self.name}: {cause}. "
+            "Pair it with the model that it was trained for."
+        )
+
+    def check_fit(self, drafter: str, *, width: int, vocabulary_size: int, taps: list[int]) -> None:
+        """Compare with what a drafter expects of its target."""
+        if width != self.width:
+            raise self.mismatch(drafter, f"it expects a hidden size of {width}, not {self.width}")
+        if vocabulary_size != len(self.tokens):
+            raise self.mismatch(
+                drafter, f"it expects a vocabulary of {vocabulary_size} tokens, not {len(self.tokens)}"
+            )
+        if not all(0 <= tap < self.layers for tap in taps):
+            raise self.mismatch(
+                drafter,
+                f"it taps the inputs of layers {taps}, and the target has layers 0 to {self.layers - 1}",
+            )
+
+
+def header_tokens(header: GgufHeader) -> list[bytes]:
+    tokens = header.get("tokenizer.ggml.tokens")
+    if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], bytes):
+        raise Eagle3Error(f"{header.name} has no tokenizer. Pass the GGUF of a text model.")
+    return tokens
