@@ -1,0 +1,20 @@
+"""Speculative decoding with EAGLE-3 drafters on llama.cpp."""
+
+from typing import TYPE_CHECKING
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.results import Piece, Result, Stats
+
+if TYPE_CHECKING:
+    from eagle3_gguf.engine import Engine
+
+__all__ = ["Eagle3Error", "Engine", "Piece", "Result", "Stats"]
+
+
+def __getattr__(name: str) -> object:
+    # Importing the engine loads llama.cpp, which converting must not depend on.
+    if name == "Engine":
+        from eagle3_gguf.engine import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from eagle3_gguf.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Plain decoding, ours and llama-server, side by side."""

@@ -1,0 +1,122 @@
+"""Jinja chat templates, rendered in a sandbox and with the variables that llama-server gives them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from eagle3_convert.errors import Eagle3Error
+
+Message = Mapping[str, Any]
+
+# For models that bring no template.
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_REMEDY = "Pass another with --chat-template-file, or use --raw."
+_PROBE = "eagle3-probe-text"
+
+
+class _GenerationTag(Extension):
+    """transformers marks the assistant's turns with this tag for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> SandboxedEnvironment:
+    environment = SandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _check_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    valid = all(
+        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        for message in messages
+    )
+    if not messages or not valid:
+        raise Eagle3Error(
+            'The messages are not valid. Give a list such as [{"role": "user", "content": "Hi"}].'
+        )
+    return [dict(message) for message in messages]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, *, bos: str, eos: str) -> None:
+        self._source = source
+        self._bos, self._eos = bos, eos
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        return _environment().from_string(self._source)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt for the assistant's next turn. A last message from the assistant is continued."""
+        turns = _check_messages(messages)
+        opening = turns.pop()["content"] if len(turns) > 1 and turns[-1]["role"] == "assistant" else ""
+        if len(turns) > 1 and turns[0]["role"] == "system" and not self._takes_system_role:
+            turns[0:2] = [turns[1] | {"content": f"{turns[0]['content']}\n{turns[1]['content']}"}]
+        return self._render(turns, as_parts=self._wants_parts) + str(opening)
+
+    def _render(self, turns: list[dict[str, Any]], *, as_parts: bool) -> str:
+        if as_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        now = datetime.now()
+        try:
+            return self._template.render(
+                messages=turns,
+                bos_token=self._bos,
+                eos_token=self._eos,
+                add_generation_prompt=True,
+                enable_thinking=True,
+                datetime=now.strftime("%b %d %Y"),
+                date_string=now.strftime("%d %b %Y"),
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise Eagle3Error(
+                f"The chat template is not valid Jinja at line {error.lineno}: {error.message} {_REMEDY}"
+            ) from error
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
+
+    def _shows_probe(self, turns: list[dict[str, Any]], *, as_parts: bool) -> bool:
+        try:
+            return _PROBE in self._render(turns, as_parts=as_parts)
+        except Eagle3Error:
+            return False
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for multimodal models print text only from a list of parts."""
+        turns = [{"role": "user", "content": _PROBE}]
+        return not self._shows_probe(turns, as_parts=False) and self._shows_probe(turns, as_parts=True)
+
+    @cached_property
+    def _takes_system_role(self) -> bool:
+        turns = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}]
+        return self._shows_probe(turns, as_parts=self._wants_parts)

@@ -1,0 +1,1 @@
+"""One file for each command. The work is done elsewhere."""

@@ -1,0 +1,111 @@
+"""`eagle3-gguf generate`"""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import eagle3_gguf
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.inputs import read_stream, read_text
+from eagle3_gguf.cli import options
+from eagle3_gguf.results import Piece, Result
+from eagle3_gguf.settings import Sampling
+
+
+def generate(
+    prompt: Annotated[
+        str | None, Argument(help="The prompt. Without it or -f, standard input is read.")
+    ] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from this file.")] = None,
+    model: options.Model = None,
+    draft: options.Draft = None,
+    ctx_size: options.ContextSize = None,
+    threads: options.Threads = None,
+    n_gpu_layers: options.GpuLayers = None,
+    no_draft: options.NoDraft = False,
+    chain: options.Chain = None,
+    stock_kernels: options.StockKernels = False,
+    chat_template_file: options.TemplateFile = None,
+    temperature: options.Temperature = Sampling.temperature,
+    top_k: options.TopK = Sampling.top_k,
+    top_p: options.TopP = Sampling.top_p,
+    min_p: options.MinP = Sampling.min_p,
+    repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    max_tokens: Annotated[
+        int | None,
+        Option("-n", "--n-predict", "--predict", help="The most tokens to generate. [default: no limit]"),
+    ] = None,
+    system: Annotated[str | None, Option("-sys", "--system", help="The system message.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Answer one prompt. The text streams to standard output."""
+    sampling = Sampling(
+        temperature, top_k, top_p, min_p, repeat_penalty, seed
+    )  # checked before the slow part
+    text = _read_prompt(prompt, file)
+    with eagle3_gguf.Engine(
+        model,
+        draft,
+        ctx_size=ctx_size,
+        threads=threads,
+        n_gpu_layers=n_gpu_layers,
+        no_draft=no_draft,
+        chain=chain,
+        chat_template_file=chat_template_file,
+    ) as engine:
+        request = {"max_tokens": max_tokens, "stop": stop, "system": system, "raw": raw, **asdict(sampling)}
+        if as_json:
+            print(json.dumps(asdict(engine.generate(text, **request))), flush=True)
+        else:
+            _show(engine.stream(text, **request), engine.ctx_size)
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is not None:
+        raise Eagle3Error("There are two prompts. Give either PROMPT or -f, not both.")
+    # As in llama.cpp, the newline that ends a file is not part of the prompt.
+    if file is not None:
+        prompt = read_text(file).removesuffix("\n")
+    elif prompt is None and sys.stdin is not None and not sys.stdin.isatty():
+        prompt = read_stream(sys.stdin.buffer, "Standard input").removesuffix("\n")
+    if not prompt:
+        raise Eagle3Error(
+            "The prompt is empty. Give it as an argument, in a file with -f, or on standard input."
+        )
+    return prompt
+
+
+def _show(pieces: Iterable[Piece], ctx_size: int) -> None:
+    result = None
+    try:
+        for piece in pieces:
+            print(piece.text, end="", flush=True)
+            result = piece.result
+    finally:
+        print(flush=True)
+    if result is not None:
+        print(_summary(result, ctx_size), file=sys.stderr)
+
+
+def _summary(result: Result, ctx_size: int) -> str:
+    stats = result.stats
+    parts = [
+        f"{len(result.tokens)} tokens at {stats.tokens_per_second:.1f} tok/s",
+        f"prompt of {result.prompt_tokens} at {stats.prompt_tokens_per_second:.0f} tok/s",
+    ]
+    if stats.draft_n:
+        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth)
+        parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
+    if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
+        parts.append("the context is full, raise -c for more")
+    return "; ".join(parts)

@@ -1,0 +1,74 @@
+"""The flags that several commands share, in llama.cpp's spelling."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.settings import DEFAULT_CHAIN, DEFAULT_CONTEXT
+
+
+def _gpu_layers(value: str) -> int | None:
+    try:
+        return None if value == "auto" else -1 if value == "all" else int(value)
+    except ValueError:
+        raise BadParameter("give a number of layers, 'all' or 'auto'.") from None
+
+
+_MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
+
+Model = Annotated[
+    str | None,
+    Option("-m", "--model", metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_TARGET}]"),
+]
+Draft = Annotated[
+    str | None,
+    Option(
+        "-md",
+        "--model-draft",
+        metavar="MODEL",
+        help="Its EAGLE-3 drafter. The default target has one bundled.",
+    ),
+]
+ContextSize = Annotated[
+    int | None,
+    Option(
+        "-c",
+        "--ctx-size",
+        help=f"Room for prompt and answer; 0 is the trained length. [default: {DEFAULT_CONTEXT}]",
+    ),
+]
+Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. [default: one for each core]")]
+GpuLayers = Annotated[
+    int | None,
+    Option(
+        "-ngl",
+        "--n-gpu-layers",
+        "--gpu-layers",
+        parser=_gpu_layers,
+        metavar="N",
+        help="Layers of each model to put on the GPU. [default: all, if the build has one]",
+    ),
+]
+NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, without a drafter.")]
+Chain = Annotated[
+    int | None,
+    Option("--chain", metavar="K", help=f"Draft the top-1 chain of K tokens. [default: {DEFAULT_CHAIN}]"),
+]
+StockKernels = Annotated[
+    bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels, as this version always does.")
+]
+TemplateFile = Annotated[
+    Path | None, Option("--chat-template-file", help="A Jinja chat template to use in place of the model's.")
+]
+
+Temperature = Annotated[float, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")]
+TopK = Annotated[int, Option("--top-k", help="Keep the K likeliest tokens; 0 keeps all.")]
+TopP = Annotated[float, Option("--top-p", help="Keep the likeliest tokens up to this total; 1 keeps all.")]
+MinP = Annotated[float, Option("--min-p", help="Drop tokens below this share of the likeliest; 0 keeps all.")]
+RepeatPenalty = Annotated[float, Option("--repeat-penalty", help="Penalty on the last 64 tokens; 1 is none.")]
+Seed = Annotated[int | None, Option("-s", "--seed", help="Seed for sampling. [default: random]")]
+Stop = Annotated[list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")]
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

@@ -1,0 +1,69 @@
+"""One prompt and its answer."""
+
+from eagle3_gguf.decoding.statistics import Tally
+from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.sampler import Sampler
+from eagle3_gguf.results import FinishReason, Piece, Result
+from eagle3_gguf.settings import Sampling
+
+
+class Sequence:
+    """Owns its sampler and its stop state. `limit` bounds the prompt and the answer together."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompt: list[int],
+        sampling: Sampling,
+        text: StoppingText,
+        limit: int,
+        slot: int = 0,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.slot = slot  # which share of the caches is its own
+        self.cached = 0  # how many tokens the target has read
+        self.sampler = Sampler(model, sampling, prompt)
+        self.tally = Tally()
+        self.finish_reason: FinishReason | None = None if len(prompt) < limit else "length"
+        self._model = model
+        self._text = text
+        self._limit = limit
+        self._texts: list[str] = []  # one for each token of the answer
+        self._delivered = 0
+
+    @property
+    def unread(self) -> int:
+        """Tokens that the target must read before the last one, which is the root of the next tree."""
+        return len(self.tokens) - 1 - self.cached
+
+    @property
+    def room(self) -> int:
+        return self._limit - len(self.tokens)
+
+    @property
+    def answering(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    def emit(self, token: int) -> None:
+        self.tokens.append(token)
+        ends = self._model.ends_answer(token)
+        self._texts.append(
+            self._text.feed(b"" if ends else self._model.piece(token), last=ends or not self.room)
+        )
+        if ends or self._text.stopped:
+            self.finish_reason = "stop"
+        elif not self.room:
+            self.finish_reason = "length"
+
+    def take_piece(self) -> Piece:
+        """Whatever is new since the last call."""
+        start, self._delivered = self._delivered, len(self._texts)
+        return Piece("".join(self._texts[start:]), self.tokens[self.prompt_length + start :], self._result())
+
+    def _result(self) -> Result | None:
+        if self.finish_reason is None:
+            return None
+        answer, stats = self.tokens[self.prompt_length :], self.tally.stats(self.prompt_length)
+        return Result("".join(self._texts), answer, self.finish_reason, self.prompt_length, stats)

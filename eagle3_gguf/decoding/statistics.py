@@ -1,0 +1,48 @@
+"""Counts of one sequence's rounds."""
+
+from dataclasses import dataclass, field
+
+from eagle3_gguf.decoding.tree import Tree
+from eagle3_gguf.results import Stats
+
+# A matched drafter gets a third or more of its first guesses right on the text it knows; a wrong one, a few
+# in a hundred.
+NEAR_ZERO_ACCEPTANCE = 0.05
+ROUNDS_TO_JUDGE = 20
+
+
+@dataclass
+class Tally:
+    prompt_seconds: float = 0.0
+    seconds: float = 0.0
+    rounds: int = 0
+    drafted_rounds: int = 0
+    drafted: int = 0
+    accepted_at: list[int] = field(default_factory=list)  # by depth
+
+    def count_round(self, tree: Tree, accepted: int) -> None:
+        self.rounds += 1
+        self.drafted_rounds += len(tree) > 1
+        self.drafted += len(tree) - 1
+        self.accepted_at += [0] * (max(tree.depths) - len(self.accepted_at))
+        for depth in range(accepted):
+            self.accepted_at[depth] += 1
+
+    @property
+    def acceptance_is_near_zero(self) -> bool:
+        enough = self.drafted_rounds >= ROUNDS_TO_JUDGE
+        return enough and self.accepted_at[0] <= NEAR_ZERO_ACCEPTANCE * self.drafted_rounds
+
+    def stats(self, prompt_tokens: int) -> Stats:
+        accepted = sum(self.accepted_at)
+        return Stats(
+            tokens_per_second=(self.rounds + accepted) / self.seconds if self.seconds else 0.0,
+            prompt_tokens_per_second=prompt_tokens / self.prompt_seconds if self.prompt_seconds else 0.0,
+            rounds=self.rounds,
+            acceptance_length=1 + accepted / max(self.rounds, 1),
+            acceptance_by_depth=[count / self.drafted_rounds for count in self.accepted_at],
+            draft_n=self.drafted,
+            draft_n_accepted=accepted,
+            seconds=self.seconds,
+            prompt_seconds=self.prompt_seconds,
+        )

@@ -1,0 +1,85 @@
+"""One pass of the target over every sequence's tree, and the rollback that follows."""
+
+from dataclasses import dataclass
+
+from eagle3_gguf.decoding.planner import Plan
+from eagle3_gguf.decoding.tree import ROOT
+from eagle3_gguf.llama.batch import Batch, Rows
+from eagle3_gguf.llama.context import TargetContext
+
+
+@dataclass(frozen=True)
+class Verified:
+    """One sequence's share of a pass. Rows are fetched on demand, and only until the next pass."""
+
+    plan: Plan
+    context: TargetContext
+    root_row: int
+    root_position: int
+    lanes: range
+    node_lanes: list[list[int]]
+
+    def logits(self, node: int) -> Rows:
+        return self.context.logits(self.root_row + node)
+
+    def draw(self, node: int) -> int:
+        return self.plan.sequence.sampler.draw(self.context, self.root_row + node)
+
+    def features(self, path: list[int]) -> Rows:
+        """The taps of the tokens that were read, then of the path."""
+        read = range(self.root_row - self.plan.reading, self.root_row)
+        return self.context.features([*read, *(self.root_row + node for node in path)])
+
+    def keep(self, path: list[int]) -> None:
+        """Leave every lane as if only the path had been decoded."""
+        if len(path) == len(self.node_lanes):
+            return
+        holders, end = self.node_lanes[path[-1]], self.root_position + len(path)
+        for lane in self.lanes:
+            if lane in holders:
+                self.context.truncate(lane, end)
+            else:
+                self.context.truncate(lane, self.root_position + 1)
+                self.context.share(holders[0], lane, self.root_position + 1, end)
+
+
+class Target:
+    """Each slot owns a fixed run of lanes, one for each leaf that a tree may have.
+
+    All of them hold the whole sequence between rounds, so a round touches only its own positions.
+    """
+
+    def __init__(self, context: TargetContext, slots: int) -> None:
+        self.context = context
+        self._leaves = context.lanes // slots
+
+    def _lanes(self, slot: int) -> range:
+        return range(slot * self._leaves, (slot + 1) * self._leaves)
+
+    def verify(self, plans: list[Plan]) -> list[Verified]:
+        batch = Batch()
+        verified = [self._add(batch, plan) for plan in plans]
+        self.context.decode(batch)
+        return verified
+
+    def _add(self, batch: Batch, plan: Plan) -> Verified:
+        sequence, tree, lanes = plan.sequence, plan.tree, self._lanes(plan.sequence.slot)
+        root_position = sequence.cached + plan.reading
+        batch.extend(sequence.tokens[sequence.cached : root_position], sequence.cached, lanes, output=False)
+        root_row, node_lanes = len(batch), []
+        if tree is not None:
+            below = tree.leaves_below()
+            if len(below[ROOT]) > len(lanes):
+                raise ValueError(f"a tree may have {len(lanes)} leaves, not {len(below[ROOT])}")
+            # Spare lanes follow the first leaf, so that a chain is in every lane.
+            spare = list(lanes[len(below[ROOT]) :])
+            node_lanes = [
+                [lanes[leaf] for leaf in leaves] + (spare if 0 in leaves else []) for leaves in below
+            ]
+            for token, depth, its_lanes in zip(tree.tokens, tree.depths, node_lanes, strict=True):
+                batch.add(token, root_position + depth, its_lanes, output=True)
+        return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
+
+    def clear(self, slot: int) -> None:
+        for lane in self._lanes(slot):
+            self.context.truncate(lane, 0)

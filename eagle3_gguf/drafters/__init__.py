@@ -1,0 +1,1 @@
+"""Drafters propose scored continuations, and know nothing of costs."""

@@ -1,0 +1,222 @@
+"""The Python interface."""
+
+import logging
+import threading
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, cast
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.inputs import read_text
+from eagle3_convert.sources import ModelArgument
+from eagle3_gguf import settings
+from eagle3_gguf.chat.template import CHATML, ChatTemplate, Message
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.llama.library import has_gpu
+from eagle3_gguf.llama.model import ALL_LAYERS
+from eagle3_gguf.loading import choose_context_size, load_pair, make_decoder
+from eagle3_gguf.models import Models
+from eagle3_gguf.results import Piece, Result
+from eagle3_gguf.settings import Sampling, check_range
+
+Prompt = str | Iterable[Message] | Iterable[int]
+
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """A target model and its drafter. With no `model`, SmolLM2-135M-Instruct and the bundled drafter.
+
+    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. The other arguments are the command
+    line's flags. Every mistake that a caller can fix raises `Eagle3Error`.
+    """
+
+    def __init__(
+        self,
+        model: ModelArgument | None = None,
+        draft: ModelArgument | None = None,
+        *,
+        ctx_size: int | None = None,
+        threads: int | None = None,
+        n_gpu_layers: int | None = None,
+        no_draft: bool = False,
+        chain: int | None = None,
+        chat_template_file: ModelArgument | None = None,
+    ) -> None:
+        check_range("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
+        check_range("The thread count (-t)", threads, -1, settings.MAX_THREADS)
+        check_range("The number of GPU layers (-ngl)", n_gpu_layers, ALL_LAYERS, settings.MAX_INT32)
+        check_range("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
+        template = None if chat_template_file is None else _read_template(Path(chat_template_file))
+        models = Models.locate(model, draft, no_draft=no_draft)
+        if chain is not None and models.drafter is None and not no_draft:
+            raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
+        if n_gpu_layers and not has_gpu():
+            logger.warning("This build of llama-cpp-python sees no GPU, so -ngl has no effect.")
+
+        self.threads = threads if threads and threads > 0 else settings.default_threads()
+        self.chain = chain or settings.DEFAULT_CHAIN
+        self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
+        with ExitStack() as stack:
+            pair = load_pair(models, self.n_gpu_layers, stack)
+            self.ctx_size = choose_context_size(pair.target, ctx_size)
+            self._decoder = make_decoder(
+                pair, context_size=self.ctx_size, depth=self.chain, threads=self.threads
+            )
+            self._resources = stack.pop_all()
+        self.model_path, self.draft_path = pair.target_path, pair.drafter_path
+        self._model = target = pair.target
+        self._bos, self._eos = (
+            target.piece(token, special=True).decode(errors="replace") for token in (target.bos, target.eos)
+        )
+        template = template or target.header.text("tokenizer.chat_template") or "chatml"
+        self._template = ChatTemplate(
+            CHATML if template == "chatml" else template, bos=self._bos, eos=self._eos
+        )
+        self._lock = threading.RLock()
+        self._in_cache: Sequence | None = None
+        self._warned = False
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._resources.close()
+
+    def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        """The tokens that `generate` would start from."""
+        if raw and system is not None:
+            raise Eagle3Error("--system needs the chat template, which --raw turns off. Drop one of them.")
+        if isinstance(prompt, str) and raw:
+            return self._tokenize(prompt)
+        if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise Eagle3Error(f"The prompt is {type(prompt).__name__}. Give text, messages or token ids.")
+        items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if items and all(hasattr(item, "__index__") for item in items):
+            if system is not None or not all(0 <= item < self._model.vocabulary_size for item in items):
+                raise Eagle3Error(
+                    f"Token ids must run from 0 to {self._model.vocabulary_size - 1}, with no system text."
+                )
+            return [int(item) for item in items]
+        if raw:
+            raise Eagle3Error("Messages need the chat template, which raw=True turns off. Give text instead.")
+        text = self._template.render(
+            [{"role": "system", "content": system}, *items] if system is not None else items
+        )
+        # The tokenizer adds these itself.
+        text = text.removeprefix(self._bos) if self._model.adds_bos else text
+        return self._tokenize(text.removesuffix(self._eos) if self._model.adds_eos else text)
+
+    def _tokenize(self, text: str) -> list[int]:
+        if len(text) > self.ctx_size * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters")
+        with self._lock:
+            return self._model.tokenize(text)
+
+    def _too_long(self, size: str) -> Eagle3Error:
+        return Eagle3Error(
+            f"The prompt has {size}, which leaves no room for an answer in a context of {self.ctx_size}. "
+            f"Shorten it, or raise -c (the model was trained on {self._model.trained_context})."
+        )
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repeat_penalty: float = Sampling.repeat_penalty,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        system: str | None = None,
+        raw: bool = False,
+    ) -> Result:
+        """Answer `prompt`: a user's message (or the whole text, if `raw`), messages, or token ids."""
+        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        with self._lock:  # threads take turns by the answer, not by the round
+            *_, last = self._run(self._start(prompt, system, raw, max_tokens, sampling, stop))
+        return cast(Result, last.result)
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repeat_penalty: float = Sampling.repeat_penalty,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        system: str | None = None,
+        raw: bool = False,
+    ) -> Generator[Piece, None, None]:
+        """Like `generate`, a piece for each round. The last piece carries the result."""
+        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        return self._run(self._start(prompt, system, raw, max_tokens, sampling, stop))
+
+    def _start(
+        self,
+        prompt: Prompt,
+        system: str | None,
+        raw: bool,
+        max_tokens: int | None,
+        sampling: Sampling,
+        stop: str | Iterable[str] | None,
+    ) -> Sequence:
+        check_range("max_tokens (-n)", max_tokens, -1, settings.MAX_INT32)
+        text = StoppingText(() if stop is None else stop)
+        tokens = self.tokenize(prompt, system=system, raw=raw)
+        if not tokens:
+            raise Eagle3Error("The prompt is empty. Give some text to continue.")
+        if len(tokens) >= self.ctx_size:
+            raise self._too_long(f"{len(tokens)} tokens")
+        unlimited = max_tokens is None or max_tokens < 0
+        limit = self.ctx_size if unlimited else min(self.ctx_size, len(tokens) + cast(int, max_tokens))
+        with self._lock:
+            return Sequence(self._model, tokens, sampling, text, limit)
+
+    def _run(self, sequence: Sequence) -> Generator[Piece, None, None]:
+        with sequence.sampler:
+            while sequence.finish_reason is None:
+                with self._lock:
+                    # Whatever came before, finished, abandoned or interrupted, is cleared only now. So a
+                    # stream that another one displaced can still go on, by reading its tokens again.
+                    if self._in_cache is not sequence:
+                        self._in_cache = sequence
+                        self._decoder.restart(sequence)
+                    self._decoder.step([sequence])
+                if sequence.finish_reason is None and (piece := sequence.take_piece()).tokens:
+                    yield piece
+        self._warn_if_drafts_fail(sequence)
+        yield sequence.take_piece()
+
+    def _warn_if_drafts_fail(self, sequence: Sequence) -> None:
+        if sequence.tally.acceptance_is_near_zero and not self._warned:
+            self._warned = True
+            logger.warning(
+                "Acceptance is near zero: %d of %d drafted tokens. The text is right, but slower than with "
+                "--no-draft. Likely causes: the drafter was trained for another model or fine-tune; its "
+                "taps, RoPE base or norm_before_residual are wrong; the chat template is missing or wrong; "
+                "or the text is in a language or at a temperature that it was not trained on.",
+                sum(sequence.tally.accepted_at),
+                sequence.tally.drafted,
+            )
+
+
+def _read_template(path: Path) -> str:
+    if not (source := read_text(path)).strip():
+        raise Eagle3Error(f"The chat template {path} is empty. Pass a file with a Jinja template.")
+    return source

@@ -1,0 +1,61 @@
+"""Ownership of llama.cpp's pointers."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.library import logging_call
+
+_Self = TypeVar("_Self", bound="Handle")
+
+
+class _Allocation:
+    """Apart from its handle, so that the order of freeing also holds for handles that were collected."""
+
+    def __init__(self, pointer: Any, free: Callable[[Any], None], owners: Sequence["_Allocation"]) -> None:
+        self.pointer = pointer
+        self._free = free
+        self._owners = owners
+        self._borrowers: list[_Allocation] = []
+        for owner in owners:
+            owner._borrowers.append(self)
+
+    def release(self) -> None:
+        while self._borrowers:
+            self._borrowers[-1].release()
+        pointer, self.pointer = self.pointer, None
+        if pointer is not None:
+            for owner in self._owners:
+                owner._borrowers.remove(self)
+            with logging_call():
+                self._free(pointer)
+
+
+class Handle:
+    """Closing a handle first closes every handle that points into it, so any order is safe."""
+
+    def __init__(self, pointer: Any, free: Callable[[Any], None], borrows: Sequence["Handle"] = ()) -> None:
+        self._borrows = borrows  # keeps them from being collected
+        self._allocation: _Allocation = _Allocation(pointer, free, [owner._allocation for owner in borrows])
+        weakref.finalize(self, self._allocation.release)
+
+    @property
+    def closed(self) -> bool:
+        return self._allocation.pointer is None
+
+    @property
+    def pointer(self) -> Any:
+        pointer = self._allocation.pointer
+        if pointer is None:
+            raise Eagle3Error(f"This {type(self).__name__.lower()} is closed. Open a new one.")
+        return pointer
+
+    def close(self) -> None:
+        self._allocation.release()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,81 @@
+"""Loads llama.cpp once and keeps its log off the terminal."""
+
+import ctypes
+import importlib
+import logging
+import signal
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama import PINNED_VERSION
+
+_REINSTALL = f"Run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={PINNED_VERSION}`."
+_ERROR_LEVEL = 4
+
+logger = logging.getLogger(__name__)
+
+
+def _load() -> Any:
+    try:
+        library = importlib.import_module("llama_cpp")
+    except Exception as error:  # a missing or mismatched shared library raises several kinds
+        raise Eagle3Error(f"llama-cpp-python does not load ({error}). {_REINSTALL}") from error
+    if library.__version__ != PINNED_VERSION:
+        raise Eagle3Error(
+            f"llama-cpp-python is at {library.__version__}, and the drafter calls need exactly "
+            f"{PINNED_VERSION}. {_REINSTALL}"
+        )
+    return library
+
+
+# Untyped on purpose: its hints name C types that no caller passes. Our classes are its typed face.
+lib: Any = _load()
+_errors: deque[str] = deque(maxlen=16)
+
+
+def _log(level: int, text: bytes, _: object) -> None:
+    if line := text.decode(errors="replace").strip():
+        logger.debug("%s", line)
+        if level == _ERROR_LEVEL:
+            _errors.append(line)
+
+
+_log_callback = lib.llama_log_callback(_log)
+lib.llama_log_set(_log_callback, ctypes.c_void_p(0))
+lib.llama_backend_init()
+
+
+def take_error() -> str:
+    """Why the last call failed. llama.cpp logs the cause first and generalities after."""
+    cause = _errors[0] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return cause.partition(": ")[2].removeprefix("error loading model: ") or cause
+
+
+def has_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
+
+
+@contextmanager
+def logging_call() -> Iterator[list[int]]:
+    """Wrap a call that logs. A signal handler that raised inside the log callback would be printed and
+    then ignored, so signals wait until the call is over. Yields the list of those that are waiting."""
+    _errors.clear()
+    waiting: list[int] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {
+        number: signal.signal(number, lambda caught, _: waiting.append(caught))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if on_main_thread and callable(signal.getsignal(number))
+    }
+    try:
+        yield waiting
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if waiting:
+            signal.raise_signal(waiting[0])

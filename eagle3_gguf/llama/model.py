@@ -1,0 +1,111 @@
+"""A loaded GGUF: its sizes and its vocabulary."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import read_header
+from eagle3_gguf.llama import PINNED_VERSION, preflight
+from eagle3_gguf.llama.handle import Handle
+from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
+
+ALL_LAYERS = -1
+
+
+def _load_error(path: Path) -> Eagle3Error:
+    cause = take_error()
+    if "unknown" in cause or "invalid ggml type" in cause:
+        return Eagle3Error(
+            f"{path} is newer than the pinned llama.cpp (llama-cpp-python {PINNED_VERSION}): {cause}. "
+            "Update eagle3-gguf, or use a model that this engine knows."
+        )
+    if "alloc" in cause or "memory" in cause:
+        return Eagle3Error(
+            f"{path} does not fit in memory: {cause}. Lower -ngl, or use a smaller quantisation."
+        )
+    return Eagle3Error(f"llama.cpp cannot load {path}: {cause}. Convert or download it again.")
+
+
+class Model(Handle):
+    def __init__(self, path: Path, gpu_layers: int = ALL_LAYERS) -> None:
+        self.header = read_header(path)
+        preflight.check_model(self.header)
+        if self.header.architecture == "eagle3":
+            preflight.check_drafter(self.header, path)
+        self.offloaded = gpu_layers != 0 and has_gpu()
+
+        params = lib.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        no_devices = (ctypes.c_void_p * 1)()
+        if gpu_layers == 0:
+            params.devices = ctypes.addressof(no_devices)  # or large batches would still go to the GPU
+        with logging_call() as signals:
+            carry_on = lib.llama_progress_callback(lambda *_: not signals)
+            params.progress_callback = carry_on
+            pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+            if not pointer:
+                raise _load_error(path)
+            super().__init__(pointer, lib.llama_model_free)
+
+        self.width: int = lib.llama_model_n_embd(pointer)
+        self.layers: int = lib.llama_model_n_layer(pointer)
+        self.trained_context: int = lib.llama_model_n_ctx_train(pointer)
+        self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
+        self.adds_bos: bool = lib.llama_vocab_get_add_bos(self._vocabulary)
+        self.adds_eos: bool = lib.llama_vocab_get_add_eos(self._vocabulary)
+        self.bos: int = lib.llama_vocab_bos(self._vocabulary)
+        self.eos: int = lib.llama_vocab_eos(self._vocabulary)
+        # A recurrent state has no earlier position to return to.
+        self.can_roll_back = not (lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer))
+        self.generates_text = (
+            not (lib.llama_model_has_encoder(pointer) or lib.llama_model_is_diffusion(pointer))
+            and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
+        )
+        self._piece_buffer = ctypes.create_string_buffer(256)
+
+    @property
+    def _vocabulary(self) -> object:
+        return lib.llama_model_get_vocab(self.pointer)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """Roughly, for keys and values in half precision."""
+        heads, kv_heads = lib.llama_model_n_head(self.pointer), lib.llama_model_n_head_kv(self.pointer)
+        return int(4 * self.layers * self.width * kv_heads // max(heads, 1))
+
+    def tokenize(self, text: str) -> list[int]:
+        """As llama-server does a prompt: special tokens are parsed, and BOS is added where wanted."""
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise Eagle3Error(
+                f"The prompt is not valid text at character {error.start}. Use UTF-8."
+            ) from error
+        if (self.adds_bos and self.bos < 0) or (self.adds_eos and self.eos < 0):
+            raise Eagle3Error(f"{self.header.name} adds a BOS or EOS token that it lacks. Convert it again.")
+        count = -(len(data) + 8)
+        while count < 0:
+            tokens = (ctypes.c_int32 * -count)()
+            count = lib.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)
+        return tokens[:count]
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """A token's bytes. Control tokens have none unless `special`."""
+        if not 0 <= token < self.vocabulary_size:
+            return b""
+        buffer = self._piece_buffer
+        while (
+            size := lib.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, special)
+        ) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        return ctypes.string_at(buffer, size)
+
+    def ends_answer(self, token: int) -> bool:
+        return bool(lib.llama_vocab_is_eog(self._vocabulary, token))
+
+    def suppressed_tokens(self) -> list[int]:
+        """Tokens that the model's makers say must never be sampled."""
+        count = ctypes.c_int32()
+        tokens = lib.llama_vocab_get_suppress_tokens(self._vocabulary, ctypes.byref(count))
+        return list(tokens[: count.value]) if tokens else []

@@ -1,0 +1,133 @@
+"""Checks on GGUF headers, for the mistakes that llama.cpp answers by aborting the process."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_convert.dialects import TAP_COUNT
+from eagle3_convert.draft_vocabulary import check_draft_ids
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import GgufHeader
+from eagle3_convert.target import MAX_LAYERS
+from eagle3_convert.target_facts import TargetFacts, header_tokens
+
+_NOT_WEIGHT_TYPES = (TensorType.I8, TensorType.I16, TensorType.I32, TensorType.I64, TensorType.F64)
+_ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
+# Keys that llama.cpp reads for every architecture, and that the EAGLE-3 graphs can't honour.
+_NOT_FOR_DRAFTERS = (
+    "expert_count",
+    "expert_used_count",
+    "expert_group_count",
+    "nextn_predict_layers",
+    "embedding_length_out",
+    "pooling_type",
+)
+
+
+def _require(holds: bool, header: GgufHeader, problem: str) -> None:
+    if not holds:
+        raise Eagle3Error(f"{header.name} cannot be run: {problem}. Convert or download it again.")
+
+
+def check_model(header: GgufHeader) -> None:
+    """For any model."""
+    tokens, architecture = header_tokens(header), header.architecture
+    _require(
+        len(set(filter(None, tokens))) == sum(map(bool, tokens)), header, "its vocabulary repeats a token"
+    )
+    blocks = header.count("block_count")
+    _require(1 <= blocks <= MAX_LAYERS, header, f"its block_count is {blocks}, not 1 to {MAX_LAYERS}")
+    _require(header.count("nextn_predict_layers", 0) < blocks, header, "all its layers are prediction layers")
+    scaling = header.text(f"{architecture}.rope.scaling.type") or "none"
+    _require(scaling in _ROPE_SCALINGS, header, f"its RoPE scaling {scaling!r} is unknown")
+    epsilon = header.get(f"{architecture}.attention.layer_norm_rms_epsilon", 0.0)
+    _require(isinstance(epsilon, float) and 0 <= epsilon < math.inf, header, f"its norm epsilon is {epsilon}")
+    heads, kv_heads = (header.get(f"{architecture}.attention.head_count{end}") for end in ("", "_kv"))
+    if isinstance(heads, int) and isinstance(kv_heads, int) and kv_heads:
+        _require(heads % kv_heads == 0, header, f"its {heads} heads don't divide by {kv_heads} KV heads")
+    if (embedding := header.tensors.get("token_embd.weight")) is not None:
+        covered = len(embedding.shape) == 2 and embedding.shape[0] >= len(tokens)
+        _require(covered, header, f"its token_embd.weight has no row for some of its {len(tokens)} tokens")
+
+
+def check_drafter(header: GgufHeader, path: Path) -> None:
+    """For an `eagle3` model on its own."""
+    _require(
+        header.count("block_count") == 1, header, "an EAGLE-3 drafter has exactly one layer (block_count)"
+    )
+    for key in _NOT_FOR_DRAFTERS:
+        _require(not header.get(f"eagle3.{key}"), header, f"it sets eagle3.{key}")
+    _require(header.get("eagle3.attention.causal", True) is True, header, "its attention is not causal")
+    drafter_taps(header)
+    _check_heads(header)
+    for name, tensor in header.tensors.items():
+        if name != "d2t":
+            typed = (
+                tensor.type == TensorType.F32
+                if len(tensor.shape) == 1
+                else tensor.type not in _NOT_WEIGHT_TYPES
+            )
+            _require(typed, header, f"its {name} has the wrong type")
+    _check_head_and_map(header, path)
+
+
+def drafter_taps(header: GgufHeader) -> list[int]:
+    taps = header.get("eagle3.target_layers")
+    listed = isinstance(taps, list) and len(taps) == TAP_COUNT and all(type(tap) is int for tap in taps)
+    _require(listed, header, f"its eagle3.target_layers must list {TAP_COUNT} layers")
+    return list(taps)
+
+
+def _check_heads(header: GgufHeader) -> None:
+    heads = header.count("attention.head_count")
+    _require(heads > 0 and header.count("attention.head_count_kv", heads) > 0, header, "it has no heads")
+    usual = header.count("embedding_length") // heads
+    size = header.count("attention.key_length", usual)
+    _require(
+        size == header.count("attention.value_length", usual), header, "its key and value lengths differ"
+    )
+    rotated = header.count("rope.dimension_count", size)
+    fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
+    _require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
+
+
+def _check_head_and_map(header: GgufHeader, path: Path) -> None:
+    vocabulary_size = len(header_tokens(header))
+    head, d2t = header.tensors.get("output.weight"), header.tensors.get("d2t")
+    if d2t is None:
+        whole = head is None or head.shape[:1] == (vocabulary_size,)
+        _require(whole, header, "it has a reduced head (output.weight) but no d2t")
+        return
+    _require(d2t.type == TensorType.I64, header, "its d2t is not I64")
+    matched = head is not None and d2t.shape == head.shape[:1] and 0 < math.prod(d2t.shape) <= vocabulary_size
+    _require(matched, header, "its d2t does not have one entry for each row of its own head (output.weight)")
+    _require(header.get("split.count", 1) <= 1, header, "a drafter with d2t must be one file, not split")
+    check_draft_ids(np.fromfile(path, "<i8", d2t.shape[0], offset=d2t.offset), vocabulary_size, header.name)
+
+
+def check_pair(target: GgufHeader, drafter: GgufHeader) -> None:
+    """For an `eagle3` model that passed `check_drafter`, with the target that it borrows from."""
+    facts, name, tokens = TargetFacts.from_header(target), drafter.name, header_tokens(drafter)
+    facts.check_fit(
+        name,
+        width=drafter.count("target_hidden_size"),
+        vocabulary_size=len(tokens),
+        taps=drafter_taps(drafter),
+    )
+    if (layers := drafter.count("target_block_count", facts.layers)) != facts.layers:
+        raise facts.mismatch(name, f"it expects {layers} layers, not {facts.layers}")
+    # Fine-tunes rename a few reserved tokens and are still good targets.
+    if sum(ours != theirs for ours, theirs in zip(tokens, facts.tokens, strict=True)) > len(tokens) // 50:
+        raise facts.mismatch(name, "their tokenizers differ")
+
+    embedding = target.tensors.get("token_embd.weight")
+    lendable = {
+        "token_embd.weight": embedding,
+        "output.weight": target.tensors.get("output.weight", embedding),
+    }
+    shape = (len(tokens), drafter.count("embedding_length"))
+    for key, tensor in lendable.items():
+        if key not in drafter.tensors and (tensor is None or tensor.shape != shape):
+            raise facts.mismatch(name, f"it borrows {key}, and the target has none of shape {list(shape)}")

@@ -1,0 +1,146 @@
+"""From model arguments to GGUF files: downloading, converting and caching as needed."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_convert import convert_drafter, convert_target
+from eagle3_convert.drafter import find_target
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.outputs import scratch_file
+from eagle3_convert.sources import (
+    Checkpoint,
+    Gguf,
+    ModelArgument,
+    Source,
+    file_fingerprint,
+    locate,
+    require_checkpoint,
+)
+from eagle3_convert.target_facts import check_roles, names_a_drafter
+from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
+
+_CACHE_VERSION = 1  # raise it when the converter's output changes
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Models:
+    target: Source
+    drafter: Source | None
+
+    @classmethod
+    def locate(cls, model: ModelArgument | None, draft: ModelArgument | None, *, no_draft: bool) -> "Models":
+        """Find both and check their roles, before the slow work on either."""
+        drafter = None if no_draft or draft is None else locate(draft, drafter=True)
+        target = locate(DEFAULT_TARGET if model is None else model)
+        if drafter is None and not no_draft and target.argument.partition(":")[0] == DEFAULT_TARGET:
+            drafter = locate(BUNDLED_DRAFTER)
+        check_roles(target, drafter, "-m", "-md")
+        if isinstance(drafter, Gguf) and drafter.header.architecture != "eagle3":
+            raise Eagle3Error(
+                f"{drafter.argument} is a {drafter.header.architecture} drafter. Give an EAGLE-3 one as -md."
+            )
+        return cls(target, drafter)
+
+    def target_file(self) -> Path:
+        target = self.target
+        if isinstance(target, Gguf):
+            return target.fetch()
+        return _cached(target, "", lambda output: _write(target, None, output, _quantisation(target)))
+
+    def drafter_file(self, target_file: Path) -> Path | None:
+        drafter = self.drafter
+        if not isinstance(drafter, Checkpoint):
+            return drafter.fetch() if drafter else None
+        target = Gguf(self.target.argument, str(target_file))
+        return _cached(
+            drafter,
+            file_fingerprint(target_file),
+            lambda output: _write(drafter, target, output, _quantisation(drafter)),
+        )
+
+
+@dataclass(frozen=True)
+class Converted:
+    output: Path
+    target: Source | None  # what a drafter was converted for
+
+
+def convert(
+    source: ModelArgument, target: ModelArgument | None, output: Path | None, outtype: str | None
+) -> Converted:
+    """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
+    checkpoint = require_checkpoint(locate(source, drafter=target is not None))
+    paired = find_target(checkpoint, target) if target is not None or names_a_drafter(checkpoint) else None
+    if outtype and checkpoint.quantisation not in (None, outtype.upper()):
+        raise Eagle3Error(f"{checkpoint.argument} and --outtype {outtype} ask for different types. Drop one.")
+    quantisation = outtype.upper() if outtype else _quantisation(checkpoint)
+    if output is None or os.path.isdir(output):
+        output = Path(output or ".", default_file_name(checkpoint, quantisation))
+    inputs = checkpoint.local_files() + (paired.local_files() if paired else [])
+    if os.path.isfile(output) and any(output.samefile(path) for path in inputs):
+        raise Eagle3Error(f"{output} is one of the inputs and would be lost. Choose another name with -o.")
+    _write(checkpoint, paired, output, quantisation)
+    return Converted(output, paired)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("EAGLE3_GGUF_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eagle3-gguf")
+
+
+def _quantisation(checkpoint: Checkpoint) -> str:
+    return checkpoint.quantisation or DEFAULT_OUTPUT_TYPE.upper()
+
+
+def default_file_name(checkpoint: Checkpoint, detail: str | None = None) -> str:
+    return f"{checkpoint.name[:60]}-{detail or _quantisation(checkpoint)}.gguf"
+
+
+def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
+    folder = cache_folder()
+    try:
+        identity = f"{_CACHE_VERSION}\n{checkpoint.fingerprint()}\n{depends_on}"
+        digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
+        path = folder / default_file_name(checkpoint, f"{digest}-{_quantisation(checkpoint)}")
+        if path.exists():
+            return path
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Eagle3Error(
+            f"Cannot cache a conversion of {checkpoint.argument} in {folder}: {error}. "
+            "Set EAGLE3_GGUF_CACHE to a folder that you can write to."
+        ) from error
+    write(path)
+    return path
+
+
+def _write(checkpoint: Checkpoint, target: Source | None, output: Path, quantisation: str) -> None:
+    def write(path: Path, outtype: str) -> None:
+        if target is None:
+            convert_target(checkpoint, path, outtype)
+        else:
+            convert_drafter(checkpoint, target, path, outtype)
+
+    if target is not None or quantisation.lower() in OUTPUT_TYPES:
+        write(output, quantisation)
+        return
+
+    from eagle3_gguf.llama.quantize import QUANTISATIONS, quantize  # only this route needs llama.cpp
+
+    if quantisation not in QUANTISATIONS:
+        known = ", ".join(dict.fromkeys([*(name.upper() for name in OUTPUT_TYPES), *QUANTISATIONS]))
+        raise Eagle3Error(f"Cannot convert to {quantisation}. Choose one of: {known}.")
+    with scratch_file(output) as halves:
+        write(halves, "f16")
+        logger.info("Quantising %s to %s", checkpoint.name, quantisation)
+        quantize(halves, output, quantisation)

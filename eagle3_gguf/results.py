@@ -1,0 +1,37 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    tokens_per_second: float  # after the first token, which comes with the prompt
+    prompt_tokens_per_second: float
+    rounds: int  # the target's passes after the prompt
+    acceptance_length: float
+    acceptance_by_depth: list[float]
+    draft_n: int
+    draft_n_accepted: int
+    seconds: float
+    prompt_seconds: float
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]  # with the token that ended the answer, though the text leaves it out
+    finish_reason: FinishReason
+    prompt_tokens: int
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one round added. Text trails the tokens while a character or a stop string is unfinished."""
+
+    text: str
+    tokens: list[int]
+    result: Result | None = None  # on the last piece

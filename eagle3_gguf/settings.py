@@ -1,0 +1,67 @@
+"""Checked settings for sampling and for running a model."""
+
+import numbers
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_convert.errors import Eagle3Error
+
+DEFAULT_CHAIN = 3
+DEFAULT_CONTEXT = 8192
+MAX_CHAIN = 32
+MAX_CONTEXT = 1 << 24
+MAX_THREADS = 512  # ggml's limit
+MAX_INT32 = (1 << 31) - 1
+MAX_SEED = (1 << 32) - 1
+
+
+def check_range(name: str, value: object, low: float, high: float) -> None:
+    """None passes: it stands for a default. Whole-number bounds ask for a whole number."""
+    whole = isinstance(low, int)
+    if value is None:
+        return
+    if not isinstance(value, numbers.Integral if whole else numbers.Real) or not low <= float(value) <= high:
+        kind = "whole number" if whole else "number"
+        raise Eagle3Error(f"{name} is {value!r}. Give a {kind} from {low} to {high}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """llama.cpp's samplers, with its defaults."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    seed: int | None = None  # None and -1 draw a new one
+
+    def __post_init__(self) -> None:
+        check_range("The temperature (--temp)", self.temperature, 0.0, 1000.0)
+        check_range("top_k (--top-k)", self.top_k, -1, MAX_INT32)
+        check_range("top_p (--top-p)", self.top_p, 0.0, 1.0)
+        check_range("min_p (--min-p)", self.min_p, 0.0, 1.0)
+        check_range("repeat_penalty (--repeat-penalty)", self.repeat_penalty, 0.001, 1000.0)
+        check_range("The seed (--seed)", self.seed, -1, MAX_SEED)
+
+
+def default_threads() -> int:
+    """One thread for each core that this process may use. Like llama.cpp, leave out hyper-threads and
+    Apple's efficiency cores, which only make the others wait; but a small machine needs all it has."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    cores = len(cpus)
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        if sys.platform == "darwin":
+            cores = int(
+                subprocess.check_output(
+                    ["sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL
+                )
+            )
+        else:
+            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings"
+            cores = len({Path(topology.format(cpu)).read_text() for cpu in cpus})
+    return min(max(cores, min(len(cpus), 4)), MAX_THREADS)
