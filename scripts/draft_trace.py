@@ -1,0 +1,67 @@
+"""Records the logits behind every draft of the real round loop, and compares them with the reference."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.llama.batch import Rows
+from eagle3_gguf.loading import TARGET_BATCH, load_pair, make_decoder
+from eagle3_gguf.models import Models
+from eagle3_gguf.reference.eagle3 import Eagle3Reference
+from eagle3_gguf.settings import Sampling
+
+DEPTH = 4
+
+
+@dataclass(frozen=True)
+class Trace:
+    tokens: list[int]  # the prompt and the answer
+    drafts: dict[int, Rows]  # by the number of tokens before the draft: a row of logits for each depth
+
+
+def trace_drafts(
+    target: Path, drafter: Path, prompt: list[int], *, rounds: int = 6, gpu_layers: int = 0,
+    batch_size: int = TARGET_BATCH,
+) -> Trace:  # fmt: skip
+    with ExitStack() as stack:
+        pair = load_pair(Models.locate(target, drafter, no_draft=False), gpu_layers, stack)
+        size = len(prompt) + (rounds + 2) * (DEPTH + 1)
+        decoder = make_decoder(pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size)
+        sequence = Sequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)
+        context = cast(Eagle3Drafter, decoder.drafter).context
+        seen: dict[int, list[Rows]] = {}
+        read_logits = context.logits
+
+        def record(row: int) -> Rows:
+            seen.setdefault(len(sequence.tokens), []).append(logits := read_logits(row))
+            return logits
+
+        context.logits = record  # type: ignore[method-assign]
+        while sequence.tally.rounds < rounds and sequence.finish_reason is None:
+            decoder.step([sequence])
+        return Trace(sequence.tokens, {length: np.array(rows) for length, rows in seen.items()})
+
+
+def relative_error(actual: Rows, expected: Rows) -> float:
+    """The largest difference, in standard deviations of `expected`. Infinite if their -inf differ."""
+    allowed = np.isfinite(expected)
+    if not np.array_equal(np.isfinite(actual), allowed):
+        return float("inf")
+    return float(np.abs(actual[allowed] - expected[allowed]).max() / expected[allowed].std())
+
+
+def errors_by_depth(trace: Trace, reference: Eagle3Reference, features: Rows) -> list[float]:
+    """The worst round at each depth. `features` are the target's taps for `trace.tokens`."""
+    errors = []
+    for length, logits in trace.drafts.items():
+        path = logits[:-1].argmax(axis=1).tolist()
+        expected = reference.rollout(trace.tokens[:length], torch.from_numpy(features[: length - 1]), path)
+        errors.append([relative_error(*rows) for rows in zip(logits, expected.numpy(), strict=True)])
+    return [float(error) for error in np.max(errors, axis=0)]
