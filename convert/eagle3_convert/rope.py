@@ -49,7 +49,9 @@ def _llama3_divisors(scaling: Config, base: float, head_size: int) -> NDArray[np
     low, high = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
     if high <= low:
         raise scaling.invalid("high_freq_factor", "greater than low_freq_factor")
-    wavelengths = 2 * np.pi * base ** (np.arange(0, head_size, 2) / head_size)
-    turns = scaling.count("original_max_position_embeddings", 8192) / wavelengths
+    # Rounded to float32 at the steps where torch rounds, to give the same bits as llama.cpp's converter.
+    frequencies = 1 / (base ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
+    wavelengths = 1 / frequencies * (2 * np.pi)
+    turns = 1 / wavelengths * scaling.count("original_max_position_embeddings", 8192)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return np.asarray(1 / ((1 - kept) / factor + kept), dtype=np.float32)

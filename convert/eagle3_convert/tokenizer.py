@@ -54,7 +54,7 @@ def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
             "tokenizer.ggml.token_type": metadata.integers(types),
             "tokenizer.ggml.merges": metadata.texts(merges),
             **_special_ids(checkpoint, settings, added, vocabulary_size),
-            **_added_at_ends(tokenizer, settings),
+            **_switches(tokenizer, settings),
             **_chat_templates(checkpoint, settings),
         }
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -78,10 +78,13 @@ def _describe_step(step: dict[str, Any]) -> str | None:
     return None
 
 
+def _normalizers(tokenizer: dict[str, Any]) -> set[str]:
+    return {step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")}
+
+
 def _pre_tokenizer(tokenizer: dict[str, Any]) -> str | None:
     model = tokenizer["model"]
-    normalizers = {step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")}
-    if model.get("type", "BPE") != "BPE" or model.get("byte_fallback") or normalizers - {"NFC"}:
+    if model.get("type", "BPE") != "BPE" or model.get("byte_fallback") or _normalizers(tokenizer) - {"NFC"}:
         return None
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     return _PRE_TOKENIZERS.get(tuple(_describe_step(step) or "unknown" for step in steps))
@@ -122,23 +125,31 @@ def _special_ids(
     return values
 
 
-def _added_at_ends(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
-    """Whether a prompt gets a BOS or EOS. Left unsaid, llama.cpp goes by the pre-tokenizer."""
-    adds = {}
+def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
+    """Where one is left unsaid, llama.cpp goes by the pre-tokenizer."""
+    processed: dict[str, bool] = {}
     for step in _steps(tokenizer.get("post_processor"), "processors"):
+        if step["type"] == "ByteLevel":
+            processed = {"add_bos_token": False, "add_eos_token": False} | processed
         if step["type"] == "TemplateProcessing":
             for role, end in (("bos", step["single"][0]), ("eos", step["single"][-1])):
-                if "SpecialToken" in end:
-                    adds[role] = _special_text(settings, role) in (end["SpecialToken"]["id"], None)
-    for role in ("bos", "eos"):
-        if isinstance(stated := settings.get(f"add_{role}_token"), bool):
-            adds[role] = stated
-    return {f"tokenizer.ggml.add_{role}_token": metadata.flag(value) for role, value in adds.items()}
+                if token := end.get("SpecialToken"):
+                    processed[f"add_{role}_token"] = _special_text(settings, role) in (token["id"], None)
+    switches = {
+        "add_bos_token": settings.get("add_bos_token"),
+        "add_eos_token": settings.get("add_eos_token"),
+        **processed,  # what the tokenizer really does outranks what its settings say
+        "clean_spaces": settings.get("clean_up_tokenization_spaces"),
+        "normalizer.nfc": "NFC" in _normalizers(tokenizer) or None,
+    }
+    return {
+        f"tokenizer.ggml.{key}": metadata.flag(on) for key, on in switches.items() if isinstance(on, bool)
+    }
 
 
 def _chat_templates(checkpoint: Checkpoint, settings: dict[str, Any]) -> Metadata:
     templates = settings.get("chat_template")
-    if templates is None and checkpoint.has("chat_template.jinja"):
+    if checkpoint.has("chat_template.jinja"):
         templates = read_text(checkpoint.fetch("chat_template.jinja"))
     if isinstance(templates, str):
         templates = [{"name": "default", "template": templates}]
