@@ -19,7 +19,7 @@ from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.loading import choose_context_size, load_pair, make_decoder
 from eagle3_gguf.models import Models
 from eagle3_gguf.results import Piece, Result
-from eagle3_gguf.settings import Sampling, check_range
+from eagle3_gguf.settings import Sampling, check_optional
 
 Prompt = str | Iterable[Message] | Iterable[int]
 
@@ -47,10 +47,10 @@ class Engine:
         chain: int | None = None,
         chat_template_file: ModelArgument | None = None,
     ) -> None:
-        check_range("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
-        check_range("The thread count (-t)", threads, -1, settings.MAX_THREADS)
-        check_range("The number of GPU layers (-ngl)", n_gpu_layers, ALL_LAYERS, settings.MAX_INT32)
-        check_range("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
+        check_optional("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
+        check_optional("The thread count (-t)", threads, -1, settings.MAX_THREADS)
+        check_optional("The number of GPU layers (-ngl)", n_gpu_layers, ALL_LAYERS, settings.MAX_INT32)
+        check_optional("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
         template = None if chat_template_file is None else _read_template(Path(chat_template_file))
         models = Models.locate(model, draft, no_draft=no_draft)
         if chain is not None and models.drafter is None and not no_draft:
@@ -176,7 +176,7 @@ class Engine:
         sampling: Sampling,
         stop: str | Iterable[str] | None,
     ) -> Sequence:
-        check_range("max_tokens (-n)", max_tokens, -1, settings.MAX_INT32)
+        check_optional("max_tokens (-n)", max_tokens, -1, settings.MAX_INT32)
         text = StoppingText(() if stop is None else stop)
         tokens = self.tokenize(prompt, system=system, raw=raw)
         if not tokens:

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
 
@@ -19,14 +20,17 @@ MAX_INT32 = (1 << 31) - 1
 MAX_SEED = (1 << 32) - 1
 
 
-def check_range(name: str, value: object, low: float, high: float) -> None:
-    """None passes: it stands for a default. Whole-number bounds ask for a whole number."""
-    whole = isinstance(low, int)
-    if value is None:
-        return
-    if not isinstance(value, numbers.Integral if whole else numbers.Real) or not low <= float(value) <= high:
-        kind = "whole number" if whole else "number"
-        raise Eagle3Error(f"{name} is {value!r}. Give a {kind} from {low} to {high}.")
+def check_range(name: str, value: Any, low: float, high: float) -> None:
+    """Whole-number bounds ask for a whole number."""
+    kind, word = (numbers.Integral, "whole number") if isinstance(low, int) else (numbers.Real, "number")
+    is_number: bool = isinstance(value, kind)
+    if not (is_number and low <= value <= high):
+        raise Eagle3Error(f"{name} is {value!r}. Give a {word} from {low} to {high}.")
+
+
+def check_optional(name: str, value: int | None, low: int, high: int) -> None:
+    if value is not None:
+        check_range(name, value, low, high)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Sampling:
         check_range("top_p (--top-p)", self.top_p, 0.0, 1.0)
         check_range("min_p (--min-p)", self.min_p, 0.0, 1.0)
         check_range("repeat_penalty (--repeat-penalty)", self.repeat_penalty, 0.001, 1000.0)
-        check_range("The seed (--seed)", self.seed, -1, MAX_SEED)
+        check_optional("The seed (--seed)", self.seed, -1, MAX_SEED)
 
 
 def default_threads() -> int:

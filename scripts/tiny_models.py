@@ -55,7 +55,7 @@ class _Weights:
         self.random = np.random.default_rng(seed)
 
     def matrix(self, rows: int, columns: int, gain: float = 1.0) -> NDArray[np.float32]:
-        return (self.random.standard_normal((rows, columns)) * gain / columns**0.5).astype(np.float32)
+        return self.random.normal(0, gain / columns**0.5, (rows, columns)).astype(np.float32)
 
     def gains(self, size: int, spread: float) -> NDArray[np.float32]:
         """Never all ones, so that a norm in the wrong place shows."""
@@ -99,7 +99,10 @@ def _layer_config(width: int) -> dict[str, Any]:
 
 def target(*, qwen3: bool = False, seed: int = 0, **settings: Any) -> Checkpoint:
     """Its layers are weak, so that the next token depends mostly, but not only, on the last one."""
-    config: dict[str, Any] = _layer_config(64) | {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 8}
+    config: dict[str, Any] = _layer_config(64) | {
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 8,
+    }
     if qwen3:
         config |= {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
     config |= settings
@@ -128,7 +131,7 @@ def drafter(
     """A random drafter in SpecForge's layout. What it lacks of `embedding` and `head`, it borrows."""
     target_width, size = model.config["hidden_size"], model.config["vocab_size"]
     rows = DRAFT_VOCABULARY if head and reduced else size
-    config = _layer_config(target_width) | {
+    config: dict[str, Any] = _layer_config(target_width) | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "num_hidden_layers": 1,
         "vocab_size": size,

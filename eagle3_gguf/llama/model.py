@@ -72,7 +72,8 @@ class Model(Handle):
     def cache_bytes_per_token(self) -> int:
         """Roughly, for keys and values in half precision."""
         heads, kv_heads = lib.llama_model_n_head(self.pointer), lib.llama_model_n_head_kv(self.pointer)
-        return int(4 * self.layers * self.width * kv_heads // max(heads, 1))
+        head_size = self.header.count("attention.key_length", self.width // max(heads, 1))
+        return int(4 * self.layers * kv_heads * head_size)
 
     def tokenize(self, text: str) -> list[int]:
         """As llama-server does a prompt: special tokens are parsed, and BOS is added where wanted."""

@@ -1,0 +1,64 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+
+import llama_source
+import tiny_models
+from eagle3_convert import convert_drafter, convert_target
+from eagle3_gguf import Engine
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Conversions are made afresh by the code under test, and the user's own are left alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A target with a drafter that is often right and one that is random. Tests must not change them."""
+    folder = tmp_path_factory.mktemp("tiny")
+    model = tiny_models.target()
+    paths = SimpleNamespace(model=model, folder=model.save(folder / "target"), target=folder / "target.gguf")
+    convert_target(paths.folder, paths.target, "f32")
+    for name, drafter in (("good", tiny_models.good_drafter(model)), ("random", tiny_models.drafter(model))):
+        setattr(paths, f"{name}_folder", drafter.save(folder / name))
+        setattr(paths, name, folder / f"{name}.gguf")
+        convert_drafter(folder / name, paths.target, folder / f"{name}.gguf", "f32")
+    return paths
+
+
+@pytest.fixture(scope="session")
+def drafting(tiny):
+    with Engine(tiny.target, tiny.good, chain=4, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def plain(tiny):
+    with Engine(tiny.target, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    with Engine(ctx_size=2048) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def llama_sources():
+    return llama_source.fetch_sources()
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    path = os.environ.get("LLAMA_SERVER", str(llama_source.SERVER))
+    if not os.path.exists(path):
+        if os.environ.get("CI"):
+            pytest.fail(f"{path} has not been built")
+        pytest.skip("build llama-server first: python scripts/llama_source.py --server")
+    return path

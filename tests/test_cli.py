@@ -1,0 +1,230 @@
+"""The command, in a process of its own, so that an abort would show."""
+
+import json
+import os
+import resource
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+import tiny_models
+from eagle3_convert import convert_target
+from support import COMMAND, assert_refused, edit_gguf, read_gguf, run_cli
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17356688\n"
+
+
+@pytest.fixture
+def generate(tiny):
+    def run(*arguments, model=tiny.target, draft=tiny.good, **options):
+        return run_cli("generate", "-m", model, "-md", draft, "-t", 1, "-n", 30, *arguments, **options)
+
+    return run
+
+
+def test_text_goes_to_stdout_and_one_line_to_stderr(generate, plain):
+    done = generate("Hello", "--temp", 0, "--stock-kernels")
+    assert done.stdout == plain.generate("Hello", temperature=0, max_tokens=30).text + "\n"
+    (summary,) = done.stderr.splitlines()
+    assert "30 tokens" in summary
+    assert "by depth" in summary
+
+
+def test_json_and_the_sampling_flags(generate, plain):
+    options = {"temperature": 1.5, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "repeat_penalty": 1.2, "seed": 7}
+    flags = [part for key, value in options.items() for part in ("--" + key.replace("_", "-"), value)]
+    reply = json.loads(generate("Hello", *flags, "--system", "Be brief.", "--chain", 2, "--json").stdout)
+    expected = plain.generate("Hello", max_tokens=30, system="Be brief.", **options)
+    assert (reply["text"], reply["tokens"], reply["finish_reason"]) == (
+        expected.text,
+        expected.tokens,
+        "length",
+    )
+    assert reply["prompt_tokens"] == expected.prompt_tokens
+    stats = reply["stats"]
+    assert len(stats["acceptance_by_depth"]) == 2
+    assert stats["acceptance_length"] == 1 + stats["draft_n_accepted"] / stats["rounds"]
+    assert min(stats["tokens_per_second"], stats["prompt_tokens_per_second"], stats["draft_n"]) > 0
+    assert json.loads(generate("Hello", "--no-draft", "--json").stdout)["stats"]["draft_n"] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_from_a_file_or_stdin(generate, plain, tmp_path, encoding):
+    expected = plain.generate("Héllo\n\nthere", raw=True, temperature=0, max_tokens=30)
+    (tmp_path / "my prompt.txt").write_bytes(data := "Héllo\r\n\r\nthere\r\n".encode(encoding))
+    for arguments, stdin in ((["-f", tmp_path / "my prompt.txt"], b""), ([], data)):
+        reply = json.loads(generate(*arguments, "--raw", "--temp", 0, "--json", stdin=stdin).stdout)
+        assert (reply["prompt_tokens"], reply["tokens"]) == (expected.prompt_tokens, expected.tokens)
+
+
+def test_a_template_file_and_a_stop_string(generate, plain, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:\r\n")
+    text = plain.generate("Q: Hi\nA:", raw=True, temperature=0, max_tokens=30).text
+    stop = next(character for character in text[5:] if character.isalpha())
+    done = generate("Hi", "--chat-template-file", tmp_path / "chat.jinja", "--temp", 0, "--stop", stop)
+    assert done.stdout == text[: text.index(stop)] + "\n"
+
+
+def test_a_gguf_is_known_by_its_magic(tiny, generate, tmp_path):
+    model, draft = (
+        shutil.copy(tiny.target, tmp_path / "sha256-0a1b"),
+        shutil.copy(tiny.good, tmp_path / "sha256:2c3d"),
+    )
+    assert json.loads(generate("Hi", "--json", model=model, draft=draft).stdout)["stats"]["draft_n"] > 0
+
+
+def test_a_changed_folder_is_converted_again(generate, tmp_path):
+    replies = []
+    for seed in (0, 5):
+        folder = tiny_models.target(seed=seed).save(tmp_path / "target")
+        replies.append(json.loads(generate("Hi", "--temp", 0, "--json", model=folder).stdout)["tokens"])
+    assert replies[0] != replies[1]
+
+
+def test_the_commands_that_convert_prints_run(tiny, tmp_path):
+    folder = shutil.copytree(tiny.good_folder, tmp_path / "it's $a drafter")
+    target = tiny_models.target(max_position_embeddings=128).save(tmp_path / "target")
+    done = run_cli("convert", folder, "--target", target, cwd=tmp_path)
+    ours, conversion, server = (
+        shlex.split(line) for line in done.stdout.splitlines() if line.startswith("  ")
+    )
+    assert "acceptance length" in run_cli(*ours[1:], cwd=tmp_path).stderr
+    assert run_cli(*conversion[1:], cwd=tmp_path).returncode == 0
+    assert server[:2] + server[3:4] + server[5:] == [
+        "llama-server",
+        "-m",
+        "-md",
+        "--spec-type",
+        "draft-eagle3",
+    ]
+    assert [read_gguf(tmp_path / server[at])[0]["general.architecture"] for at in (2, 4)] == [
+        "llama",
+        "eagle3",
+    ]
+
+
+@pytest.fixture
+def endless(tiny):
+    arguments = ["generate", "Hi", "-m", tiny.target, "-md", tiny.good, "-c", 100_000, "-t", 1, "--temp", 0]
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.stdout.read(20)
+        yield process
+        process.kill()
+
+
+def test_ctrl_c_stops_generation_quietly(endless):
+    endless.send_signal(signal.SIGINT)
+    assert b"Traceback" not in endless.communicate(timeout=60)[1]
+    assert endless.returncode == 130
+
+
+def test_a_closed_pipe_stops_generation_quietly(endless):
+    endless.stdout.close()
+    assert b"Error" not in endless.stderr.read()
+    assert endless.wait(60) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_conversion_leaves_nothing(tmp_path, number):
+    source = tiny_models.target(intermediate_size=16384).save(tmp_path / "target")
+    (output := tmp_path / "out").mkdir()
+    with subprocess.Popen(
+        [*COMMAND, "convert", f"{source}:Q4_K_M", "-o", output], stderr=subprocess.PIPE
+    ) as process:
+        while not any(output.iterdir()) and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(number)
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert (process.returncode, os.listdir(output)) == (128 + number, [])
+
+
+class TestBadInput:
+    def test_a_cut_download(self, tiny, generate, tmp_path):
+        (tmp_path / "cut.gguf").write_bytes(tiny.target.read_bytes()[:-5000])
+        assert_refused(generate("Hi", model=tmp_path / "cut.gguf"), "cut short", "download it again")
+        folder = shutil.copytree(tiny.good_folder, tmp_path / "drafter")
+        os.truncate(folder / "model.safetensors", 5000)
+        assert_refused(generate("Hi", draft=folder), "model.safetensors is cut short", "download it again")
+
+    def test_a_git_lfs_pointer(self, tiny, generate, tmp_path):
+        folder = shutil.copytree(tiny.good_folder, tmp_path / "drafter")
+        for path in (folder / "model.safetensors", tmp_path / "model.gguf"):
+            path.write_text(LFS_POINTER)
+        assert_refused(generate("Hi", model=tmp_path / "model.gguf"), "Git LFS pointer", "git lfs pull")
+        assert_refused(run_cli("convert", folder, "--target", tiny.target, cwd=tmp_path), "git lfs pull")
+
+    def test_a_drafter_for_another_target(self, generate, tmp_path):
+        other = tiny_models.target(hidden_size=96).save(tmp_path / "other")
+        assert_refused(generate("Hi", model=other), "another target", "trained for")
+
+    def test_swapped_arguments(self, tiny, generate, tmp_path):
+        assert_refused(generate("Hi", model=tiny.good, draft=tiny.target), "swapped", "-md")
+        assert_refused(generate("Hi", draft=tiny.folder), "not an EAGLE-3 drafter")
+        assert_refused(run_cli("generate", "Hi", "-m", tiny.good_folder), "is a drafter", "-md")
+        for source in (tiny.folder, tiny.target):
+            assert_refused(run_cli("convert", source, "--target", tiny.good_folder, cwd=tmp_path), "swapped")
+        assert not os.listdir(tmp_path)
+
+    def test_a_target_with_no_taps(self, generate, tmp_path):
+        convert_target(tiny_models.target(head_dim=16).save(tmp_path), tmp_path / "llama.gguf")
+        target = edit_gguf(tmp_path / "llama.gguf", tmp_path / "qwen2.gguf", architecture="qwen2")
+        assert_refused(generate("Hi", model=target), "qwen2", "no taps", "without a drafter")
+        assert generate("Hi", "--no-draft", model=target).returncode == 0
+
+    def test_a_model_newer_than_the_engine(self, tiny, generate, tmp_path):
+        newer = edit_gguf(tiny.target, tmp_path / "a.gguf", architecture="llama9")
+        assert_refused(generate("Hi", model=newer), "llama9", "newer than the pinned", "Update")
+        newer = edit_gguf(tiny.target, tmp_path / "b.gguf", {"tokenizer.ggml.pre": "future"})
+        assert_refused(generate("Hi", model=newer), "future", "newer than the pinned")
+
+    def test_a_prompt_past_the_context(self, generate):
+        assert_refused(generate("word " * 40, "-c", 64), "context of 64", "raise -c")
+
+    def test_a_context_past_the_memory(self, generate, tmp_path):
+        deep = tiny_models.target(num_hidden_layers=64, num_key_value_heads=4, head_dim=512).save(
+            tmp_path / "deep"
+        )
+        assert_refused(generate("Hi", "-c", 1 << 24, "--no-draft", model=deep), "GB", "Lower -c")
+
+    @pytest.mark.parametrize("room", [1000, 50_000])
+    def test_a_full_disk(self, tiny, tmp_path, room):
+        def limit():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+        done = run_cli("convert", tiny.random_folder, "--target", tiny.target, cwd=tmp_path, preexec_fn=limit)
+        assert_refused(done, "disk is full", "Free some space")
+        assert not os.listdir(tmp_path)
+
+    def test_an_output_that_would_destroy_something(self, tiny, tmp_path):
+        target = shutil.copy(tiny.target, tmp_path / "target.gguf")
+        os.mkfifo(tmp_path / "pipe")
+        for output, phrase in ((target, "would be lost"), (tmp_path / "pipe", "not a regular file")):
+            assert_refused(run_cli("convert", tiny.good_folder, "--target", target, "-o", output), phrase)
+        assert target.read_bytes() == tiny.target.read_bytes()
+
+    def test_no_target(self, tiny, tmp_path):
+        assert_refused(run_cli("convert", tiny.good_folder, cwd=tmp_path), "--target")
+
+    @pytest.mark.parametrize(
+        ("arguments", "phrase"),
+        [
+            ([], "prompt is empty"),
+            (["Hi", "-f", "prompt.txt"], "two prompts"),
+            (["-f", "absent.txt"], "absent.txt"),
+            (["Hi", "-m", "models/absent.gguf"], "Cannot find the model"),
+            (["Hi", "-m", "."], "no config.json"),
+            (["Hi", "-m", __file__], "not a GGUF"),
+            (["Hi", "--chain", 0], "--chain"),
+            (["Hi", "-t", 9999], "-t"),
+            (["Hi", "-ngl", "most"], "-ngl"),
+            (["Hi", "--top-p", 2], "--top-p"),
+        ],
+    )
+    def test_mistaken_arguments(self, generate, tmp_path, arguments, phrase):
+        assert_refused(generate(*arguments, cwd=tmp_path), phrase)

@@ -1,0 +1,272 @@
+"""A checkpoint that would convert wrongly is refused by name, and nothing is written."""
+
+import json
+import os
+import random
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import tiny_models
+from eagle3_convert import Eagle3Error, convert_drafter, convert_target
+from eagle3_convert.gguf_header import parse_header, read_header
+from support import edit_gguf
+
+
+@pytest.fixture
+def checkpoint(tiny):
+    return tiny_models.drafter(tiny.model)
+
+
+@pytest.fixture
+def refused(tiny, tmp_path):
+    def check(source, *phrases, target=tiny.target, outtype="q8_0"):
+        folder = source.save(tmp_path / "source") if isinstance(source, tiny_models.Checkpoint) else source
+        (output := tmp_path / "out" / "model.gguf").parent.mkdir(exist_ok=True)
+        output.write_text("earlier")
+        convert = convert_target if target is None else lambda a, b, c: convert_drafter(a, target, b, c)
+        with pytest.raises(Eagle3Error) as caught:
+            convert(folder, output, outtype)
+        for phrase in phrases:
+            assert phrase in str(caught.value).replace(str(tmp_path), "")
+        assert {path.name: path.read_text() for path in output.parent.iterdir()} == {"model.gguf": "earlier"}
+
+    return check
+
+
+WEIGHTS = [name for name in tiny_models.drafter(tiny_models.target()).tensors if name.endswith(".weight")]
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_each_faulty_tensor_is_named(checkpoint, refused, name):
+    good = checkpoint.tensors.pop(name)
+    refused(checkpoint, name)
+    not_finite = good.copy()
+    not_finite.flat[-1] = np.inf if len(name) % 2 else np.nan
+    for tensor, phrase in (
+        (good[..., :-2], "shape"),
+        (good.astype(np.int32), "type I32"),
+        (not_finite, "non-finite"),
+    ):
+        checkpoint.tensors[name] = tensor
+        refused(checkpoint, name, phrase)
+
+
+def test_extra_tensors_are_named(checkpoint, refused):
+    checkpoint.tensors |= {
+        "fc.bias": np.ones(64, np.float32),
+        "midlayer.self_attn.q_norm.weight": np.ones(64),
+    }
+    refused(checkpoint, "fc.bias is unexpected", "q_norm.weight is unexpected")
+
+
+def test_a_value_too_large_for_halves_is_named(checkpoint, refused):
+    checkpoint.tensors["fc.weight"][3, 3] = 1e6
+    refused(checkpoint, "fc.weight", "--outtype bf16", outtype="f16")
+
+
+MAP_FAULTS = {
+    "no d2t": (lambda t: {"d2t": None}, "reduced lm_head.weight (224 of 288 tokens) but no d2t"),
+    "no maps": (lambda t: {"d2t": None, "t2d": None}, "no d2t"),
+    "no head": (lambda t: {"lm_head.weight": None}, "d2t but no lm_head.weight"),
+    "no head or maps": (lambda t: {"lm_head.weight": None, "d2t": None, "t2d": None}, "draft_vocab_size"),
+    "a whole head": (lambda t: {"lm_head.weight": np.ones((288, 64), np.float32)}, "has 288 rows"),
+    "float d2t": (lambda t: {"d2t": t["d2t"].astype(np.float32)}, "type F32"),
+    "rank-2 d2t": (lambda t: {"d2t": t["d2t"][None]}, "shape [1, 224]"),
+    "absolute ids": (lambda t: {"d2t": t["d2t"] + np.arange(224)}, "outside the vocabulary"),
+    "negative ids": (lambda t: {"d2t": t["d2t"] - 100}, "outside the vocabulary"),
+    "repeated ids": (lambda t: {"d2t": -np.arange(224)}, "same token"),
+    "rank-2 t2d": (lambda t: {"t2d": t["t2d"][None]}, "rank-1 mask"),
+    "short t2d": (lambda t: {"t2d": t["t2d"][:-1]}, "rank-1 mask"),
+    "t2d of indices": (lambda t: {"t2d": np.cumsum(t["t2d"]) * t["t2d"]}, "disagree"),
+    "another t2d": (lambda t: {"t2d": np.roll(t["t2d"], 1)}, "disagree"),
+}
+
+
+@pytest.mark.parametrize("fault", MAP_FAULTS)
+def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
+    change, phrase = MAP_FAULTS[fault]
+    tensors = checkpoint.tensors | change(checkpoint.tensors)
+    checkpoint.tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    refused(checkpoint, phrase)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_key_value_heads", 3),
+        ("head_dim", 63),
+        ("hidden_size", "64"),
+        ("hidden_size", None),
+        ("intermediate_size", -1),
+        ("num_attention_heads", 0),
+        ("rms_norm_eps", float("nan")),
+        ("rope_theta", 0),
+        ("norm_before_residual", "yes"),
+        ("draft_vocab_size", 100),
+        ("eagle_config", [1, 2, 3]),
+        ("architectures", ["LlamaForCausalLMEagle4"]),
+        ("num_hidden_layers", 2),
+        ("hidden_act", "gelu"),
+        ("attention_bias", True),
+        ("mlp_bias", True),
+        ("use_qk_norm", True),
+        ("norm_before_fc", True),
+        ("fc_norm", True),
+        ("norm_output", True),
+        ("use_aux_hidden_state", False),
+        ("parallel_drafting", True),
+        ("partial_rotary_factor", 0.5),
+        ("sliding_window", 2048),
+        ("layer_types", ["sliding_attention"]),
+        ("final_logit_softcapping", 30.0),
+        ("kv_lora_rank", 512),
+        ("quantization_config", {"quant_method": "fp8"}),
+        ("rope_scaling", {"type": "yarn", "factor": 4}),
+        ("rope_scaling", {"type": "dynamic", "factor": 2}),
+        ("rope_scaling", {"rope_type": "default", "mrope_section": [8, 12, 12]}),
+        ("rope_parameters", {"full_attention": {"rope_theta": 1e6}}),
+        ("eagle_aux_hidden_state_layer_ids", [1, 2, 3, 4]),
+        ("eagle_aux_hidden_state_layer_ids", [3, 4, 5]),
+    ],
+)
+def test_impossible_and_unhandled_settings_are_named(checkpoint, refused, key, value):
+    checkpoint.config[key] = value
+    refused(checkpoint, key)
+
+
+def test_nested_settings_are_checked_too(tiny, checkpoint, refused):
+    refused(tiny_models.drafter(tiny.model, eagle_config={"norm_before_fc": True}), "norm_before_fc")
+    refused(tiny_models.as_speculators(checkpoint, norm_output=True), "norm_output")
+    for key, value in (("hidden_act", "gelu"), ("sliding_window", 2048), ("model_type", "qwen3")):
+        refused(tiny_models.as_speculators(tiny_models.drafter(tiny.model, **{key: value})), key)
+
+
+def test_what_cannot_be_borrowed_must_be_there(tiny, refused):
+    narrow = {"hidden_size": 32, "target_hidden_size": 64}
+    refused(tiny_models.drafter(tiny.model, **narrow), "no embed_tokens.weight", "cannot borrow")
+    refused(tiny_models.drafter(tiny.model, embedding=True, head=False, **narrow), "no lm_head.weight")
+    tied = tiny_models.drafter(tiny.model, embedding=True, head=False, tie_word_embeddings=True)
+    refused(tied, "tie_word_embeddings")
+
+
+def test_an_earlier_eagle_is_recognised(checkpoint, refused):
+    checkpoint.config["architectures"] = ["LlamaForCausalLM"]
+    checkpoint.tensors = {name.replace("midlayer", "layers.0"): t for name, t in checkpoint.tensors.items()}
+    refused(checkpoint, "EAGLE-1")
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"hidden_size": 96}, "hidden size of 64, not 96"),
+        ({"vocab_size": 320}, "vocabulary of 288 tokens, not 320"),
+        ({"num_hidden_layers": 2}, "layers 0 to 1"),
+        ({"model_type": "qwen2"}, "no taps"),
+    ],
+)
+def test_the_wrong_target(checkpoint, refused, tmp_path, settings, phrase):
+    refused(checkpoint, phrase, target=tiny_models.target(**settings).save(tmp_path / "target"))
+
+
+def test_a_target_gguf_with_no_taps(tiny, checkpoint, refused, tmp_path):
+    refused(checkpoint, "no taps", target=edit_gguf(tiny.target, tmp_path / "t.gguf", architecture="qwen2"))
+
+
+class RunsCode:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_never_runs(checkpoint, refused, tmp_path):
+    folder = checkpoint.save(tmp_path / "pickled")
+    (folder / "model.safetensors").unlink()
+    refused(folder, "no weights")
+    torch.save({"fc.weight": RunsCode(tmp_path / "ran")}, folder / "pytorch_model.bin")
+    refused(folder, "can run code")
+    assert not (tmp_path / "ran").exists()
+    torch.save({"state": {"fc.weight": torch.ones(2)}}, folder / "pytorch_model.bin")
+    refused(folder, "plain dictionary")
+    os.truncate(folder / "pytorch_model.bin", 300)
+    refused(folder, "cut short")
+
+
+@pytest.mark.parametrize(
+    ("shard", "phrase"),
+    [("../model.safetensors", "outside its folder"), ("absent.safetensors", "lacks the shard")],
+)
+def test_a_bad_shard_index(checkpoint, refused, tmp_path, shard, phrase):
+    folder = checkpoint.save(tmp_path / "sharded")
+    (folder / "model.safetensors").rename(tmp_path / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"fc.weight": shard}}))
+    refused(folder, phrase)
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        pytest.param(b'{"hidden_size": 64,', "not valid JSON", id="cut"),
+        pytest.param(b"[]", "JSON object", id="list"),
+        pytest.param(b"\x80\x81", "not UTF-8", id="binary"),
+        pytest.param(b'{"a":' * 40 + b"1" + b"}" * 40, "32 levels", id="deep"),
+        pytest.param(b"[" * 100_000, "32 levels", id="very deep"),
+        pytest.param(b" " * (17 << 20), "16 MiB", id="large"),
+    ],
+)
+def test_an_unreadable_config(checkpoint, refused, tmp_path, content, phrase):
+    (checkpoint.save(tmp_path / "drafter") / "config.json").write_bytes(content)
+    refused(tmp_path / "drafter", "config.json", phrase)
+
+
+def test_too_little_room_is_noticed_before_writing(checkpoint, refused, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    refused(checkpoint, "disk is full")
+
+
+def test_targets_of_other_families_are_told_to_pass_a_gguf(refused):
+    for settings in (
+        {"architectures": ["GemmaForCausalLM"]},
+        {"rope_scaling": {"type": "yarn", "factor": 4}},
+    ):
+        refused(tiny_models.target(**settings), "Pass a GGUF", target=None)
+    for change in ({"pre_tokenizer": {"type": "Metaspace"}}, {"normalizer": {"type": "Lowercase"}}):
+        model = tiny_models.target()
+        model.other_files["tokenizer.json"] |= change
+        refused(model, "byte-level BPE", "Pass a GGUF", target=None)
+
+
+def test_a_targets_manifest_and_tokenizer_are_strict_too(refused):
+    model = tiny_models.target()
+    del model.tensors["lm_head.weight"]
+    refused(model, "lm_head.weight is missing", target=None)
+    refused(tiny_models.target(vocab_size=200), "vocab_size is 200", target=None)
+    del model.other_files["tokenizer.json"]["model"]["merges"]
+    refused(model, "malformed", "merges", target=None)
+
+
+def test_a_gguf_cut_anywhere_is_refused(tiny, tmp_path):
+    data = tiny.random.read_bytes()
+    generator = random.Random(0)
+    for size in [0, 3, 4, 23, len(data) - 1, *generator.sample(range(8000), 60)]:
+        (tmp_path / "cut").write_bytes(data[:size])
+        with pytest.raises(Eagle3Error, match="cut short" if size >= 4 else "not a GGUF"):
+            read_header(tmp_path / "cut")
+
+
+def test_a_mutated_gguf_header_parses_or_is_refused(tiny):
+    header = tiny.random.read_bytes()[: read_header(tiny.random).tensors["d2t"].offset]
+    generator, refusals = random.Random(0), 0
+    for _ in range(1500):
+        data = bytearray(header)
+        data[generator.randrange(len(data))] = generator.randrange(256)
+        try:
+            parse_header(bytes(data), "mutant")
+        except Eagle3Error:
+            refusals += 1
+    assert 100 < refusals < 1400

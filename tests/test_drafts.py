@@ -1,0 +1,199 @@
+"""The drafts are the checkpoint's. Taps come from transformers and drafts from the float32 reference."""
+
+import numpy as np
+import pytest
+import torch
+
+import device_check
+import tiny_models
+from draft_trace import DEPTH, errors_by_depth, relative_error, trace_drafts
+from eagle3_convert import convert_drafter, convert_target, writer
+from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.llama.context import Eagle3Context, TargetContext
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.reference.eagle3 import Eagle3Reference
+from support import PROMPT, decode_all, edit_gguf, read_gguf, transformers_pass
+
+TAPS = (2, 4, 5)
+TOLERANCE = 0.02  # the cache holds halves
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def reference_for(folder, model):
+    embedding = model.tensors["model.embed_tokens.weight"]
+    head = model.tensors.get("lm_head.weight", embedding)
+    return Eagle3Reference(folder, target_embedding=torch.tensor(embedding), target_head=torch.tensor(head))
+
+
+def true_features(folder, tokens, taps=TAPS):
+    _, states = transformers_pass(folder, tokens)
+    return np.concatenate([states[tap] for tap in taps], axis=1)
+
+
+def draft_errors(tiny, folder, converted, taps=TAPS, prompt=PROMPT, **options):
+    trace = trace_drafts(tiny.target, converted, prompt, **options)
+    assert len(trace.drafts) >= 6
+    errors = errors_by_depth(
+        trace, reference_for(folder, tiny.model), true_features(tiny.folder, trace.tokens, taps)
+    )
+    assert len(errors) == DEPTH
+    return errors
+
+
+def converted(checkpoint, tiny, tmp_path, outtype="f32"):
+    convert_drafter(checkpoint.save(tmp_path / "drafter"), tiny.target, tmp_path / "drafter.gguf", outtype)
+    return tmp_path / "drafter", tmp_path / "drafter.gguf"
+
+
+@pytest.mark.parametrize("norm_before_residual", [False, True])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param({}, id="reduced head, borrowed embedding"),
+        pytest.param({"embedding": True}, id="reduced head, own embedding"),
+        pytest.param({"reduced": False}, id="whole head"),
+        pytest.param({"head": False}, id="both borrowed"),
+        pytest.param({"head": False, "embedding": True}, id="borrowed head, own embedding"),
+        pytest.param({"num_key_value_heads": 4}, id="ungrouped heads"),
+        pytest.param({"num_key_value_heads": 1, "head_dim": 16}, id="one small kv head"),
+        pytest.param({"embedding": True, "hidden_size": 32}, id="narrower than the target"),
+        pytest.param({"rope_scaling": LLAMA3}, id="llama3 rope"),
+        pytest.param({"rope_scaling": {"type": "linear", "factor": 4}}, id="linear rope"),
+        pytest.param({"rope_theta": None, "rope_parameters": {"rope_theta": 50.0}}, id="new rope spelling"),
+    ],
+)
+def test_draft_logits_match_the_reference(tiny, tmp_path, variant, norm_before_residual):
+    checkpoint = tiny_models.drafter(tiny.model, norm_before_residual=norm_before_residual, **variant)
+    assert max(draft_errors(tiny, *converted(checkpoint, tiny, tmp_path))) < TOLERANCE
+
+
+def test_each_dialect_taps_the_layers_that_its_trainer_means(tiny, tmp_path):
+    ids, base = [1, 3, 6], tiny_models.drafter(tiny.model)
+    angelslim = {"architectures": ["Eagle3LlamaForCausalLM"], "aux_hidden_states_layer_ids": ids}
+    cases = [
+        (tiny_models.drafter(tiny.model, eagle_config={"eagle_aux_hidden_state_layer_ids": ids}), (2, 4, 7)),
+        (tiny_models.drafter(tiny.model, **angelslim), (2, 4, 7)),
+        (
+            tiny_models.as_speculators(base, eagle_aux_hidden_state_layer_ids=ids, norm_before_residual=True),
+            ids,
+        ),
+        (tiny_models.drafter(tiny.model, architectures=["LlamaForCausalLM"], rope_theta=None), TAPS),
+    ]
+    for checkpoint, taps in cases:
+        assert max(draft_errors(tiny, *converted(checkpoint, tiny, tmp_path), taps)) < TOLERANCE
+
+
+def test_a_tied_head_is_borrowed_from_the_embedding(tmp_path):
+    model = tiny_models.target(tie_word_embeddings=True)
+    convert_target(model.save(tmp_path / "target"), tmp_path / "target.gguf", "f32")
+    folder = tiny_models.drafter(model, head=False).save(tmp_path / "drafter")
+    trace = trace_drafts(tmp_path / "target.gguf", folder.with_name("drafter:f32"), PROMPT)
+    features = true_features(tmp_path / "target", trace.tokens)
+    assert max(errors_by_depth(trace, reference_for(folder, model), features)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("outtype", "tolerance"), [("f16", 0.02), ("bf16", 0.1), ("q8_0", 0.25), ("q4_0", 2.5)]
+)
+def test_smaller_types_stay_close(tiny, tmp_path, outtype, tolerance):
+    assert (
+        max(draft_errors(tiny, *converted(tiny_models.drafter(tiny.model), tiny, tmp_path, outtype)))
+        < tolerance
+    )
+
+
+def test_drafts_leave_no_trace_whether_accepted_or_rejected(tiny):
+    trace = trace_drafts(tiny.target, tiny.good, PROMPT, rounds=25)
+    assert {1, 2, 3} <= set(np.diff(sorted(trace.drafts)))  # rounds that accepted none, one and two
+    assert max(draft_errors(tiny, tiny.good_folder, tiny.good, rounds=25)) < TOLERANCE
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 16, 17, 41])
+def test_a_prompt_read_in_pieces_drafts_the_same(tiny, length):
+    prompt = list(range(50, 50 + length))
+    assert max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt, batch_size=8)) < TOLERANCE
+
+
+@pytest.mark.parametrize("length", [65, 513, 1025])
+def test_prompts_just_past_the_real_batch_sizes(tiny, length):
+    prompt = np.random.default_rng(length).integers(3, 259, length).tolist()
+    assert max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt)) < 3 * TOLERANCE
+
+
+@pytest.fixture
+def drafter(tiny):
+    with Model(tiny.target) as target, Model(tiny.random) as model:
+        yield Eagle3Drafter(Eagle3Context(model, TargetContext(target, cells=64), cells=256, lanes=2))
+
+
+def test_batched_prefill_equals_stepping(tiny, drafter):
+    tokens = list(range(20, 111))
+    features = true_features(tiny.folder, tokens)[:-1]
+    drafter.observe(0, tokens[1:], features)
+    batched = drafter.propose({0: 4})[0]
+    for position in range(len(features)):
+        drafter.observe(1, tokens[position + 1 : position + 2], features[position : position + 1])
+        stepped = drafter.propose({1: 4})[1]
+    assert stepped.tokens == batched.tokens
+    np.testing.assert_allclose(stepped.scores, batched.scores, rtol=0.02)
+    assert drafter.context.cached(0) == drafter.context.cached(1) == len(features)
+
+
+@pytest.mark.parametrize("drafted_before", [False, True])
+def test_a_drafter_cut_back_scores_paths_as_the_reference_does(tiny, drafter, drafted_before):
+    features = true_features(tiny.folder, PROMPT)
+    drafter.observe(0, [*PROMPT[1:6], 5, 6, 7], features[:8])
+    if drafted_before:
+        drafter.propose({0: 2})
+    drafter.truncate(0, 5)
+    drafter.observe(0, PROMPT[6:], features[5:-1])
+    tree = drafter.propose({0: 3})[0]
+    reference = reference_for(tiny.random_folder, tiny.model)
+    best = reference.rollout(PROMPT, torch.tensor(features[:-1]), tree.tokens[1:-1]).softmax(-1).max(-1)
+    assert tree.tokens == [PROMPT[-1], *best.indices.tolist()]
+    np.testing.assert_allclose(tree.scores[1:], best.values.cumprod(0), rtol=0.02)
+
+
+@pytest.mark.parametrize("settings", [{}, {"qwen3": True}, {"rope_scaling": LLAMA3}])
+def test_taps_and_logits_equal_those_of_transformers(tmp_path, settings):
+    convert_target(tiny_models.target(**settings).save(tmp_path), tmp_path / "target.gguf", "f32")
+    logits, states = transformers_pass(tmp_path, PROMPT)
+    with Model(tmp_path / "target.gguf") as model:
+        context = TargetContext(model, cells=64, outputs=64, taps=range(8))
+        assert relative_error(decode_all(context, PROMPT), logits) < TOLERANCE
+        taps = np.split(context.features(range(len(PROMPT))), 8, axis=1)
+    for layer, tap in enumerate(taps):
+        assert relative_error(tap, states[layer]) < TOLERANCE
+        assert relative_error(tap, states[layer + 1]) > 5 * TOLERANCE
+
+
+class TestTheComparisonCatches:
+    @pytest.mark.parametrize("taps", [[1, 4, 5], [2, 3, 5], [2, 4, 6]])
+    def test_a_tap_off_by_one(self, tiny, tmp_path, taps):
+        wrong = edit_gguf(tiny.random, tmp_path / "wrong.gguf", {"eagle3.target_layers": taps})
+        assert min(draft_errors(tiny, tiny.random_folder, wrong)) > 3 * TOLERANCE
+
+    def test_a_dropped_d2t(self, tiny, tmp_path):
+        rows_as_tokens = {"d2t": np.arange(tiny_models.DRAFT_VOCABULARY)}
+        wrong = edit_gguf(tiny.random, tmp_path / "wrong.gguf", tensors=rows_as_tokens)
+        assert min(draft_errors(tiny, tiny.random_folder, wrong)) > 1
+
+    def test_q_and_k_left_unpermuted(self, tiny, tmp_path, monkeypatch):
+        monkeypatch.setattr(writer, "interleave_rotary_rows", lambda rows, _: rows)
+        convert_drafter(tiny.random_folder, tiny.target, tmp_path / "wrong.gguf", "f32")
+        assert min(draft_errors(tiny, tiny.random_folder, tmp_path / "wrong.gguf")) > 10 * TOLERANCE
+
+    def test_the_other_norm_before_residual(self, tiny, tmp_path):
+        assert read_gguf(tiny.random)[0]["eagle3.norm_before_residual"] is False
+        wrong = edit_gguf(tiny.random, tmp_path / "wrong.gguf", {"eagle3.norm_before_residual": True})
+        assert min(draft_errors(tiny, tiny.random_folder, wrong)) > 10 * TOLERANCE
+
+
+def test_the_device_check_passes_and_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["device_check.py"])
+    assert device_check.main() == 0
+    assert "FAIL" not in capsys.readouterr().out
+    monkeypatch.setattr(writer, "interleave_rotary_rows", lambda rows, _: rows)
+    assert device_check.main() == 1
+    assert "FAIL" in capsys.readouterr().out

@@ -1,0 +1,312 @@
+"""The output is the target's, whatever is drafted, and it ends exactly where it should."""
+
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product, zip_longest
+
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+import tiny_models
+from eagle3_gguf import Eagle3Error, Engine
+from eagle3_gguf.decoding.verify import Verified
+from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.model import Model
+from support import PROMPT, decode_all, edit_gguf, read_gguf, transformers_pass, write_gguf
+
+
+def greedy(engine, prompt=PROMPT, **options):
+    return engine.generate(prompt, **{"temperature": 0, "max_tokens": 60} | options)
+
+
+def inside_an_accepted_run(engine):
+    """The index of a token that is new to the answer and has accepted tokens after it in its round."""
+    answer = []
+    for piece in engine.stream(PROMPT, temperature=0, max_tokens=60):
+        if len(piece.tokens) >= 3 and piece.tokens[1] not in [*answer, piece.tokens[0]]:
+            return len(answer) + 1
+        answer += piece.tokens
+    pytest.fail("the drafter never had two tokens accepted")
+
+
+@pytest.mark.parametrize("chain", [1, 2, 3, 8, 32])
+@pytest.mark.parametrize("drafter", ["good", "random"])
+def test_greedy_output_equals_plain_decoding(tiny, plain, drafter, chain):
+    with Engine(tiny.target, getattr(tiny, drafter), chain=chain, threads=1) as engine:
+        for prompt in (PROMPT, PROMPT[:1], "Hello there"):
+            result, expected = greedy(engine, prompt), greedy(plain, prompt)
+            assert (result.tokens, result.text) == (expected.tokens, expected.text)
+            assert result.stats.draft_n > 0
+            assert drafter == "random" or 0 < result.stats.draft_n_accepted < result.stats.draft_n
+
+
+def test_greedy_output_is_the_first_choice_of_transformers(tiny, drafting):
+    answer = greedy(drafting).tokens
+    logits = transformers_pass(tiny.folder, PROMPT + answer)[0][len(PROMPT) - 1 : -1]
+    assert (logits.max(axis=1) - logits[np.arange(len(answer)), answer]).max() < 0.01
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0, "repeat_penalty": 1.5}, {"repeat_penalty": 1.3, "top_k": 3}]
+)
+def test_a_seed_and_penalties_give_the_same_text_with_and_without_drafts(drafting, plain, options):
+    results = [drafting.generate(PROMPT, max_tokens=20, seed=seed, **options) for seed in range(5)]
+    assert [r.tokens for r in results] == [
+        plain.generate(PROMPT, max_tokens=20, seed=seed, **options).tokens for seed in range(5)
+    ]
+    assert sum(result.stats.draft_n_accepted for result in results) > 0
+    assert len({tuple(result.tokens) for result in results}) == (1 if options.get("temperature") == 0 else 5)
+
+
+def test_each_sampling_setting_has_its_effect(plain):
+    def first_tokens(**options):
+        wide_open = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}
+        return {
+            plain.generate(PROMPT, max_tokens=1, seed=s, **wide_open | options).tokens[0] for s in range(80)
+        }
+
+    best = {greedy(plain).tokens[0]}
+    assert len(first_tokens()) > 15
+    assert len(first_tokens(top_k=3)) == 3
+    assert first_tokens(top_p=0.0) == first_tokens(min_p=1.0) == first_tokens(temperature=1e-300) == best
+    assert greedy(plain, PROMPT + list(best) + PROMPT, repeat_penalty=100).tokens[0] not in best
+
+
+@pytest.fixture(scope="module")
+def exact_distribution(tiny):
+    """Of five tokens at temperature 1 with top-k 2."""
+    probabilities = {}
+    with Model(tiny.target) as model:
+        context = TargetContext(model, cells=64, outputs=64)
+        for choices in product(range(2), repeat=5):
+            tokens, probability = [], 1.0
+            for choice in choices:
+                context.truncate(0, 0)
+                logits = decode_all(context, PROMPT + tokens)[-1].astype(np.float64)
+                top = np.argsort(-logits)[:2]
+                probability *= np.exp(logits[top[choice]]) / np.exp(logits[top]).sum()
+                tokens.append(int(top[choice]))
+            probabilities[tuple(tokens)] = probability
+    return probabilities
+
+
+def fit_of_samples(engine, probabilities, draws=1000):
+    options = {"max_tokens": 5, "temperature": 1, "top_k": 2, "top_p": 1, "min_p": 0}
+    results = [engine.generate(PROMPT, seed=seed, **options) for seed in range(draws)]
+    assert 0.2 < np.mean([result.stats.draft_n_accepted > 0 for result in results]) < 0.98
+    counts = Counter(tuple(result.tokens) for result in results)
+    assert counts.keys() <= probabilities.keys()
+    return chisquare(
+        [counts[key] for key in probabilities], [draws * p for p in probabilities.values()]
+    ).pvalue
+
+
+def test_sampled_output_has_the_targets_distribution(drafting, exact_distribution):
+    assert fit_of_samples(drafting, exact_distribution) > 0.001
+
+
+def test_the_distribution_test_catches_acceptance_that_favours_drafts(
+    drafting, exact_distribution, monkeypatch
+):
+    draw = Verified.draw
+
+    def second_chance(self, node):
+        token = draw(self, node)
+        return token if self.plan.tree.child(node, token) is not None else draw(self, node)
+
+    monkeypatch.setattr(Verified, "draw", second_chance)
+    assert fit_of_samples(drafting, exact_distribution) < 1e-6
+
+
+def test_the_token_limit_is_exact(drafting):
+    whole = greedy(drafting).tokens
+    for limit in range(30):
+        result = greedy(drafting, max_tokens=limit)
+        assert (result.tokens, result.finish_reason) == (whole[:limit], "length")
+
+
+def test_nothing_after_eos_leaks_from_an_accepted_run(tiny, drafting, plain, tmp_path):
+    whole, index = greedy(drafting).tokens, inside_an_accepted_run(drafting)
+    target = edit_gguf(tiny.target, tmp_path / "target.gguf", {"tokenizer.ggml.eos_token_id": whole[index]})
+    with Engine(target, tiny.good, chain=4, threads=1) as engine:
+        result = greedy(engine)
+    assert (result.tokens, result.finish_reason) == (whole[: index + 1], "stop")
+    assert result.text == greedy(plain, max_tokens=index).text
+
+
+def test_nothing_from_a_stop_string_on_leaks(drafting, plain):
+    text = greedy(plain).text
+    stops = {text[start : start + size] for start in range(len(text)) for size in (1, 3)}
+    for stop in sorted(stop for stop in stops if "\ufffd" not in stop):
+        pieces = list(drafting.stream(PROMPT, temperature=0, max_tokens=60, stop=[stop, "never"]))
+        result = pieces[-1].result
+        assert "".join(piece.text for piece in pieces) == result.text == text[: text.index(stop)]
+        assert (result.tokens, result.finish_reason) == (greedy(plain, stop=stop).tokens, "stop")
+
+
+def test_suppressed_tokens_are_never_drawn(tiny, plain, tmp_path):
+    favourite = greedy(plain).tokens[0]
+    target = edit_gguf(tiny.target, tmp_path / "target.gguf", {"tokenizer.ggml.suppress_tokens": [favourite]})
+    with Engine(target, tiny.good, threads=1) as engine:
+        assert favourite not in greedy(engine).tokens
+
+
+@pytest.mark.parametrize("ctx_size", [13, 14, 17, 252, 256, 512])
+def test_generation_reaches_the_very_end_of_the_context(tiny, ctx_size):
+    with Engine(tiny.target, tiny.good, chain=4, ctx_size=ctx_size, threads=1) as engine:
+        result = greedy(engine, max_tokens=None)
+        assert (result.prompt_tokens + len(result.tokens), result.finish_reason) == (ctx_size, "length")
+        assert len(greedy(engine, [7] * (ctx_size - 1)).tokens) == 1
+        with pytest.raises(Eagle3Error, match=rf"{ctx_size} tokens.*raise -c"):
+            engine.generate([7] * ctx_size)
+
+
+def test_a_context_past_the_drafters_trained_length(tiny, plain, tmp_path):
+    drafter = edit_gguf(tiny.good, tmp_path / "short.gguf", {"eagle3.context_length": 16})
+    with Engine(tiny.target, drafter, threads=1) as engine:
+        assert greedy(engine, PROMPT * 4).tokens == greedy(plain, PROMPT * 4).tokens
+
+
+def test_statistics_follow_their_definitions(drafting, plain):
+    pieces = list(drafting.stream(PROMPT, temperature=0, max_tokens=60))
+    result, accepted = pieces[-1].result, [len(piece.tokens) - 1 for piece in pieces[1:]]
+    stats, drafted_rounds = result.stats, len(accepted) - (accepted[-1] == 0)  # no draft for the last token
+    assert [token for piece in pieces for token in piece.tokens] == result.tokens
+    assert (stats.rounds, stats.draft_n_accepted) == (len(accepted), sum(accepted))
+    assert stats.acceptance_length == 1 + sum(accepted) / len(accepted)
+    by_depth = [sum(count > depth for count in accepted) for depth in range(4)]
+    assert stats.acceptance_by_depth in (
+        [n / rounds for n in by_depth] for rounds in (drafted_rounds, len(accepted))
+    )
+    assert stats.tokens_per_second == pytest.approx(59 / stats.seconds)
+    stats = greedy(plain).stats
+    assert (stats.rounds, stats.draft_n, stats.acceptance_length, stats.acceptance_by_depth) == (59, 0, 1, [])
+
+
+def test_near_zero_acceptance_warns_once_with_likely_causes(tiny, drafting, caplog):
+    greedy(drafting)
+    assert not caplog.records
+    with Engine(tiny.target, tiny.random, threads=1) as engine:
+        greedy(engine)
+        greedy(engine)
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert "near zero" in record.message
+    assert "another model" in record.message
+
+
+def test_an_engine_carries_nothing_from_one_prompt_to_the_next(drafting, plain):
+    for prompt in (PROMPT, PROMPT, PROMPT[:5], PROMPT * 3):
+        assert greedy(drafting, prompt).tokens == greedy(plain, prompt).tokens
+
+
+def test_streams_may_be_abandoned_or_interleaved(drafting, plain):
+    prompts = (PROMPT, PROMPT[::-1])
+    abandoned = drafting.stream(PROMPT, temperature=0)
+    next(abandoned)
+    streams = [drafting.stream(prompt, temperature=0, max_tokens=30) for prompt in prompts]
+    for prompt, pieces in zip(prompts, zip(*zip_longest(*streams), strict=True), strict=True):
+        tokens = [token for piece in pieces if piece for token in piece.tokens]
+        assert tokens == greedy(plain, prompt, max_tokens=30).tokens
+
+
+def test_threads_take_turns(drafting, plain):
+    prompts = [PROMPT[start:] for start in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda prompt: greedy(drafting, prompt, max_tokens=20).tokens, prompts))
+    assert results == [greedy(plain, prompt, max_tokens=20).tokens for prompt in prompts]
+
+
+def test_an_interrupt_in_mid_round_leaves_the_engine_usable(drafting, plain, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stream = drafting.stream(PROMPT, temperature=0)
+    next(stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(Verified, "keep", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            next(stream)
+    assert greedy(drafting).tokens == greedy(plain).tokens
+
+
+def test_a_closed_engine_says_so(tiny):
+    engine = Engine(tiny.target, tiny.good, threads=1)
+    stream = engine.stream(PROMPT)
+    next(stream)
+    engine.close()
+    engine.close()
+    for use in (lambda: next(stream), lambda: engine.generate("Hello"), lambda: engine.generate(PROMPT)):
+        with pytest.raises(Eagle3Error, match="closed"):
+            use()
+
+
+def mamba(tiny, path):
+    """A recurrent model of the tiny target's width, depth and vocabulary."""
+    random, (width, inner, state, rank) = np.random.default_rng(0), (64, 128, 16, 4)
+    sizes = {"context_length": 512, "embedding_length": width, "block_count": 8, "feed_forward_length": 0}
+    sizes |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
+    sizes |= {"ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
+    layer = {
+        "attn_norm.weight": [width],
+        "ssm_in.weight": [2 * inner, width],
+        "ssm_conv1d.weight": [inner, 4],
+    }
+    layer |= {
+        "ssm_conv1d.bias": [inner],
+        "ssm_x.weight": [rank + 2 * state, inner],
+        "ssm_dt.weight": [inner, rank],
+    }
+    layer |= {
+        "ssm_dt.bias": [inner],
+        "ssm_a": [inner, state],
+        "ssm_d": [inner],
+        "ssm_out.weight": [width, inner],
+    }
+    shapes = {f"blk.{block}.{name}": shape for block in range(8) for name, shape in layer.items()}
+    shapes |= {"token_embd.weight": [tiny_models.VOCABULARY, width], "output_norm.weight": [width]}
+    tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    fields = {key: value for key, value in read_gguf(tiny.target)[0].items() if key.startswith("tokenizer.")}
+    fields |= {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in sizes.items()}
+    return write_gguf(
+        path, fields, {name: -abs(t) if name.endswith("ssm_a") else t for name, t in tensors.items()}
+    )
+
+
+def test_a_target_that_cannot_roll_back_decodes_plainly_and_says_so(tiny, tmp_path, caplog):
+    target = mamba(tiny, tmp_path / "mamba.gguf")
+    with Engine(target, tiny.good, threads=1) as engine, Engine(target, threads=1) as alone:
+        first, again = greedy(engine, max_tokens=10), greedy(engine, max_tokens=10)
+        assert first.tokens == again.tokens == greedy(alone, max_tokens=10).tokens
+    assert (len(first.tokens), first.stats.draft_n) == (10, 0)
+    (record,) = caplog.records
+    assert "decodes plainly" in record.message
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"temperature": -1}, "--temp"),
+        ({"temperature": float("nan")}, "--temp"),
+        ({"temperature": None}, "--temp"),
+        ({"top_p": 1.5}, "--top-p"),
+        ({"top_k": 2.5}, "--top-k"),
+        ({"repeat_penalty": 0}, "--repeat-penalty"),
+        ({"seed": 10**400}, "--seed"),
+        ({"max_tokens": -5}, "-n"),
+        ({"stop": [""]}, "--stop"),
+        ({"prompt": "", "raw": True}, "empty"),
+        ({"prompt": "\udc80"}, "UTF-8"),
+        ({"prompt": "x" * 10**7}, "characters"),
+        ({"prompt": [tiny_models.VOCABULARY]}, "Token ids"),
+        ({"prompt": []}, "messages"),
+        ({"prompt": [{"role": "user"}]}, "messages"),
+        ({"prompt": None}, "Give text"),
+        ({"raw": True, "system": "Be brief."}, "--system"),
+    ],
+)
+def test_bad_requests_are_refused_before_streaming_starts(plain, options, phrase):
+    with pytest.raises(Eagle3Error, match=phrase):
+        plain.stream(**{"prompt": "Hello"} | options)

@@ -1,0 +1,48 @@
+"""An installed copy generates from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PROJECT = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "convert", "eagle3_gguf")
+
+
+def run(*command, **options):
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_generates(smollm, tmp_path, route):
+    project, site = tmp_path / "project", tmp_path / "site"
+    project.mkdir()
+    for name in PROJECT:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, project)  # by way of the source release
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+            run("git", *arguments, cwd=project)
+        package = f"git+{project.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
+    shutil.rmtree(project)
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    script = "import eagle3_convert as c, eagle3_gguf.bench.prompts as p"
+    script += "; print(c.__file__); print(p.BUNDLED_PROMPTS)"
+    for path in map(Path, run(sys.executable, "-c", script, **outside).splitlines()):
+        assert path.is_file()
+        assert path.is_relative_to(site)
+    reply = json.loads(
+        run(site / "bin/eagle3-gguf", "generate", "Count to ten.", "-n", 20, "--json", **outside)
+    )
+    assert reply["stats"]["draft_n"] > 0
