@@ -1,0 +1,48 @@
+"""Times the conversion of a drafter, ours and llama.cpp's in turn, and reports the peak memory of each."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+from llama_source import fetch_sources
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def measure(arguments: list[str]) -> tuple[float, float]:
+    """Seconds and peak megabytes of one Python process."""
+    silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
+    started = time.perf_counter()
+    child = os.posix_spawn(sys.executable, [sys.executable, *arguments], os.environ, file_actions=silence)
+    _, status, usage = os.wait4(child, 0)
+    if status:
+        sys.exit(f"This failed; run it to see why: python {' '.join(arguments)}")
+    return time.perf_counter() - started, usage.ru_maxrss * _RSS_UNIT / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("drafter", help="a checkpoint folder")
+    parser.add_argument("target", help="the folder of its target")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    theirs = str(fetch_sources() / "convert_hf_to_gguf.py")
+    commands = {
+        "eagle3-gguf": ["-m", "eagle3_gguf", "convert", options.drafter, "--target", options.target],
+        "llama.cpp": [theirs, options.drafter, "--target-model-dir", options.target],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        output = ["--outtype", "q8_0", "--outfile", os.path.join(folder, "drafter.gguf")]
+        rounds = [
+            [measure(command + output) for command in commands.values()] for _ in range(options.repeats)
+        ]
+    for name, runs in zip(commands, zip(*rounds, strict=True), strict=True):
+        seconds, megabytes = zip(*runs, strict=True)
+        print(f"{name:12} median {statistics.median(seconds):5.2f} s, peak {max(megabytes):4.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
