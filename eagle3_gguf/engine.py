@@ -45,6 +45,7 @@ class Engine:
         n_gpu_layers: int | None = None,
         no_draft: bool = False,
         chain: int | None = None,
+        stock_kernels: bool = False,
         chat_template_file: ModelArgument | None = None,
     ) -> None:
         check_optional("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
@@ -62,7 +63,7 @@ class Engine:
         self.chain = chain or settings.DEFAULT_CHAIN
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         with ExitStack() as stack:
-            pair = load_pair(models, self.n_gpu_layers, stack)
+            pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
             self.ctx_size = choose_context_size(pair.target, ctx_size)
             self._decoder = make_decoder(
                 pair, context_size=self.ctx_size, depth=self.chain, threads=self.threads
@@ -70,6 +71,7 @@ class Engine:
             self._resources = stack.pop_all()
         self.model_path, self.draft_path = pair.target_path, pair.drafter_path
         self._model = target = pair.target
+        self.kernels = target.kernels.name if target.kernels else "stock"
         self._bos, self._eos = (
             target.piece(token, special=True).decode(errors="replace") for token in (target.bos, target.eos)
         )

@@ -32,9 +32,9 @@ class Pair:
     drafter_path: Path | None
 
 
-def load_pair(models: Models, gpu_layers: int, stack: ExitStack) -> Pair:
+def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
     target_path = models.target_file()
-    target = stack.enter_context(Model(target_path, gpu_layers))
+    target = stack.enter_context(Model(target_path, gpu_layers, stock_kernels=stock_kernels))
     if models.drafter is not None and not target.can_roll_back:
         logger.warning(
             "%s (%s) keeps a recurrent state that can't roll back after a rejected draft, so it decodes "
@@ -45,7 +45,7 @@ def load_pair(models: Models, gpu_layers: int, stack: ExitStack) -> Pair:
         return Pair(target, None, target_path, None)
     if (drafter_path := models.drafter_file(target_path)) is None:
         return Pair(target, None, target_path, None)
-    drafter = stack.enter_context(Model(drafter_path, gpu_layers))
+    drafter = stack.enter_context(Model(drafter_path, gpu_layers, stock_kernels=stock_kernels))
     preflight.check_pair(target.header, drafter.header)
     return Pair(target, drafter, target_path, drafter_path)
 

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +19,7 @@ MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512  # ggml's limit
 MAX_INT32 = (1 << 31) - 1
 MAX_SEED = (1 << 32) - 1
+ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def check_range(name: str, value: Any, low: float, high: float) -> None:

@@ -28,10 +28,12 @@ class Trace:
 
 def trace_drafts(
     target: Path, drafter: Path, prompt: list[int], *, rounds: int = 6, gpu_layers: int = 0,
-    batch_size: int = TARGET_BATCH,
+    batch_size: int = TARGET_BATCH, stock_kernels: bool = False,
 ) -> Trace:  # fmt: skip
     with ExitStack() as stack:
-        pair = load_pair(Models.locate(target, drafter, no_draft=False), gpu_layers, stack)
+        pair = load_pair(
+            Models.locate(target, drafter, no_draft=False), gpu_layers, stack, stock_kernels=stock_kernels
+        )
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
         decoder = make_decoder(pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size)
         sequence = Sequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)

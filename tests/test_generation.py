@@ -33,8 +33,10 @@ def inside_an_accepted_run(engine):
 
 @pytest.mark.parametrize("chain", [1, 2, 3, 8, 32])
 @pytest.mark.parametrize("drafter", ["good", "random"])
-def test_greedy_output_equals_plain_decoding(tiny, plain, drafter, chain):
-    with Engine(tiny.target, getattr(tiny, drafter), chain=chain, threads=1) as engine:
+@pytest.mark.parametrize("stock_kernels", [False, True])
+def test_greedy_output_equals_plain_decoding(tiny, plain, drafter, chain, stock_kernels):
+    drafter_file = getattr(tiny, drafter)
+    with Engine(tiny.target, drafter_file, chain=chain, threads=1, stock_kernels=stock_kernels) as engine:
         for prompt in (PROMPT, PROMPT[:1], "Hello there"):
             result, expected = greedy(engine, prompt), greedy(plain, prompt)
             assert (result.tokens, result.text) == (expected.tokens, expected.text)

@@ -5,12 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PROJECT = ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "convert", "eagle3_gguf")
+PROJECT = ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore", "convert", "eagle3_gguf")
 
 
 def run(*command, **options):
@@ -24,7 +25,8 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     project, site = tmp_path / "project", tmp_path / "site"
     project.mkdir()
     for name in PROJECT:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
+        copy = partial(shutil.copytree, ignore=shutil.ignore_patterns("*.so"))
+        (copy if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, project)  # by way of the source release
         (package,) = tmp_path.glob("*.whl")
@@ -33,7 +35,9 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
             run("git", *arguments, cwd=project)
         package = f"git+{project.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
+    # Compiling takes a minute, so one route stands in for a machine with no compiler.
+    no_compiler = os.environ | {"CC": str(tmp_path / "absent-cc")}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package, env=no_compiler)
     shutil.rmtree(project)
 
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
@@ -42,7 +46,8 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     for path in map(Path, run(sys.executable, "-c", script, **outside).splitlines()):
         assert path.is_file()
         assert path.is_relative_to(site)
-    reply = json.loads(
-        run(site / "bin/eagle3-gguf", "generate", "Count to ten.", "-n", 20, "--json", **outside)
-    )
-    assert reply["stats"]["draft_n"] > 0
+    command = [site / "bin/eagle3-gguf", "generate", "Count to ten.", "-n", "20", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, **outside)
+    assert json.loads(done.stdout)["stats"]["draft_n"] > 0
+    warnings = [line for line in done.stderr.splitlines() if "kernels" in line]
+    assert ["install a C compiler" in line for line in warnings] == ([] if route == "wheel" else [True])

@@ -2,13 +2,8 @@
 
 import json
 
-import numpy as np
-
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
 from support import edit_gguf, run_cli
 
 PROMPTS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS) if case.task in ("chat", "code", "maths")]
@@ -40,25 +35,11 @@ def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smoll
         assert acceptance_length(engine) < floor
 
 
-def test_greedy_output_equals_plain_decoding_up_to_a_near_tie(smollm):
-    """On some CPUs llama.cpp rounds differently in batches, which matters only where tokens are level."""
-    with Engine(no_draft=True, ctx_size=512) as plain, Model(smollm.model_path) as model:
-        context = TargetContext(model, cells=512, threads=plain.threads)
+def test_greedy_output_equals_plain_decoding(smollm):
+    with Engine(no_draft=True, ctx_size=512) as plain:
         for prompt in PROMPTS[::2]:
-            ours, expected = (
-                e.generate(prompt, temperature=0, max_tokens=48).tokens for e in (smollm, plain)
-            )
-            if ours != expected:
-                at = next(
-                    at for at, pair in enumerate(zip(ours, expected, strict=False)) if len(set(pair)) > 1
-                )
-                *before, last = smollm.tokenize(prompt) + ours[:at]
-                batch = Batch()
-                batch.extend(before, 0, [0], output=False)
-                batch.add(last, len(before), [0], output=True)
-                context.truncate(0, 0)
-                context.decode(batch)
-                assert np.ptp(context.logits(len(before))[[ours[at], expected[at]]]) < 0.5
+            ours, expected = (e.generate(prompt, temperature=0, max_tokens=48) for e in (smollm, plain))
+            assert ours.tokens == expected.tokens
 
 
 def test_characters_split_across_tokens_stream_whole(smollm):

@@ -49,6 +49,7 @@ def summarise(engine: "Engine", runs: list[Run], max_tokens: int) -> dict[str, A
             "model": engine.model_path.name,
             "draft": engine.draft_path and engine.draft_path.name,
             "chain": engine.chain if engine.draft_path else 0,
+            "kernels": engine.kernels,
             "threads": engine.threads,
             "max_tokens": max_tokens,
         },

@@ -43,6 +43,7 @@ def bench(
         ctx_size=ctx_size,
         threads=threads,
         n_gpu_layers=n_gpu_layers,
+        stock_kernels=stock_kernels,
         chat_template_file=chat_template_file,
     )
     with ExitStack() as stack:

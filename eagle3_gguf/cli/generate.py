@@ -61,6 +61,7 @@ def generate(
         n_gpu_layers=n_gpu_layers,
         no_draft=no_draft,
         chain=chain,
+        stock_kernels=stock_kernels,
         chat_template_file=chat_template_file,
     ) as engine:
         request = {"max_tokens": max_tokens, "stop": stop, "system": system, "raw": raw, **asdict(sampling)}

@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.outputs import write_error
 from eagle3_gguf.cli.bench import bench
 from eagle3_gguf.cli.convert import convert
 from eagle3_gguf.cli.generate import generate
+from eagle3_gguf.settings import ENDING_SIGNALS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -62,7 +62,9 @@ def _set_up_output() -> None:
 def main() -> None:
     _set_up_output()
     # Unwind as for Ctrl-C, so that partial files go and child processes end.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     try:
         app(prog_name="eagle3-gguf")
     except Eagle3Error as error:
@@ -74,4 +76,4 @@ def main() -> None:
         if error.filename is not None:
             sys.exit(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would fail on it again
-        sys.exit(f"Error: {write_error('the output', error)}")
+        sys.exit(f"Error: Cannot write the output: {error.strerror}. Free some space, or send it elsewhere.")

@@ -57,7 +57,7 @@ Chain = Annotated[
     Option("--chain", metavar="K", help=f"Draft the top-1 chain of K tokens. [default: {DEFAULT_CHAIN}]"),
 ]
 StockKernels = Annotated[
-    bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels, as this version always does.")
+    bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels in place of ours.")
 ]
 TemplateFile = Annotated[
     Path | None, Option("--chat-template-file", help="A Jinja chat template to use in place of the model's.")

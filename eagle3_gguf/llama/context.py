@@ -29,7 +29,7 @@ class Context(Handle):
 
     def __init__(
         self, model: Model, *, cells: int, lanes: int, batch_size: int, outputs: int, threads: int,
-        other: "Context | None" = None,
+        other: "Context | None" = None, flash_attention: bool | None = None,
     ) -> None:  # fmt: skip
         if not 1 <= lanes <= min(MAX_LANES, batch_size):
             raise ValueError(f"{lanes} lanes: there can be 1 to {MAX_LANES}, and no more than the batch size")
@@ -44,7 +44,12 @@ class Context(Handle):
         params.n_threads = params.n_threads_batch = threads
         params.embeddings = False
         params.ctx_other = other.pointer if other else None
-        with logging_call():
+        if flash_attention is not None:
+            params.flash_attn_type = int(flash_attention)
+        elif model.kernels:
+            # Left to decide, llama.cpp turns it off on seeing that another device computes it.
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        with logging_call(), model.running():
             pointer = lib.llama_init_from_model(model.pointer, params)
             if not pointer:
                 raise Eagle3Error(
@@ -65,15 +70,17 @@ class Context(Handle):
         for lanes in batch.lanes:
             self._check_lanes(lanes)
         self._decoded = []
-        self._check_status(lib.llama_decode(self.pointer, self._memory.fill(batch, states)))
+        self._run(lib.llama_decode, self._memory.fill(batch, states))
         self._decoded = list(batch.outputs)
 
-    def _check_status(self, status: int) -> None:
+    def _run(self, function: Any, batch: Any) -> None:
+        with self.model.running():
+            status = function(self.pointer, batch)
         if status == 1:
             raise Eagle3Error(f"The cache of {self.model.header.name} is full. Raise -c.")
         if status != 0:
             raise Eagle3Error(
-                f"llama.cpp failed to run {self.model.header.name} (status {status}): {take_error()}. "
+                f"llama.cpp failed to run {self.model.header.name} (status {status}). "
                 "If memory ran out, lower -c or -ngl."
             )
 
@@ -111,7 +118,7 @@ class Context(Handle):
 class TargetContext(Context):
     def __init__(
         self, model: Model, *, cells: int, lanes: int = 1, batch_size: int = 512, outputs: int = 1,
-        threads: int = 1, taps: Sequence[int] = (),
+        threads: int = 1, taps: Sequence[int] = (), flash_attention: bool | None = None,
     ) -> None:  # fmt: skip
         header = model.header
         if not model.generates_text:
@@ -124,7 +131,13 @@ class TargetContext(Context):
         if not all(0 <= tap < model.layers for tap in taps):
             raise ValueError(f"taps run from 0 to {model.layers - 1}")
         super().__init__(
-            model, cells=cells, lanes=lanes, batch_size=batch_size, outputs=outputs, threads=threads
+            model,
+            cells=cells,
+            lanes=lanes,
+            batch_size=batch_size,
+            outputs=outputs,
+            threads=threads,
+            flash_attention=flash_attention,
         )
         self.taps = tuple(taps)
         for tap in taps:
@@ -182,7 +195,7 @@ class Eagle3Context(Context):
             )
         features = np.ascontiguousarray(features, np.float32)
         self._decoded = []
-        self._check_status(lib.llama_encode(self.pointer, embeddings_only(features)))
+        self._run(lib.llama_encode, embeddings_only(features))
         return _view(lib.llama_get_embeddings_nextn(self.pointer), len(features), self.model.width).copy()
 
     def decode(self, batch: Batch, states: Rows) -> None:

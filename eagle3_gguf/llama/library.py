@@ -12,6 +12,7 @@ from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama import PINNED_VERSION
+from eagle3_gguf.settings import ENDING_SIGNALS
 
 _REINSTALL = f"Run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={PINNED_VERSION}`."
 _ERROR_LEVEL = 4
@@ -45,7 +46,11 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 
 _log_callback = lib.llama_log_callback(_log)
-lib.llama_log_set(_log_callback, ctypes.c_void_p(0))
+# Passes log too, and Ctrl-C must not land in a callback there. This native function does nothing with them.
+_ignore_log = ctypes.cast(lib.llama_max_devices, lib.llama_log_callback)
+_listeners = 0
+_listeners_lock = threading.RLock()
+lib.llama_log_set(_ignore_log, None)
 lib.llama_backend_init()
 
 
@@ -61,19 +66,35 @@ def has_gpu() -> bool:
 
 
 @contextmanager
+def _listening() -> Iterator[None]:
+    global _listeners
+    with _listeners_lock:
+        _listeners += 1
+        lib.llama_log_set(_log_callback, None)
+    try:
+        yield
+    finally:
+        with _listeners_lock:
+            _listeners -= 1
+            if not _listeners:
+                lib.llama_log_set(_ignore_log, None)
+
+
+@contextmanager
 def logging_call() -> Iterator[list[int]]:
-    """Wrap a call that logs. A signal handler that raised inside the log callback would be printed and
-    then ignored, so signals wait until the call is over. Yields the list of those that are waiting."""
+    """Wrap a call whose log matters. A signal handler that raised inside the log callback would be printed
+    and then ignored, so signals wait until the call is over. Yields the list of those that are waiting."""
     _errors.clear()
     waiting: list[int] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
     handlers = {
         number: signal.signal(number, lambda caught, _: waiting.append(caught))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in ENDING_SIGNALS
         if on_main_thread and callable(signal.getsignal(number))
     }
     try:
-        yield waiting
+        with _listening():
+            yield waiting
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
+from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
 from eagle3_gguf.llama import PINNED_VERSION, preflight
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
@@ -28,22 +30,30 @@ def _load_error(path: Path) -> Eagle3Error:
 
 
 class Model(Handle):
-    def __init__(self, path: Path, gpu_layers: int = ALL_LAYERS) -> None:
+    """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`."""
+
+    def __init__(
+        self, path: Path, gpu_layers: int = ALL_LAYERS, *, stock_kernels: bool = False, mmap: bool = True
+    ) -> None:
         self.header = read_header(path)
         preflight.check_model(self.header)
         if self.header.architecture == "eagle3":
             preflight.check_drafter(self.header, path)
         self.offloaded = gpu_layers != 0 and has_gpu()
+        self.kernels = None if stock_kernels or self.offloaded else fastest_kernels()
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
+        if not mmap:
+            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         no_devices = (ctypes.c_void_p * 1)()
         if gpu_layers == 0:
             params.devices = ctypes.addressof(no_devices)  # or large batches would still go to the GPU
         with logging_call() as signals:
             carry_on = lib.llama_progress_callback(lambda *_: not signals)
             params.progress_callback = carry_on
-            pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+            with self._packing(mapped=mmap and lib.llama_supports_mmap()):
+                pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
             if not pointer:
                 raise _load_error(path)
             super().__init__(pointer, lib.llama_model_free)
@@ -63,6 +73,17 @@ class Model(Handle):
             and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
         )
         self._piece_buffer = ctypes.create_string_buffer(256)
+
+    def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
+        if self.kernels is None:
+            return nullcontext()
+        types = types_to_take(self.kernels, (tensor.type for tensor in self.header.tensors.values()))
+        tied = "output.weight" not in self.header.tensors
+        return self.kernels.selected(loading=types, tied_embedding=tied, mapped=mapped)
+
+    def running(self) -> AbstractContextManager[None]:
+        """Wrap every call that builds or runs this model's graphs."""
+        return self.kernels.selected() if self.kernels else nullcontext()
 
     @property
     def _vocabulary(self) -> object:

@@ -1,0 +1,1 @@
+"""A ggml backend whose CPU kernels make a pass over a few tokens cost little more than one."""

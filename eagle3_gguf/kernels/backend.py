@@ -1,0 +1,98 @@
+"""Loads the compiled backend, and switches it on for one call at a time."""
+
+import ctypes
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import c_bool, c_uint32, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_gguf.kernels.variants import variants_for
+from eagle3_gguf.llama import ggml
+
+TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
+LIBRARIES = Path(__file__).parent
+
+# In the order of `struct gg_functions`.
+_FUNCTIONS = (
+    "backend_buffer_init",
+    "get_type_traits",
+    "graph_plan",
+    "graph_compute",
+    "threadpool_new",
+    "threadpool_free",
+)
+
+
+class UnavailableError(Exception):
+    """Why llama.cpp's own kernels must do."""
+
+
+def _open(name: str) -> ctypes.CDLL | None:
+    """ctypes never unloads a library, and ggml keeps pointers into these for good."""
+    path = next(LIBRARIES.glob(f"_{name}.*"), None)
+    try:
+        return None if path is None else ctypes.CDLL(str(path))
+    except OSError as error:
+        raise UnavailableError(f"ours do not load ({error}); reinstall eagle3-gguf") from error
+
+
+class Backend:
+    """The process needs only one. Once registered it stays, and does nothing unless selected."""
+
+    def __init__(self) -> None:
+        not_built = UnavailableError("ours were not compiled; install a C compiler and reinstall eagle3-gguf")
+        if (library := _open("backend")) is None:
+            raise not_built
+        if (ours := library.e3_api_version()) != (theirs := ggml.backend_api_version()):
+            raise UnavailableError(
+                f"ours speak version {ours} of ggml's backend interface, and this engine {theirs}"
+            )
+        library.e3_cpu_runs.restype = c_bool
+        names = [name for name in variants_for(platform.machine()) if library.e3_cpu_runs(name.encode())]
+        if not names:
+            raise UnavailableError("ours need AVX2 or ARM's dot product instructions, which this CPU lacks")
+        self.variants = {
+            name: Kernels(self, name, ctypes.addressof(c_void_p.in_dll(variant, "e3_kernels")))
+            for name in names
+            if (variant := _open(name))
+        }
+        if not self.variants:
+            raise not_built
+
+        self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_bool, c_bool)(("e3_select", library))
+        connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("e3_connect", library))
+        registry = connect((c_void_p * len(_FUNCTIONS))(*map(ggml.address, _FUNCTIONS)), ggml.cpu_device())
+        ggml.call("backend_register", registry)
+        self.device: int = ggml.call("backend_reg_dev_get", registry, 0)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The kernels for one instruction set. The choice holds for the calling thread only."""
+
+    backend: Backend
+    name: str
+    table: int
+
+    @contextmanager
+    def selected(
+        self, *, loading: Iterable[int] = (), tied_embedding: bool = False, mapped: bool = False
+    ) -> Iterator[None]:
+        """Wrap a call that builds or runs a graph; or one that loads a model, naming the types to take.
+
+        `mapped` says that weights come from a mapped file, whose pages are then released.
+        """
+        try:
+            self.backend.select(self.table, sum(1 << kind for kind in loading), tied_embedding, mapped)
+            yield
+        finally:
+            self.backend.select(None, 0, False, False)
+
+    def weights_type(self) -> int:
+        """The buffer type of packed weights."""
+        with self.selected(loading=TYPES):
+            return int(ggml.call("backend_dev_buffer_type", self.backend.device))

@@ -1,0 +1,33 @@
+// What the parts of the ggml backend share.
+#pragma once
+
+#include "kernels.h"
+
+#define E3_NAME "EAGLE3"
+
+// Set once by the loader.
+extern struct gg_functions ggml;
+extern struct gg_backend_device *e3_cpu_device;
+extern struct gg_backend_device e3_device;
+extern struct gg_backend_buffer_type e3_weights_type;
+
+// What the calling thread wants of the backend. With nothing selected, it leaves every model alone.
+struct e3_selection {
+    const struct e3_kernels *kernels;
+    uint32_t loading_types;  // while a model loads, a bit for each weight type to take
+    bool takes_embedding;    // a tied one, which is also the head
+    bool releases_source;    // weights come from a mapped file, whose pages can go once they are packed
+};
+
+extern _Thread_local struct e3_selection e3_selected;
+
+// weights.c
+bool e3_holds(const struct gg_tensor *tensor);
+const struct e3_kernels *e3_kernels_of(const struct gg_tensor *weights);
+struct e3_matrix e3_matrix_of(const struct gg_tensor *weights);
+void e3_look_up_rows(struct gg_tensor *node, int thread, int threads, void *original);
+
+// graph.c
+bool e3_computes(const struct gg_tensor *node);
+struct gg_backend *e3_open_backend(struct gg_backend_device *device, const char *parameters);
+void e3_set_threads(struct gg_backend *backend, int threads);

@@ -1,0 +1,167 @@
+// The arithmetic of attention over one chunk of the cache.
+#pragma once
+
+#include <math.h>
+
+#include "simd.h"
+
+#define CHUNK 128      // cells that share a partial result
+#define STRIP 32       // cells that are read together
+#define MAX_QUERIES 6  // as many as leave AVX2 registers for two vectors each
+
+#define EACH_QUERY UNROLL(6) for (int q = 0; q < queries; q++)
+
+// Rows of memory to fetch, a few lines at a time so that the arithmetic between need not wait.
+struct fetcher {
+    const char *row;
+    size_t stride, row_bytes, offset;
+    int rows_left;
+};
+
+E3_INLINE void fetch(struct fetcher *f, int lines) {
+    const char *row = f->row;
+    size_t offset = f->offset;
+    int rows_left = f->rows_left;
+    for (; lines > 0 && rows_left > 0; lines -= 2) {
+        __builtin_prefetch(row + offset, 0, 2);
+        __builtin_prefetch(row + offset + 64, 0, 2);
+        if ((offset += 128) >= f->row_bytes) offset = 0, row += f->stride, rows_left--;
+    }
+    f->row = row, f->offset = offset, f->rows_left = rows_left;
+}
+
+// Floats times halves: out[q][n] is the sum of left[q][k] * right[k][n], in the order of k. It serves for the
+// scores, once the keys are transposed, and for the values as they lie.
+struct multiplication {
+    const float *left;
+    size_t left_stride;
+    const uint16_t *right;  // with no gaps between its rows
+    int depth, columns;
+    float *out;
+    size_t out_stride;
+    bool adds;  // to what `out` holds
+};
+
+E3_INLINE void multiply_columns(const int queries, const int vectors, const struct multiplication *m, int column) {
+    const uint16_t *right = m->right + column;
+    float *out = m->out + column;
+    floats sums[MAX_QUERIES][4];
+    EACH_QUERY UNROLL(4) for (int v = 0; v < vectors; v++)
+        sums[q][v] = m->adds ? load_floats(out + q * m->out_stride + v * LANES) : (floats){0};
+    UNROLL(2) for (int k = 0; k < m->depth; k++, right += m->columns) {
+        floats row[4];
+        UNROLL(4) for (int v = 0; v < vectors; v++) row[v] = load_halves(right + v * LANES);
+        EACH_QUERY {
+            const floats factor = splat(m->left[q * m->left_stride + k]);
+            UNROLL(4) for (int v = 0; v < vectors; v++) sums[q][v] = fused(factor, row[v], sums[q][v]);
+        }
+    }
+    EACH_QUERY UNROLL(4) for (int v = 0; v < vectors; v++) store_floats(out + q * m->out_stride + v * LANES, sums[q][v]);
+}
+
+E3_INLINE void multiply_queries(const int queries, const struct multiplication m, struct fetcher *f) {
+    const int most = (LANES == 8 && queries <= 2) || LANES == 4 ? 4 : 2;
+    int column = 0;
+    for (; column + most * LANES <= m.columns; column += most * LANES) {
+        fetch(f, 16);
+        multiply_columns(queries, most, &m, column);
+    }
+    for (; column < m.columns; column += LANES) multiply_columns(queries, 1, &m, column);
+}
+
+static void multiply(int queries, struct multiplication m, struct fetcher *f) {
+    for (int passes = E3_CEIL(queries, MAX_QUERIES); passes > 0; passes--) {
+        const int count = E3_CEIL(queries, passes);
+#define CASE(COUNT) case COUNT: multiply_queries(COUNT, m, f); break
+        switch (count) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
+#undef CASE
+        m.left += count * m.left_stride, m.out += count * m.out_stride, queries -= count;
+    }
+}
+
+#if defined(__aarch64__)
+typedef uint16x8_t halves;
+E3_INLINE halves zip_low(halves a, halves b) { return vzip1q_u16(a, b); }
+E3_INLINE halves zip_high(halves a, halves b) { return vzip2q_u16(a, b); }
+#else
+typedef __m256i halves;  // each half of it zips apart, so it transposes two squares at once
+E3_INLINE halves zip_low(halves a, halves b) { return _mm256_unpacklo_epi16(a, b); }
+E3_INLINE halves zip_high(halves a, halves b) { return _mm256_unpackhi_epi16(a, b); }
+#endif
+
+// From a row for each cell to a row for each channel, in squares of 8.
+static void transpose_keys(const char *keys, size_t stride, int cells, int size, uint16_t *out, struct fetcher *f) {
+    for (int cell = 0; cell < cells; cell += 8) {
+        fetch(f, size / 8);
+        for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
+            halves rows[8], zipped[8];
+            UNROLL(8) for (int i = 0; i < 8; i++) memcpy(rows + i, keys + (cell + i) * stride + 2 * channel, sizeof(halves));
+            UNROLL(3) for (int round = 0; round < 3; round++) {
+                UNROLL(4) for (int i = 0; i < 4; i++) {
+                    zipped[2 * i] = zip_low(rows[i], rows[i + 4]);
+                    zipped[2 * i + 1] = zip_high(rows[i], rows[i + 4]);
+                }
+                UNROLL(8) for (int i = 0; i < 8; i++) rows[i] = zipped[i];
+            }
+            UNROLL(8) for (int i = 0; i < 8; i++) {
+                uint16_t *to = out + (channel + i) * cells + cell;
+#if defined(__aarch64__)
+                vst1q_u16(to, rows[i]);
+#else
+                _mm_storeu_si128((void *)to, _mm256_castsi256_si128(rows[i]));
+                _mm_storeu_si128((void *)(to + 8 * cells), _mm256_extracti128_si256(rows[i], 1));
+#endif
+            }
+        }
+    }
+}
+
+// Cells often lie a power of two apart, and then their rows push each other out of the first-level cache.
+static void gather_values(const char *values, size_t stride, int cells, int size, uint16_t *out, struct fetcher *f) {
+    for (int cell = 0; cell < cells; cell++) {
+        if (cell % 16 == 0) fetch(f, size / 8);
+        for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
+            halves some;
+            memcpy(&some, values + cell * stride + 2 * channel, sizeof some);
+            memcpy(out + cell * size + channel, &some, sizeof some);
+        }
+    }
+}
+
+// e to the x for x <= 0, to 3 parts in 10 million. What is too small to count, and -inf, give exactly 0.
+E3_INLINE floats exponential(floats x) {
+    const float rounder = 12582912;  // adding it leaves a whole number in the low bits
+    const floats power = x * 1.44269504f, shifted = power + rounder, r = power - (shifted - rounder);
+    floats series = fused(splat(1.3276473e-3f), r, splat(9.6755410e-3f));
+    series = fused(series, r, splat(5.5507133e-2f));
+    series = fused(series, r, splat(2.4022120e-1f));
+    series = fused(series, r, splat(6.9314697e-1f));
+    series = fused(series, r, splat(1.0000001f));
+    // Well above the subnormal numbers, which are slow to multiply.
+    return (floats)(((words)series + ((words)shifted << 23)) & (words)(x > splat(-50)));
+}
+
+// Turns a query's scores into weights relative to the largest. Returns that score; *sum is the weights' total.
+static float weigh(float *scores, const char *mask, int cells, float scale, float *sum) {
+    floats peaks = splat(-INFINITY);
+    for (int cell = 0; cell < cells; cell += LANES) {
+        const floats score = fused(load_floats(scores + cell), splat(scale), load_halves(mask + 2 * cell));
+        store_floats(scores + cell, score);
+        peaks = larger(peaks, score);
+    }
+    const float peak = largest(peaks);
+    // Sixteen running sums whatever the vectors' width, so that every instruction set adds in one order.
+    floats sums[16 / LANES] = {0};
+    for (int cell = 0; cell < cells; cell += 16)
+        UNROLL(4) for (int v = 0; v < 16 / LANES; v++) {
+            const floats weight = exponential(load_floats(scores + cell + v * LANES) - peak);
+            store_floats(scores + cell + v * LANES, weight);
+            sums[v] += weight;
+        }
+    typedef float four __attribute__((vector_size(16)));
+    four parts[4];
+    memcpy(parts, sums, sizeof parts);
+    const four total = (parts[0] + parts[2]) + (parts[1] + parts[3]);
+    *sum = (total[0] + total[2]) + (total[1] + total[3]);
+    return peak;
+}

@@ -1,0 +1,34 @@
+"""The kernels' sources and instruction sets. The build reads this file too, so it imports nothing."""
+
+BACKEND_SOURCES = ("cpu.c", "device.c", "graph.c", "pack.c", "weights.c")
+KERNEL_SOURCES = ("attention.c", "product.c")
+# Fusing a multiplication with an addition at the compiler's whim would make results differ between kernels.
+COMMON_FLAGS = (
+    "-std=gnu11",
+    "-O3",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
+)
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-DE3_AVX512")
+# For each kind of machine, a library's name and its flags.
+VARIANTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        "avx2": _AVX2,
+        "avxvnni": (*_AVX2, "-mavxvnni", "-DE3_VNNI"),
+        "avx512": _AVX512,
+        "avx512vnni": (*_AVX512, "-mavx512vnni", "-DE3_VNNI"),
+    },
+    "aarch64": {
+        "dotprod": ("-march=armv8.2-a+dotprod",),
+        "i8mm": ("-march=armv8.2-a+dotprod+i8mm",),
+    },
+}
+
+
+def variants_for(machine: str) -> dict[str, tuple[str, ...]]:
+    """`machine` as `platform.machine` gives it."""
+    return VARIANTS.get({"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine), {})
