@@ -43,7 +43,7 @@ def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernel
             target.header.architecture,
         )
         return Pair(target, None, target_path, None)
-    if (drafter_path := models.drafter_file(target_path)) is None:
+    if (drafter_path := models.drafter_file()) is None:
         return Pair(target, None, target_path, None)
     drafter = stack.enter_context(Model(drafter_path, gpu_layers, stock_kernels=stock_kernels))
     preflight.check_pair(target.header, drafter.header)

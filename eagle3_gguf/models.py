@@ -10,18 +10,18 @@ from pathlib import Path
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.drafter import find_target
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.outputs import scratch_file
+from eagle3_convert.outputs import atomic_output, scratch_file
 from eagle3_convert.sources import (
     Checkpoint,
     Gguf,
     ModelArgument,
     Source,
-    file_fingerprint,
     locate,
     require_checkpoint,
 )
-from eagle3_convert.target_facts import check_roles, names_a_drafter
+from eagle3_convert.target_facts import TargetFacts, check_roles, names_a_drafter
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
+from eagle3_gguf.llama.preflight import check_target
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
@@ -54,16 +54,24 @@ class Models:
         target = self.target
         if isinstance(target, Gguf):
             return target.fetch()
-        return _cached(target, "", lambda output: _write(target, None, output, _quantisation(target)))
 
-    def drafter_file(self, target_file: Path) -> Path | None:
-        drafter = self.drafter
+        def write(output: Path) -> None:
+            # A wrong pairing should show before the long download and conversion, not after.
+            if isinstance(self.drafter, Gguf):
+                check_target(TargetFacts.read(target), self.drafter.header)
+            else:
+                self.drafter_file()
+            _write(target, None, output, _quantisation(target))
+
+        return _cached(target, "", write)
+
+    def drafter_file(self) -> Path | None:
+        drafter, target = self.drafter, self.target
         if not isinstance(drafter, Checkpoint):
             return drafter.fetch() if drafter else None
-        target = Gguf(self.target.argument, str(target_file))
         return _cached(
             drafter,
-            file_fingerprint(target_file),
+            target.fingerprint(),
             lambda output: _write(drafter, target, output, _quantisation(drafter)),
         )
 
@@ -75,7 +83,7 @@ class Converted:
 
 
 def convert(
-    source: ModelArgument, target: ModelArgument | None, output: Path | None, outtype: str | None
+    source: ModelArgument, target: ModelArgument | None, output: ModelArgument | None, outtype: str | None
 ) -> Converted:
     """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
     checkpoint = require_checkpoint(locate(source, drafter=target is not None))
@@ -83,8 +91,8 @@ def convert(
     if outtype and checkpoint.quantisation not in (None, outtype.upper()):
         raise Eagle3Error(f"{checkpoint.argument} and --outtype {outtype} ask for different types. Drop one.")
     quantisation = outtype.upper() if outtype else _quantisation(checkpoint)
-    if output is None or os.path.isdir(output):
-        output = Path(output or ".", default_file_name(checkpoint, quantisation))
+    is_folder = not output or os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep))
+    output = Path(output or ".", default_file_name(checkpoint, quantisation) if is_folder else "")
     inputs = checkpoint.local_files() + (paired.local_files() if paired else [])
     if os.path.isfile(output) and any(output.samefile(path) for path in inputs):
         raise Eagle3Error(f"{output} is one of the inputs and would be lost. Choose another name with -o.")
@@ -140,7 +148,7 @@ def _write(checkpoint: Checkpoint, target: Source | None, output: Path, quantisa
     if quantisation not in QUANTISATIONS:
         known = ", ".join(dict.fromkeys([*(name.upper() for name in OUTPUT_TYPES), *QUANTISATIONS]))
         raise Eagle3Error(f"Cannot convert to {quantisation}. Choose one of: {known}.")
-    with scratch_file(output) as halves:
+    with atomic_output(output) as partial, scratch_file(partial) as halves:
         write(halves, "f16")
         logger.info("Quantising %s to %s", checkpoint.name, quantisation)
-        quantize(halves, output, quantisation)
+        quantize(halves, partial, quantisation)

@@ -20,6 +20,7 @@ CHATS = [
         {"role": "assistant", "content": "Hello!"},
         {"role": "user", "content": "Why?"},
     ],
+    [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}],
 ]
 
 
@@ -114,6 +115,7 @@ def test_llama_server_runs_the_bundled_drafter_and_tokenises_as_we_do(smollm, ll
         "meta-llama-Llama-3.1-8B-Instruct",
         "meta-llama-Llama-3.2-3B-Instruct",
         "Qwen-Qwen3-0.6B",
+        "openai-gpt-oss-120b",
         "google-gemma-2-2b-it",
     ],
 )
@@ -126,5 +128,6 @@ def test_published_templates_tokenise_as_in_llama_server(
         Engine(target, chat_template_file=file) as engine,
         start_peer(llama_server, ["-m", target, "--chat-template-file", file]) as peer,
     ):
-        for messages in CHATS:
+        # To continue an answer of gpt-oss, llama-server adds an empty turn of reasoning, and we don't.
+        for messages in CHATS[:-1] if "gpt-oss" in template else CHATS:
             assert engine.tokenize(messages) == servers_tokens(peer, messages)

@@ -31,7 +31,7 @@ def test_a_last_message_from_the_assistant_is_continued():
 
 def test_templates_that_take_only_parts_or_mark_generation():
     assert render("{% for part in messages[0].content %}{{ part.text }}{% endfor %}") == "Hi"
-    assert render("{% generation %}{{ eos_token }}{% endgeneration %}") == "</s>"
+    assert render("{% generation %}{{ messages[0].content }}{{ eos_token }}{% endgeneration %}") == "Hi</s>"
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,7 @@ def test_templates_that_take_only_parts_or_mark_generation():
         ("{% for %}", "not valid Jinja at line 1"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("llama3", "does not print the messages"),
         ("{{ 1 // 0 }}", "--chat-template-file"),
     ],
 )

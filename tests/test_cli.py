@@ -83,6 +83,8 @@ def test_a_changed_folder_is_converted_again(generate, tmp_path):
         folder = tiny_models.target(seed=seed).save(tmp_path / "target")
         replies.append(json.loads(generate("Hi", "--temp", 0, "--json", model=folder).stdout)["tokens"])
     assert replies[0] != replies[1]
+    (folder / "training.log").write_text("not part of the checkpoint")
+    assert "Converting" not in generate("Hi", model=folder).stderr
 
 
 def test_the_commands_that_convert_prints_run(tiny, tmp_path):
@@ -130,7 +132,7 @@ def test_a_closed_pipe_stops_generation_quietly(endless):
     assert endless.wait(60) == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_conversion_leaves_nothing(tmp_path, number):
     source = tiny_models.target(intermediate_size=16384).save(tmp_path / "target")
     (output := tmp_path / "out").mkdir()
@@ -159,9 +161,14 @@ class TestBadInput:
         assert_refused(generate("Hi", model=tmp_path / "model.gguf"), "Git LFS pointer", "git lfs pull")
         assert_refused(run_cli("convert", folder, "--target", tiny.target, cwd=tmp_path), "git lfs pull")
 
-    def test_a_drafter_for_another_target(self, generate, tmp_path):
+    def test_a_drafter_for_another_target(self, tiny, generate, tmp_path):
         other = tiny_models.target(hidden_size=96).save(tmp_path / "other")
-        assert_refused(generate("Hi", model=other), "another target", "trained for")
+        cache = {"EAGLE3_GGUF_CACHE": tmp_path / "cache"}
+        for draft in (tiny.good, tiny.good_folder):
+            assert_refused(
+                generate("Hi", model=other, draft=draft, env=cache), f"another target than {other}"
+            )
+        assert not os.listdir(tmp_path / "cache")
 
     def test_swapped_arguments(self, tiny, generate, tmp_path):
         assert_refused(generate("Hi", model=tiny.good, draft=tiny.target), "swapped", "-md")
@@ -207,6 +214,18 @@ class TestBadInput:
         for output, phrase in ((target, "would be lost"), (tmp_path / "pipe", "not a regular file")):
             assert_refused(run_cli("convert", tiny.good_folder, "--target", target, "-o", output), phrase)
         assert target.read_bytes() == tiny.target.read_bytes()
+
+    def test_an_output_folder_that_is_not_there(self, tiny, tmp_path):
+        for source, output in ((tiny.folder, "absent/"), (f"{tiny.folder}:Q4_K_M", "absent/x.gguf")):
+            assert_refused(
+                run_cli("convert", source, "-o", output, cwd=tmp_path), ".gguf: its folder does not"
+            )
+        assert not os.listdir(tmp_path)
+
+    def test_a_word_long_enough_to_overflow_the_tokenizers_stack(self, tiny, generate, tmp_path):
+        model = edit_gguf(tiny.target, tmp_path / "t.gguf", {"tokenizer.ggml.pre": "gpt-4o"})
+        assert_refused(generate(model=model, stdin=b"z" * 199_000), "has 1990", "raise -c")
+        assert_refused(generate(model=model, stdin=b" " * 200_001), "unbroken run", "200000")
 
     def test_no_target(self, tiny, tmp_path):
         assert_refused(run_cli("convert", tiny.good_folder, cwd=tmp_path), "--target")

@@ -117,6 +117,20 @@ def test_settings_that_change_nothing_are_accepted(tiny, tmp_path, settings):
     assert convert(folder, tiny.target).read_bytes() == tiny.random.read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}}, "one off the usual"),
+        ({"architectures": ["Eagle3LlamaForCausalLM"]}, "setting it to 10000"),
+    ],
+)
+def test_doubtful_settings_get_a_warning(tiny, checkpoint, tmp_path, caplog, settings, phrase):
+    convert(checkpoint.save(tmp_path / "drafter"), tiny.target)
+    assert not caplog.records
+    convert(tiny_models.drafter(tiny.model, **settings).save(tmp_path / "drafter"), tiny.target)
+    assert phrase in caplog.text
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_in_an_odd_folder(tiny, checkpoint, tmp_path, encoding):
     folder = checkpoint.save(tmp_path / "a [b] 'é' #1:F16" / "random")

@@ -120,6 +120,8 @@ def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
         ("use_aux_hidden_state", False),
         ("parallel_drafting", True),
         ("partial_rotary_factor", 0.5),
+        ("rotary_pct", 0.25),
+        ("norm_type", "layernorm"),
         ("sliding_window", 2048),
         ("layer_types", ["sliding_attention"]),
         ("final_logit_softcapping", 30.0),
@@ -143,6 +145,14 @@ def test_nested_settings_are_checked_too(tiny, checkpoint, refused):
     refused(tiny_models.as_speculators(checkpoint, norm_output=True), "norm_output")
     for key, value in (("hidden_act", "gelu"), ("sliding_window", 2048), ("model_type", "qwen3")):
         refused(tiny_models.as_speculators(tiny_models.drafter(tiny.model, **{key: value})), key)
+
+
+def test_taps_that_contradict_each_other_or_follow_the_last_layer(tiny, refused):
+    nested = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}}
+    refused(tiny_models.drafter(tiny.model, **nested), "output of the last layer")
+    refused(
+        tiny_models.drafter(tiny.model, eagle_aux_hidden_state_layer_ids=[2, 3, 4], **nested), "contradicts"
+    )
 
 
 def test_what_cannot_be_borrowed_must_be_there(tiny, refused):

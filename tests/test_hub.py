@@ -195,6 +195,20 @@ def test_no_network(hub):
     assert_refused(hub.generate("-m", "org/target"), "org/target", "network", "path of a GGUF file")
 
 
+def test_with_no_network_a_partial_download_is_not_taken_for_the_repository(tiny, hub, tmp_path):
+    def fetch_all_but_the_weights():
+        assert run_cli(
+            "convert", tiny.good_folder, "--target", "org/target", "-o", tmp_path, env=hub.env
+        ).stdout
+
+    fetch_all_but_the_weights()
+    assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "Cannot download org/target")
+    complete = answer(hub.generate("-m", "org/target"))
+    hub.repos["org/target"]["README.md"] = b"A newer commit."
+    fetch_all_but_the_weights()
+    assert answer(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"))["tokens"] == complete["tokens"]
+
+
 def test_a_download_that_is_cut_can_be_tried_again(hub):
     hub.cut.add("model.safetensors")
     assert_refused(hub.generate("-m", "org/target"), "Cannot download org/target", "try again")

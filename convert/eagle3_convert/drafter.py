@@ -1,5 +1,6 @@
 """An EAGLE-3 checkpoint as an `eagle3` GGUF."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.layer import Layer, refuse_settings
 from eagle3_convert.manifest import Entry, check_manifest
+from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.target_facts import TargetFacts, check_roles
 from eagle3_convert.weights import Weight, open_weights
@@ -33,6 +35,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "parallel_draft_step": (1,),
     "parallel_drafting": (False,),
 }
+
+logger = logging.getLogger(__name__)
 
 
 def convert_drafter(
@@ -96,6 +100,13 @@ def _plan(checkpoint: Checkpoint, target_source: Source) -> Conversion:
         if entry.source in weights
     ]
     check_manifest(entries, {key: weight for key, weight in weights.items() if key not in MAPS}, name)
+
+    if dialect.trains_at_default_rope_base and layer.rope.base != DEFAULT_BASE:
+        logger.warning(
+            "%s's trainer can ignore rope_theta. The config's %g is written; setting it to %g may raise "
+            "acceptance.",
+            dialect.name, layer.rope.base, DEFAULT_BASE,
+        )  # fmt: skip
 
     settings = {
         "block_count": metadata.count(1),

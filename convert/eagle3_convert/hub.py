@@ -74,6 +74,10 @@ def _snapshots(repo_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo_id, repo_type="model"), "snapshots")
 
 
+def _files_in(folder: Path) -> tuple[str, ...]:
+    return tuple(path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file())
+
+
 @dataclass(frozen=True)
 class Repository:
     """One commit of a repository."""
@@ -81,20 +85,32 @@ class Repository:
     id: str
     commit: str
     files: tuple[str, ...]
+    # Set when the hub did not answer. Then `files` are only those downloaded before.
+    failure: Eagle3Error | None = None
 
     @classmethod
     def find(cls, repo_id: str) -> "Repository":
-        """The newest commit or, when the hub does not give it, the last one downloaded."""
+        """The newest commit or, when the hub does not give it, the last one whose weights were downloaded."""
         try:
             with _explained(repo_id):
                 info = hf.model_info(repo_id, timeout=LISTING_TIMEOUT_SECONDS)
             return cls(repo_id, info.sha or "main", tuple(file.rfilename for file in info.siblings or ()))
-        except Eagle3Error:
-            for snapshot in sorted(_snapshots(repo_id).glob("*"), key=os.path.getmtime, reverse=True):
-                paths = (path for path in sorted(snapshot.rglob("*")) if path.is_file())
-                if files := tuple(path.relative_to(snapshot).as_posix() for path in paths):
-                    return cls(repo_id, snapshot.name, files)
-            raise
+        except Eagle3Error as failure:
+            snapshots = sorted(_snapshots(repo_id).glob("*"), key=os.path.getmtime, reverse=True)
+            found = [
+                cls(repo_id, path.name, files, failure) for path in snapshots if (files := _files_in(path))
+            ]
+            if not found:
+                raise
+            logger.info("The hub did not give %s, so using what was downloaded before", repo_id)
+            return max(found, key=lambda repository: repository.has(".safetensors", ".bin", ".gguf"))
+
+    def has(self, *suffixes: str) -> bool:
+        return any(name.endswith(suffixes) for name in self.files)
+
+    def lacks(self, message: str) -> Eagle3Error:
+        """The error for a missing file, which may only be missing because the hub was out of reach."""
+        return self.failure or Eagle3Error(message)
 
     def _cached(self, name: str) -> Path | None:
         path = hf.try_to_load_from_cache(self.id, name, revision=self.commit)

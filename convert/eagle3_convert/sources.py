@@ -19,6 +19,7 @@ ModelArgument = str | os.PathLike[str]
 
 _NAME_PART = r"\w([\w.-]*\w)?"
 _REPO_ID = re.compile(f"{_NAME_PART}/{_NAME_PART}", re.ASCII)
+_CHECKPOINT_FILE = re.compile(r"(config|tokenizer.*|.*\.index)\.json|.*\.(safetensors|bin|jinja)")
 _DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in the order that llama.cpp's -hf tries them
 _NEVER_MODELS = ("mmproj", "imatrix")
 _DRAFTER_MARKS = ("eagle3-", "dflash-", "dspark-", "mtp-")
@@ -37,6 +38,10 @@ class Gguf:
 
     def local_files(self) -> list[Path]:
         return [] if self.repository else [Path(self.file)]
+
+    def fingerprint(self) -> str:
+        hub = self.repository
+        return f"{hub.id}@{hub.commit}/{self.file}" if hub else _file_fingerprint(Path(self.file))
 
     def fetch(self) -> Path:
         if self.repository is None:
@@ -65,26 +70,29 @@ class Checkpoint:
     def fetch(self, name: str) -> Path:
         return self.place / name if isinstance(self.place, Path) else self.place.download(name)
 
+    def lacks(self, message: str) -> Eagle3Error:
+        return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
+
     @cached_property
     def config(self) -> Config:
         return Config(read_json_object(self.fetch("config.json")), f"The config.json of {self.argument}")
 
     def local_files(self) -> list[Path]:
-        """A folder's own files, without any conversions that were saved beside them."""
+        """The files that a conversion reads, and not the logs and outputs saved beside them."""
         paths = sorted(self.place.iterdir()) if isinstance(self.place, Path) else []
-        return [path for path in paths if path.is_file() and path.suffix != ".gguf"]
+        return [path for path in paths if _CHECKPOINT_FILE.fullmatch(path.name) and path.is_file()]
 
     def fingerprint(self) -> str:
         """Text that changes whenever the checkpoint does."""
         if isinstance(self.place, Path):
-            return "\n".join(map(file_fingerprint, self.local_files()))
+            return "\n".join(map(_file_fingerprint, self.local_files()))
         return f"{self.place.id}@{self.place.commit}"
 
 
 Source = Gguf | Checkpoint
 
 
-def file_fingerprint(path: Path) -> str:
+def _file_fingerprint(path: Path) -> str:
     status = path.stat()
     return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
 
@@ -138,13 +146,14 @@ def _locate_repository(argument: str, repo_id: str, tag: str | None, drafter: bo
     ggufs = _model_files(repository.files, drafter)
     if tag and (file := _with_tag(ggufs, tag)):
         return Gguf(argument, file, repository)
-    has_weights = any(name.endswith((".safetensors", ".bin")) for name in repository.files)
-    if "config.json" in repository.files and (has_weights or not ggufs):
+    if "config.json" in repository.files and (repository.has(".safetensors", ".bin") or not ggufs):
         return Checkpoint(argument, repository, tag)
     if not ggufs:
-        raise Eagle3Error(f"{repo_id} has neither a config.json nor a GGUF model. Check the name.")
+        raise repository.lacks(f"{repo_id} has neither a config.json nor a GGUF model. Check the name.")
     if tag:
-        raise Eagle3Error(f"{repo_id} has no {tag} file. Choose the tag of one of: {', '.join(ggufs[:30])}.")
+        raise repository.lacks(
+            f"{repo_id} has no {tag} file. Choose the tag of one of: {', '.join(ggufs[:30])}."
+        )
     preferred = (_with_tag(ggufs, tag) for tag in _DEFAULT_QUANTISATIONS)
     return Gguf(argument, next(filter(None, preferred), ggufs[0]), repository)
 

@@ -25,7 +25,8 @@ _UNTAPPED_MODEL_TYPES = ("qwen2", "gemma2", "gemma3", "gemma3_text", "phi3", "sm
 def no_taps_error(name: str, architecture: str) -> Eagle3Error:
     return Eagle3Error(
         f"{name} has the architecture {architecture!r}, for which the pinned llama.cpp has no taps (layer "
-        "inputs) to feed an EAGLE-3 drafter. Run it without a drafter, or use a Llama or Qwen3 target."
+        "inputs) to feed an EAGLE-3 drafter, or which is newer than that engine. Run it without a drafter, "
+        "or use a Llama or Qwen3 target."
     )
 
 
@@ -102,6 +103,11 @@ class TargetFacts:
         if vocabulary_size != len(self.tokens):
             raise self.mismatch(
                 drafter, f"it expects a vocabulary of {vocabulary_size} tokens, not {len(self.tokens)}"
+            )
+        if min(taps) >= 0 and max(taps) == self.layers:
+            raise Eagle3Error(
+                f"The drafter {drafter} taps the output of the last layer of {self.name}, which is not "
+                "supported, or it is for another target. Use a drafter whose taps are all layer inputs."
             )
         if not all(0 <= tap < self.layers for tap in taps):
             raise self.mismatch(

@@ -30,7 +30,7 @@ _LOOKS_SPECIAL = re.compile("<\\|.*\\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>
 
 def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
     if not checkpoint.has("tokenizer.json"):
-        raise Eagle3Error(f"{checkpoint.argument} has no tokenizer.json. {PASS_A_GGUF}")
+        raise checkpoint.lacks(f"{checkpoint.argument} has no tokenizer.json. {PASS_A_GGUF}")
     if vocabulary_size > MAX_ARRAY_LENGTH:
         raise checkpoint.config.invalid("vocab_size", f"at most {MAX_ARRAY_LENGTH}")
     tokenizer = read_json_object(checkpoint.fetch("tokenizer.json"), MAX_TOKENIZER_BYTES)

@@ -67,7 +67,7 @@ def _file_names(checkpoint: Checkpoint) -> list[str]:
             return [name]
         if checkpoint.has(index := f"{name}.index.json"):
             return _shard_names(checkpoint, checkpoint.fetch(index))
-    raise Eagle3Error(
+    raise checkpoint.lacks(
         f"{checkpoint.argument} has no weights: expected {' or '.join(_WEIGHT_FILES)}, or an index of "
         "shards. Download the whole checkpoint."
     )
@@ -82,7 +82,9 @@ def _shard_names(checkpoint: Checkpoint, index: Path) -> list[str]:
         if not name == PurePosixPath(name).name == PureWindowsPath(name).name:
             raise Eagle3Error(f"{index} names {name!r}, outside its folder. Keep the shards beside it.")
         if not checkpoint.has(name):
-            raise Eagle3Error(f"{checkpoint.argument} lacks the shard {name}. Download the whole checkpoint.")
+            raise checkpoint.lacks(
+                f"{checkpoint.argument} lacks the shard {name}. Download the whole checkpoint."
+            )
     return names
 
 

@@ -78,12 +78,20 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt for the assistant's next turn. A last message from the assistant is continued."""
         turns = _check_messages(messages)
-        opening = turns.pop()["content"] if len(turns) > 1 and turns[-1]["role"] == "assistant" else ""
         if len(turns) > 1 and turns[0]["role"] == "system" and not self._takes_system_role:
             turns[0:2] = [turns[1] | {"content": f"{turns[0]['content']}\n{turns[1]['content']}"}]
-        return self._render(turns, as_parts=self._wants_parts) + str(opening)
+        if len(turns) > 1 and turns[-1]["role"] == "assistant":
+            # The template knows how an answer opens, so let it write this one, and cut where the text ends.
+            turns[-1]["content"] += _PROBE
+            prompt = self._render(turns, as_parts=self._wants_parts, generation_prompt=False)
+            prompt = prompt.rpartition(_PROBE)[0]
+        else:
+            prompt = self._render(turns, as_parts=self._wants_parts)
+        if not prompt or self._ignores_messages:
+            raise Eagle3Error(f"The chat template does not print the messages, so it is not one. {_REMEDY}")
+        return prompt
 
-    def _render(self, turns: list[dict[str, Any]], *, as_parts: bool) -> str:
+    def _render(self, turns: list[dict[str, Any]], *, as_parts: bool, generation_prompt: bool = True) -> str:
         if as_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         now = datetime.now()
@@ -92,7 +100,7 @@ class ChatTemplate:
                 messages=turns,
                 bos_token=self._bos,
                 eos_token=self._eos,
-                add_generation_prompt=True,
+                add_generation_prompt=generation_prompt,
                 enable_thinking=True,
                 datetime=now.strftime("%b %d %Y"),
                 date_string=now.strftime("%d %b %Y"),
@@ -104,19 +112,26 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
 
-    def _shows_probe(self, turns: list[dict[str, Any]], *, as_parts: bool) -> bool:
+    def _probe(self, *roles: str, as_parts: bool, text: str = _PROBE) -> str:
+        """The prompt for some turns, the first of which says `text`. Empty if the template refuses them."""
+        turns = [{"role": role, "content": "Hello" if index else text} for index, role in enumerate(roles)]
         try:
-            return _PROBE in self._render(turns, as_parts=as_parts)
+            return self._render(turns, as_parts=as_parts)
         except Eagle3Error:
-            return False
+            return ""
+
+    @cached_property
+    def _ignores_messages(self) -> bool:
+        one, other = (self._probe("user", as_parts=self._wants_parts, text=text) for text in (_PROBE, "Hi"))
+        return bool(one) and one == other
 
     @cached_property
     def _wants_parts(self) -> bool:
         """Some templates for multimodal models print text only from a list of parts."""
-        turns = [{"role": "user", "content": _PROBE}]
-        return not self._shows_probe(turns, as_parts=False) and self._shows_probe(turns, as_parts=True)
+        return _PROBE not in self._probe("user", as_parts=False) and _PROBE in self._probe(
+            "user", as_parts=True
+        )
 
     @cached_property
     def _takes_system_role(self) -> bool:
-        turns = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "Hello"}]
-        return self._shows_probe(turns, as_parts=self._wants_parts)
+        return _PROBE in self._probe("system", "user", as_parts=self._wants_parts)

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -21,8 +20,14 @@ def convert(
         ),
     ] = None,
     output: Annotated[
-        Path | None,
-        Option("-o", "--outfile", "--output", help="The GGUF to write. [default: NAME-TYPE.gguf]"),
+        str | None,
+        Option(
+            "-o",
+            "--outfile",
+            "--output",
+            metavar="PATH",
+            help="The file or folder to write. [default: NAME-TYPE.gguf]",
+        ),
     ] = None,
     outtype: Annotated[
         str | None, Option(metavar="|".join(OUTPUT_TYPES), help="The type of the weights. [default: q8_0]")

@@ -9,6 +9,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
 from eagle3_gguf.llama import PINNED_VERSION, preflight
+from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
 
@@ -106,6 +107,9 @@ class Model(Handle):
             ) from error
         if (self.adds_bos and self.bos < 0) or (self.adds_eos and self.eos < 0):
             raise Eagle3Error(f"{self.header.name} adds a BOS or EOS token that it lacks. Convert it again.")
+        return call_with_room_for(text, lambda: self._tokenize(data))
+
+    def _tokenize(self, data: bytes) -> list[int]:
         count = -(len(data) + 8)
         while count < 0:
             tokens = (ctypes.c_int32 * -count)()

@@ -107,27 +107,29 @@ def _check_head_and_map(header: GgufHeader, path: Path) -> None:
     check_draft_ids(np.fromfile(path, "<i8", d2t.shape[0], offset=d2t.offset), vocabulary_size, header.name)
 
 
-def check_pair(target: GgufHeader, drafter: GgufHeader) -> None:
-    """For an `eagle3` model that passed `check_drafter`, with the target that it borrows from."""
-    facts, name, tokens = TargetFacts.from_header(target), drafter.name, header_tokens(drafter)
-    facts.check_fit(
-        name,
-        width=drafter.count("target_hidden_size"),
-        vocabulary_size=len(tokens),
-        taps=drafter_taps(drafter),
-    )
+def check_target(facts: TargetFacts, drafter: GgufHeader) -> None:
+    """Whether an `eagle3` model was made for this target."""
+    name, tokens = drafter.name, header_tokens(drafter)
+    width = drafter.count("target_hidden_size")
+    facts.check_fit(name, width=width, vocabulary_size=len(tokens), taps=drafter_taps(drafter))
     if (layers := drafter.count("target_block_count", facts.layers)) != facts.layers:
         raise facts.mismatch(name, f"it expects {layers} layers, not {facts.layers}")
     # Fine-tunes rename a few reserved tokens and are still good targets.
     if sum(ours != theirs for ours, theirs in zip(tokens, facts.tokens, strict=True)) > len(tokens) // 50:
         raise facts.mismatch(name, "their tokenizers differ")
 
+
+def check_pair(target: GgufHeader, drafter: GgufHeader) -> None:
+    """For an `eagle3` model that passed `check_drafter`, with the target that it borrows from."""
+    check_target(facts := TargetFacts.from_header(target), drafter)
     embedding = target.tensors.get("token_embd.weight")
     lendable = {
         "token_embd.weight": embedding,
         "output.weight": target.tensors.get("output.weight", embedding),
     }
-    shape = (len(tokens), drafter.count("embedding_length"))
+    shape = (len(facts.tokens), drafter.count("embedding_length"))
     for key, tensor in lendable.items():
         if key not in drafter.tensors and (tensor is None or tensor.shape != shape):
-            raise facts.mismatch(name, f"it borrows {key}, and the target has none of shape {list(shape)}")
+            raise facts.mismatch(
+                drafter.name, f"it borrows {key}, and the target has none of shape {list(shape)}"
+            )

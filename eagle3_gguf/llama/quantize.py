@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.outputs import MAKE_ROOM, atomic_output
+from eagle3_convert.outputs import MAKE_ROOM
 from eagle3_gguf.llama.library import lib, take_error
 
 # The types that need no importance matrix, with llama-quantize's short names.
@@ -16,23 +16,16 @@ QUANTISATIONS = {name: name for name in _TYPES.split()} | {f"Q{bits}_K": f"Q{bit
 
 
 def quantize(source: Path, output: Path, quantisation: str) -> None:
-    with atomic_output(output) as partial:
-        # The child looks for modules where this process does, not in the working directory.
-        script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _main; _main()"
-        arguments = [str(source), str(partial), QUANTISATIONS[quantisation]]
-        child = subprocess.run(
-            [sys.executable, "-c", script, *arguments],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
+    # The child looks for modules where this process does, not in the working directory.
+    script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _main; _main()"
+    command = [sys.executable, "-c", script, str(source), str(output), QUANTISATIONS[quantisation]]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if child.returncode != 0:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
+        raise Eagle3Error(
+            f"llama.cpp could not quantise to {quantisation} in {output.parent}: {cause}. "
+            f"The usual cause is a full disk. {MAKE_ROOM}"
         )
-        if child.returncode != 0:
-            cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
-            raise Eagle3Error(
-                f"llama.cpp could not quantise {output.name} to {quantisation}: {cause}. "
-                f"The usual cause is a full disk. {MAKE_ROOM}"
-            )
 
 
 def _main() -> None:
