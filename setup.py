@@ -9,14 +9,18 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("eagle3_gguf/kernels/src")
 TABLE = runpy.run_path("eagle3_gguf/kernels/variants.py")
+# A universal Python would also compile for the Mac's other architecture, which these flags don't fit.
+ARCHITECTURE = ["-arch", platform.machine()] if platform.system() == "Darwin" else []
 
 
 def library(name: str, sources: tuple[str, ...], flags: tuple[str, ...] = ()) -> Extension:
     return Extension(
         f"eagle3_gguf.kernels._{name}",
         [(SOURCES / source).as_posix() for source in sources],
-        depends=[header.as_posix() for header in SOURCES.glob("*.h")],
-        extra_compile_args=[*TABLE["COMMON_FLAGS"], *flags],
+        depends=[path.as_posix() for path in SOURCES.glob("*.[ch]")],
+        define_macros=[("E3_STAMP", f"{TABLE['source_stamp'](SOURCES)}u")],
+        extra_compile_args=[*TABLE["COMMON_FLAGS"], *ARCHITECTURE, *flags],
+        extra_link_args=ARCHITECTURE,
         optional=True,
         py_limited_api=True,  # they are loaded with ctypes, and use nothing of Python
     )

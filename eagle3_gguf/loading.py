@@ -1,7 +1,6 @@
 """Loads a target and its drafter, and wires them into a decoder."""
 
 import logging
-import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
 from eagle3_gguf.llama import preflight
 from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
+from eagle3_gguf.memory import available_memory
 from eagle3_gguf.models import Models
 from eagle3_gguf.settings import DEFAULT_CONTEXT
 
@@ -54,16 +54,12 @@ def choose_context_size(model: Model, asked: int | None) -> int:
     """None is a modest default, and 0 is the length that the model was trained for."""
     size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
     # The system grants such a cache and then kills the process that fills it.
-    if not model.offloaded and model.can_roll_back and hasattr(os, "sysconf") and size > DEFAULT_CONTEXT:
-        needed, memory = (
-            size * model.cache_bytes_per_token,
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    needed = size * model.cache_bytes_per_token
+    if not model.offloaded and model.can_roll_back and size > DEFAULT_CONTEXT and needed > available_memory():
+        raise Eagle3Error(
+            f"A context of {size} tokens needs about {needed / 1e9:.0f} GB, and "
+            f"{available_memory() / 1e9:.0f} GB is available. Lower -c."
         )
-        if needed > memory:
-            raise Eagle3Error(
-                f"A context of {size} tokens needs about {needed / 1e9:.0f} GB, and this machine has "
-                f"{memory / 1e9:.0f} GB. Lower -c."
-            )
     if size > model.trained_context:
         logger.warning(
             "The model was trained on %d tokens; past that its answers decay.", model.trained_context

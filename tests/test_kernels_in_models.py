@@ -178,6 +178,7 @@ def test_the_files_pages_are_released_after_packing(smollm, tmp_path):
 
 @pytest.mark.parametrize("fault", ["slower", "wrong"])
 def test_a_type_is_declined_where_it_measures_slower_or_wrong(quantised, caplog, monkeypatch, fault):
+    choice.fastest_kernels()
     measured = choice.trial
 
     def trial(kernels, kind):
@@ -195,11 +196,22 @@ def test_a_type_is_declined_where_it_measures_slower_or_wrong(quantised, caplog,
     assert relative_error(logits_of(loaded), logits_of(Model(quantised("Q4_K_M"), stock_kernels=True))) < 0.1
 
 
+def test_weights_that_would_not_fit_stay_in_their_file(quantised, caplog, monkeypatch):
+    monkeypatch.setattr(model, "types_to_take", choice.types_to_take)
+    monkeypatch.setattr(choice, "_cost", lambda *_: 0.5)
+    for share, packed in ((2, True), (1, False)):
+        monkeypatch.setattr(choice, "available_memory", lambda s=share: s * quantised("Q8_0").stat().st_size)
+        assert bool(load(quantised("Q8_0"), caplog)[1]) == packed
+        assert ("enough memory" in caplog.text) != packed
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "value", "phrase"),
     [
         (backend, "LIBRARIES", Path("nowhere"), "install a C compiler"),
         (backend.platform, "machine", lambda: "riscv64", "this CPU lacks"),
+        (backend, "source_stamp", lambda _: 1, "built from other sources"),
+        (choice, "_cost", lambda *_: math.inf, "wrong results"),
         (ggml, "backend_api_version", lambda: 4, "this engine 4"),
     ],
 )
@@ -207,7 +219,8 @@ def test_without_our_kernels_everything_works_and_one_line_says_why(
     tiny, plain, monkeypatch, caplog, owner, name, value, phrase
 ):
     monkeypatch.setattr(owner, name, value)
-    monkeypatch.setattr(choice, "_backend", backend.Backend)
+    if owner is not choice:
+        monkeypatch.setattr(choice, "_backend", backend.Backend)
     monkeypatch.setattr(model, "fastest_kernels", cache(choice.fastest_kernels.__wrapped__))
     with Engine(tiny.target, tiny.good, threads=1) as engine:
         assert engine.kernels == "stock"

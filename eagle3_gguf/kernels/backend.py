@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_gguf.kernels.variants import variants_for
+from eagle3_gguf.kernels.variants import source_stamp, variants_for
 from eagle3_gguf.llama import ggml
 
 TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
@@ -34,10 +34,16 @@ class UnavailableError(Exception):
 def _open(name: str) -> ctypes.CDLL | None:
     """ctypes never unloads a library, and ggml keeps pointers into these for good."""
     path = next(LIBRARIES.glob(f"_{name}.*"), None)
+    if path is None:
+        return None
     try:
-        return None if path is None else ctypes.CDLL(str(path))
-    except OSError as error:
+        library = ctypes.CDLL(str(path))
+        stamp = c_uint32.in_dll(library, "e3_stamp").value
+    except (OSError, ValueError) as error:
         raise UnavailableError(f"ours do not load ({error}); reinstall eagle3-gguf") from error
+    if stamp != source_stamp(LIBRARIES / "src"):
+        raise UnavailableError(f"{path.name} was built from other sources; reinstall eagle3-gguf")
+    return library
 
 
 class Backend:

@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -15,13 +15,16 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from eagle3_convert.gguf_header import GgufTensor
 from eagle3_gguf.kernels.backend import TYPES, Backend, Kernels, UnavailableError
 from eagle3_gguf.llama import ggml
 from eagle3_gguf.llama.library import logging_call
+from eagle3_gguf.memory import available_memory
 
 _ROWS, _COLUMNS = 512, 2048
-_TOKEN_COUNTS = (1, 4)  # a plain step and a typical draft
-_REPEATS = 10
+_TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prompt
+_REPEATS = 8
+_MEMORY_SHARE = 0.8  # the most that packed weights may take of what is available
 _AGREEMENT = 0.05  # of the largest output. The two sides round their inputs differently.
 
 _lock = threading.Lock()
@@ -30,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trial:
-    seconds: float
+    seconds: NDArray[np.float64]  # for each token count
     output: NDArray[np.float32]
 
 
@@ -52,7 +55,7 @@ def trial(kernels: Kernels | None, kind: TensorType) -> Trial:
             if all(map(bench.supports, products)):
                 break
         bench.fill(weights, blocks)
-        seconds = sum(_best_time(bench, bench.graph(product)) for product in products)
+        seconds = np.array([_best_time(bench, bench.graph(product)) for product in products])
         return Trial(seconds, np.concatenate([bench.read(product).view(np.float32) for product in products]))
 
 
@@ -69,7 +72,7 @@ def _cost(kernels: Kernels, kind: TensorType) -> float:
     """Relative to llama.cpp. Infinite if the results disagree, as a faulty compiler could make them."""
     ours, stock = trial(kernels, kind), trial(None, kind)
     agree = np.abs(ours.output - stock.output).max() <= _AGREEMENT * np.abs(stock.output).max()
-    return ours.seconds / stock.seconds if agree else math.inf
+    return float(np.mean(ours.seconds / stock.seconds)) if agree else math.inf
 
 
 @cache
@@ -83,31 +86,40 @@ def variants() -> dict[str, Kernels]:
         return _backend().variants
 
 
+def _choose() -> Kernels:
+    candidates = variants()
+    if name := os.environ.get("EAGLE3_GGUF_KERNELS"):
+        if name not in candidates:
+            raise UnavailableError(f"EAGLE3_GGUF_KERNELS is {name!r}, not one of {', '.join(candidates)}")
+        candidates = {name: candidates[name]}
+    costs = {
+        each: _cost(each, TensorType.Q8_0) + _cost(each, TensorType.Q4_K) for each in candidates.values()
+    }
+    if min(costs.values()) == math.inf:
+        raise UnavailableError("ours gave wrong results; reinstall eagle3-gguf with another compiler")
+    return min(costs, key=costs.__getitem__)
+
+
 @cache
 def fastest_kernels() -> Kernels | None:
     """None, after one line that says why, where ours can't be used."""
     try:
-        candidates = variants()
-        if name := os.environ.get("EAGLE3_GGUF_KERNELS"):
-            if name not in candidates:
-                raise UnavailableError(
-                    f"EAGLE3_GGUF_KERNELS is {name!r}, and this machine has {', '.join(candidates)}"
-                )
-            return candidates[name]
+        return _choose()
     except UnavailableError as error:
         logger.warning("Using llama.cpp's own CPU kernels, which are slower: %s.", error)
         return None
-    if len(candidates) == 1:
-        return next(iter(candidates.values()))
-    return min(
-        candidates.values(), key=lambda each: _cost(each, TensorType.Q8_0) + _cost(each, TensorType.Q4_K)
-    )
 
 
-def types_to_take(kernels: Kernels, present: Iterable[int]) -> list[TensorType]:
-    """Of a model's weight types, those that we multiply faster than llama.cpp does."""
-    kinds = set(present)
-    costs = {kind: _cost(kernels, kind) for kind in TYPES if kind in kinds}
+def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
+    """Of a model's weight types, those that we multiply faster than llama.cpp does, if they fit in memory."""
+    present = {tensor.type for tensor in tensors}
+    costs = {kind: _cost(kernels, kind) for kind in TYPES if kind in present}
     for kind, cost in costs.items():
         logger.debug("The %s kernels take %.2f of llama.cpp's time for %s", kernels.name, cost, kind.name)
-    return [kind for kind, cost in costs.items() if cost < 1]
+    types = [kind for kind, cost in costs.items() if cost < 1]
+    # A mapped file can be larger than memory and still run. Packed weights can't.
+    packed = sum(each.end - each.offset for each in tensors if each.type in types and len(each.shape) == 2)
+    if packed > _MEMORY_SHARE * available_memory():
+        logger.warning("Multiplying with llama.cpp's slower kernels: ours would not have enough memory.")
+        return []
+    return types

@@ -1,4 +1,7 @@
-"""The kernels' sources and instruction sets. The build reads this file too, so it imports nothing."""
+"""The kernels' sources and instruction sets. The build reads this file too, so it stands alone."""
+
+import zlib
+from pathlib import Path
 
 BACKEND_SOURCES = ("cpu.c", "device.c", "graph.c", "pack.c", "weights.c")
 KERNEL_SOURCES = ("attention.c", "product.c")
@@ -27,6 +30,11 @@ VARIANTS: dict[str, dict[str, tuple[str, ...]]] = {
         "i8mm": ("-march=armv8.2-a+dotprod+i8mm",),
     },
 }
+
+
+def source_stamp(folder: Path) -> int:
+    """A checksum of the C sources in `folder`."""
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]"))))
 
 
 def variants_for(machine: str) -> dict[str, tuple[str, ...]]:

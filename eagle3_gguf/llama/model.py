@@ -25,7 +25,8 @@ def _load_error(path: Path) -> Eagle3Error:
         )
     if "alloc" in cause or "memory" in cause:
         return Eagle3Error(
-            f"{path} does not fit in memory: {cause}. Lower -ngl, or use a smaller quantisation."
+            f"{path} does not fit in memory: {cause}. Try --stock-kernels, a lower -ngl, or a smaller "
+            "quantisation."
         )
     return Eagle3Error(f"llama.cpp cannot load {path}: {cause}. Convert or download it again.")
 
@@ -78,7 +79,7 @@ class Model(Handle):
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
         if self.kernels is None:
             return nullcontext()
-        types = types_to_take(self.kernels, (tensor.type for tensor in self.header.tensors.values()))
+        types = types_to_take(self.kernels, self.header.tensors.values())
         tied = "output.weight" not in self.header.tensors
         return self.kernels.selected(loading=types, tied_embedding=tied, mapped=mapped)
 

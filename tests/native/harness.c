@@ -1,5 +1,6 @@
 // Runs the kernels with no ggml and no Python, for the sanitisers and the emulators.
-// Cases come on standard input and their outputs go to standard output. Every array is allocated at its exact size.
+// Cases come on standard input and their outputs go to standard output. Every array is allocated at its exact
+// size.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,13 +35,16 @@ static void product(const int64_t *n, int threads) {
         if (memcmp(block, blocks + at, block_bytes)) exit(2);
     }
     char *input = take(4 * tokens * matrix.columns);
-    struct e3_job job = {.product = {matrix, tokens, input, 4 * matrix.columns, malloc(4 * tokens * matrix.rows)}};
-    run(&job, e3_kernels.plan_product(&job.product, threads), threads, job.product.output, tokens * matrix.rows);
+    struct e3_job job = {
+        .product = {matrix, tokens, input, 4 * matrix.columns, malloc(4 * tokens * matrix.rows)}};
+    run(&job, e3_kernels.plan_product(&job.product, threads), threads, job.product.output,
+        tokens * matrix.rows);
     free(blocks), free(matrix.data), free(input), free(job.product.output);
 }
 
 static struct e3_heads take_heads(int64_t length, int64_t heads, int64_t size, int bytes) {
-    return (struct e3_heads){take(length * heads * size * bytes), length, heads, size, heads * size * bytes, size * bytes};
+    return (struct e3_heads){
+        take(length * heads * size * bytes), length, heads, size, heads * size * bytes, size * bytes};
 }
 
 static void attention(const int64_t *n, int threads) {

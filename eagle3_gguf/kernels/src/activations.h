@@ -11,8 +11,8 @@ E3_INLINE bool has_minimums(int type) { return type == GG_TYPE_Q4_K || type == G
 // Products of whole bytes overflow 16 bits, so there Q8_0 is multiplied as 16-bit numbers instead.
 E3_INLINE bool widened(int type) { return NARROW_SUMS && type == GG_TYPE_Q8_0; }
 
-// How much larger each weight is as the kernels read it. Starting a run's sum at minus that many times the sum
-// of its inputs cancels it. Narrow sums may wrap around on the way, and still end up right.
+// How much larger each weight is as the kernels read it. Starting a run's sum at minus that many times the
+// sum of its inputs cancels it. Narrow sums may wrap around on the way, and still end up right.
 E3_INLINE int weight_offset(int type) {
     switch (type) {
     case GG_TYPE_Q4_0: return 8;
@@ -29,7 +29,9 @@ E3_INLINE int weight_offset(int type) {
 // A block is words: its scale, any starting sums, any sums that meet the minimums, then its values.
 E3_INLINE int totals_at(int type) { return 1 + (weight_offset(type) ? block_runs(type) : 0); }
 E3_INLINE int values_at(int type) { return totals_at(type) + (has_minimums(type) ? 4 : 0); }
-E3_INLINE int block_words(int type) { return values_at(type) + e3_format(type).weights / (widened(type) ? 2 : 4); }
+E3_INLINE int block_words(int type) {
+    return values_at(type) + e3_format(type).weights / (widened(type) ? 2 : 4);
+}
 
 // Rounds 32 values. Returns them as bytes, and for each half the sums of its groups' first and last pairs.
 struct rounded {
@@ -88,22 +90,27 @@ E3_INLINE void quantise_block(const int type, const float *x, uint32_t *block) {
     floats peaks = {0};
     for (int i = 0; i < size; i += LANES) peaks = larger(peaks, (floats)(load_words(x + i) & 0x7fffffff));
     // Below this the factor would overflow, and the block is as good as zero.
-    const float peak = largest(peaks), factor = peak > 1e-30f ? 127 / peak : 0, scale = factor ? peak / 127 : 0;
+    const float peak = largest(peaks), factor = peak > 1e-30f ? 127 / peak : 0,
+                scale = factor ? peak / 127 : 0;
     memcpy(block, &scale, 4);
 
     int32_t totals[8];
     for (int part = 0; part < size / 32; part++) {
         const struct rounded r = round_values(x + 32 * part, factor);
-        if (widened(type)) memcpy(block + values_at(type), r.widened, sizeof r.widened);
-        else memcpy(block + values_at(type) + 8 * part, r.bytes, sizeof r.bytes);
+        if (widened(type))
+            memcpy(block + values_at(type), r.widened, sizeof r.widened);
+        else
+            memcpy(block + values_at(type) + 8 * part, r.bytes, sizeof r.bytes);
         const int32_t first = r.sums[0][0] + r.sums[1][0], last = r.sums[0][1] + r.sums[1][1];
         totals[part] = first + last;
         if (type == GG_TYPE_Q6_K)
             for (int half = 0; half < 2; half++)
                 block[1 + 2 * part + half] = starting_sum(type, r.sums[half][0], r.sums[half][1]);
-        else if (weight_offset(type)) block[1 + part] = starting_sum(type, first, last);
+        else if (weight_offset(type))
+            block[1 + part] = starting_sum(type, first, last);
     }
     // Paired as the minimums come out of their words: bytes 0 and 2, then 1 and 3.
     if (has_minimums(type))
-        for (int i = 0; i < 4; i++) block[totals_at(type) + i] = pair_of(totals[i + (i & 2)], totals[i + (i & 2) + 2]);
+        for (int i = 0; i < 4; i++)
+            block[totals_at(type) + i] = pair_of(totals[i + (i & 2)], totals[i + (i & 2) + 2]);
 }

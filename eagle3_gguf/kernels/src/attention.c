@@ -1,7 +1,8 @@
 // Attention that reads each key and value once for all the tokens, and all the heads, that share it.
 //
 // The cache is cut into fixed chunks. A query gets a partial result from each, and merges them in order.
-// Masked cells add exactly nothing, so the result is the same however the work is batched or divided.
+// Masked cells add exactly nothing while their values are finite, so the result is the same however the work
+// is batched or divided.
 #include "chunk.h"
 
 #define BLOCK_QUERIES 128  // that share one reading of a chunk
@@ -31,13 +32,19 @@ struct workspace {
 };
 
 static struct workspace workspace(const struct e3_attention *a, char *scratch, int thread) {
-    const size_t scores = 2 * STRIP * E3_MAX(a->keys.size, a->values.size), queries = scores + 4 * BLOCK_QUERIES * CHUNK;
-    const size_t partials = queries + 4 * BLOCK_QUERIES * a->keys.size, results = 4 * BLOCK_QUERIES * partial_floats(a);
+    const size_t scores = 2 * STRIP * E3_MAX(a->keys.size, a->values.size),
+                 queries = scores + 4 * BLOCK_QUERIES * CHUNK;
+    const size_t partials = queries + 4 * BLOCK_QUERIES * a->keys.size,
+                 results = 4 * BLOCK_QUERIES * partial_floats(a);
     const size_t bytes = partials + 2 * results;
     if (!scratch) return (struct workspace){.bytes = bytes};
     char *own = scratch + thread * bytes;
-    return (struct workspace){(uint16_t *)own, (float *)(own + scores), (float *)(own + queries),
-                              (float *)(own + partials), (float *)(own + partials + results), bytes};
+    return (struct workspace){(uint16_t *)own,
+                              (float *)(own + scores),
+                              (float *)(own + queries),
+                              (float *)(own + partials),
+                              (float *)(own + partials + results),
+                              bytes};
 }
 
 static bool any_sees(const struct e3_attention *a, struct span tokens, int64_t cell) {
@@ -67,8 +74,8 @@ static const char *row_of(const struct e3_heads *rows, int64_t head, int64_t ind
 // The first strip of `cells`. In llama.cpp's cache a cell's heads lie together, so this reads in order.
 static struct fetcher fetcher(const struct e3_heads *cache, struct span heads, struct span cells) {
     if (length(cells) <= 0) return (struct fetcher){0};
-    return (struct fetcher){row_of(cache, heads.first, cells.first), cache->stride, 2 * cache->size * length(heads), 0,
-                            E3_MIN(length(cells), STRIP)};
+    return (struct fetcher){row_of(cache, heads.first, cells.first), cache->stride,
+                            2 * cache->size * length(heads), 0, E3_MIN(length(cells), STRIP)};
 }
 
 static void gather_queries(const struct e3_attention *a, struct block b, float *out) {
@@ -80,9 +87,10 @@ static void gather_queries(const struct e3_attention *a, struct block b, float *
 
 // Works through a strip of every head before the next strip, and meanwhile fetches that one. `after` is what
 // the caller will want first.
-static void attend_chunk(const struct e3_attention *a, const struct workspace *w, struct block b, struct span cells,
-                         struct fetcher after, float *partials) {
-    const int queries = length(b.queries), heads = length(b.heads), size = a->keys.size, value_size = a->values.size;
+static void attend_chunk(const struct e3_attention *a, const struct workspace *w, struct block b,
+                         struct span cells, struct fetcher after, float *partials) {
+    const int queries = length(b.queries), heads = length(b.heads), size = a->keys.size,
+              value_size = a->values.size;
     const int64_t stride = partial_floats(a), group = group_size(a);
     if (length(cells) <= 0) {
         for (int i = 0; i < heads * queries; i++) partials[i * stride + value_size] = -INFINITY;
@@ -91,11 +99,16 @@ static void attend_chunk(const struct e3_attention *a, const struct workspace *w
     for (int64_t cell = cells.first; cell < cells.end; cell += STRIP) {
         const int count = E3_MIN(STRIP, cells.end - cell);
         const struct span rest = {cell + count, cells.end};
-        struct fetcher f = length(rest) ? fetcher(&a->keys, b.heads, rest) : fetcher(&a->values, b.heads, cells);
+        struct fetcher f =
+            length(rest) ? fetcher(&a->keys, b.heads, rest) : fetcher(&a->values, b.heads, cells);
         for (int h = 0; h < heads; h++) {
-            transpose_keys(row_of(&a->keys, b.heads.first + h, cell), a->keys.stride, count, size, w->strip, &f);
+            transpose_keys(row_of(&a->keys, b.heads.first + h, cell), a->keys.stride, count, size, w->strip,
+                           &f);
             float *scores = w->scores + h * queries * CHUNK + (cell - cells.first);
-            multiply(queries, (struct multiplication){w->queries + h * queries * size, size, w->strip, size, count, scores, CHUNK, false}, &f);
+            multiply(queries,
+                     (struct multiplication){w->queries + h * queries * size, size, w->strip, size, count,
+                                             scores, CHUNK, false},
+                     &f);
         }
     }
     for (int q = 0; q < queries; q++) {
@@ -110,9 +123,13 @@ static void attend_chunk(const struct e3_attention *a, const struct workspace *w
         const struct span rest = {cell + count, cells.end};
         struct fetcher f = length(rest) ? fetcher(&a->values, b.heads, rest) : after;
         for (int h = 0; h < heads; h++) {
-            gather_values(row_of(&a->values, b.heads.first + h, cell), a->values.stride, count, value_size, w->strip, &f);
+            gather_values(row_of(&a->values, b.heads.first + h, cell), a->values.stride, count, value_size,
+                          w->strip, &f);
             const float *weights = w->scores + h * queries * CHUNK + (cell - cells.first);
-            multiply(queries, (struct multiplication){weights, CHUNK, w->strip, count, value_size, partials + h * queries * stride, stride, cell > cells.first}, &f);
+            multiply(queries,
+                     (struct multiplication){weights, CHUNK, w->strip, count, value_size,
+                                             partials + h * queries * stride, stride, cell > cells.first},
+                     &f);
         }
     }
 }
@@ -149,21 +166,27 @@ static void attend_by_blocks(struct e3_job *job, int thread, int threads) {
     const int64_t blocks = E3_CEIL(head_queries(a), BLOCK_QUERIES), stride = partial_floats(a);
     for (int64_t piece = thread; piece < blocks * a->keys.heads; piece = e3_claim(job, threads)) {
         const int64_t head = piece / blocks, index = blocks - 1 - piece % blocks;  // late tokens take longest
-        const struct block b = {{head, head + 1}, {head_queries(a) * index / blocks, head_queries(a) * (index + 1) / blocks}};
+        const struct block b = {{head, head + 1},
+                                {head_queries(a) * index / blocks, head_queries(a) * (index + 1) / blocks}};
         const int64_t count = length(b.queries);
         gather_queries(a, b, w.queries);
-        for (int64_t i = 0; i < count; i++) start_merging(a, head, b.queries.first + i, w.merged + i * stride);
+        for (int64_t i = 0; i < count; i++)
+            start_merging(a, head, b.queries.first + i, w.merged + i * stride);
         for (int64_t cell = 0; cell < a->keys.length; cell += CHUNK) {
-            const struct fetcher after = fetcher(&a->keys, b.heads, (struct span){cell + CHUNK, a->keys.length});
+            const struct fetcher after =
+                fetcher(&a->keys, b.heads, (struct span){cell + CHUNK, a->keys.length});
             attend_chunk(a, &w, b, visible(a, b.queries, cell, cell + CHUNK), after, w.partials);
-            for (int64_t i = 0; i < count; i++) merge(w.merged + i * stride, w.partials + i * stride, a->values.size);
+            for (int64_t i = 0; i < count; i++)
+                merge(w.merged + i * stride, w.partials + i * stride, a->values.size);
         }
         for (int64_t i = 0; i < count; i++) finish(a, head, b.queries.first + i, w.merged + i * stride);
     }
 }
 
 // With few, threads take a chunk at a time, and a second step merges what they found.
-static int64_t chunk_floats(const struct e3_attention *a) { return a->keys.heads * head_queries(a) * partial_floats(a); }
+static int64_t chunk_floats(const struct e3_attention *a) {
+    return a->keys.heads * head_queries(a) * partial_floats(a);
+}
 
 static float *shared_partials(struct e3_job *job, int threads) {
     return (float *)(job->scratch + threads * workspace(&job->attention, NULL, 0).bytes);
@@ -186,7 +209,8 @@ static void attend_by_chunks(struct e3_job *job, int thread, int threads) {
         next = e3_claim(job, threads);  // early, to fetch its keys
         struct span its_heads[2], cells[2];
         for (int i = 0; i < 2; i++) {
-            const int64_t part = (i ? next : piece) % parts, chunk = chunks.first + (i ? next : piece) / parts;
+            const int64_t part = (i ? next : piece) % parts,
+                          chunk = chunks.first + (i ? next : piece) / parts;
             its_heads[i] = (struct span){heads * part / parts, heads * (part + 1) / parts};
             cells[i] = visible(a, queries, chunk * CHUNK, (chunk + 1) * CHUNK);
         }
@@ -205,20 +229,25 @@ static void merge_chunks(struct e3_job *job, int thread, int threads) {
     const struct span chunks = visible_chunks(a);
     const int64_t count = head_queries(a), total = count * a->keys.heads, stride = partial_floats(a);
     // Queries merge side by side, so that the partial results are read in the order that they lie in.
-    for (int64_t first = total * thread / threads, end = total * (thread + 1) / threads; first < end; first += BLOCK_QUERIES) {
+    for (int64_t first = total * thread / threads, end = total * (thread + 1) / threads; first < end;
+         first += BLOCK_QUERIES) {
         const int64_t some = E3_MIN(BLOCK_QUERIES, end - first);
-        for (int64_t i = 0; i < some; i++) start_merging(a, (first + i) / count, (first + i) % count, merged + i * stride);
+        for (int64_t i = 0; i < some; i++)
+            start_merging(a, (first + i) / count, (first + i) % count, merged + i * stride);
         for (int64_t chunk = chunks.first; chunk < chunks.end; chunk++) {
             const float *partial = partials + chunk * chunk_floats(a) + first * stride;
-            for (int64_t i = 0; i < some; i++) merge(merged + i * stride, partial + i * stride, a->values.size);
+            for (int64_t i = 0; i < some; i++)
+                merge(merged + i * stride, partial + i * stride, a->values.size);
         }
-        for (int64_t i = 0; i < some; i++) finish(a, (first + i) / count, (first + i) % count, merged + i * stride);
+        for (int64_t i = 0; i < some; i++)
+            finish(a, (first + i) / count, (first + i) % count, merged + i * stride);
     }
 }
 
 struct e3_plan e3_plan_attention(const struct e3_attention *a, int threads) {
     const size_t own = threads * workspace(a, NULL, 0).bytes;
     const size_t shared = 4 * E3_CEIL(a->keys.length, CHUNK) * chunk_floats(a);
-    if (head_queries(a) > BLOCK_QUERIES || shared > MAX_SHARED_BYTES) return (struct e3_plan){own, {attend_by_blocks}};
+    if (head_queries(a) > BLOCK_QUERIES || shared > MAX_SHARED_BYTES)
+        return (struct e3_plan){own, {attend_by_blocks}};
     return (struct e3_plan){own + shared, {attend_by_chunks, merge_chunks}};
 }

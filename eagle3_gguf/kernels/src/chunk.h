@@ -9,7 +9,9 @@
 #define STRIP 32       // cells that are read together
 #define MAX_QUERIES 6  // as many as leave AVX2 registers for two vectors each
 
-#define EACH_QUERY UNROLL(6) for (int q = 0; q < queries; q++)
+#define EACH_QUERY(q) \
+    UNROLL(6)         \
+    for (int q = 0; q < queries; q++)
 
 // Rows of memory to fetch, a few lines at a time so that the arithmetic between need not wait.
 struct fetcher {
@@ -42,21 +44,28 @@ struct multiplication {
     bool adds;  // to what `out` holds
 };
 
-E3_INLINE void multiply_columns(const int queries, const int vectors, const struct multiplication *m, int column) {
+E3_INLINE void multiply_columns(const int queries, const int vectors, const struct multiplication *m,
+                                int column) {
     const uint16_t *right = m->right + column;
     float *out = m->out + column;
     floats sums[MAX_QUERIES][4];
-    EACH_QUERY UNROLL(4) for (int v = 0; v < vectors; v++)
-        sums[q][v] = m->adds ? load_floats(out + q * m->out_stride + v * LANES) : (floats){0};
-    UNROLL(2) for (int k = 0; k < m->depth; k++, right += m->columns) {
+    UNROLL(4)
+    for (int v = 0; v < vectors; v++)
+        EACH_QUERY (q) sums[q][v] = m->adds ? load_floats(out + q * m->out_stride + v * LANES) : (floats){0};
+    UNROLL(2)
+    for (int k = 0; k < m->depth; k++, right += m->columns) {
         floats row[4];
-        UNROLL(4) for (int v = 0; v < vectors; v++) row[v] = load_halves(right + v * LANES);
-        EACH_QUERY {
+        UNROLL(4)
+        for (int v = 0; v < vectors; v++) row[v] = load_halves(right + v * LANES);
+        EACH_QUERY (q) {
             const floats factor = splat(m->left[q * m->left_stride + k]);
-            UNROLL(4) for (int v = 0; v < vectors; v++) sums[q][v] = fused(factor, row[v], sums[q][v]);
+            UNROLL(4)
+            for (int v = 0; v < vectors; v++) sums[q][v] = fused(factor, row[v], sums[q][v]);
         }
     }
-    EACH_QUERY UNROLL(4) for (int v = 0; v < vectors; v++) store_floats(out + q * m->out_stride + v * LANES, sums[q][v]);
+    UNROLL(4)
+    for (int v = 0; v < vectors; v++)
+        EACH_QUERY (q) store_floats(out + q * m->out_stride + v * LANES, sums[q][v]);
 }
 
 E3_INLINE void multiply_queries(const int queries, const struct multiplication m, struct fetcher *f) {
@@ -72,8 +81,16 @@ E3_INLINE void multiply_queries(const int queries, const struct multiplication m
 static void multiply(int queries, struct multiplication m, struct fetcher *f) {
     for (int passes = E3_CEIL(queries, MAX_QUERIES); passes > 0; passes--) {
         const int count = E3_CEIL(queries, passes);
-#define CASE(COUNT) case COUNT: multiply_queries(COUNT, m, f); break
-        switch (count) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
+#define CASE(COUNT) \
+    case COUNT: multiply_queries(COUNT, m, f); break;
+        switch (count) {
+            CASE(1)
+            CASE(2)
+            CASE(3)
+            CASE(4)
+            CASE(5)
+            CASE(6)
+        }
 #undef CASE
         m.left += count * m.left_stride, m.out += count * m.out_stride, queries -= count;
     }
@@ -90,20 +107,27 @@ E3_INLINE halves zip_high(halves a, halves b) { return _mm256_unpackhi_epi16(a, 
 #endif
 
 // From a row for each cell to a row for each channel, in squares of 8.
-static void transpose_keys(const char *keys, size_t stride, int cells, int size, uint16_t *out, struct fetcher *f) {
+static void transpose_keys(const char *keys, size_t stride, int cells, int size, uint16_t *out,
+                           struct fetcher *f) {
     for (int cell = 0; cell < cells; cell += 8) {
         fetch(f, size / 8);
         for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
             halves rows[8], zipped[8];
-            UNROLL(8) for (int i = 0; i < 8; i++) memcpy(rows + i, keys + (cell + i) * stride + 2 * channel, sizeof(halves));
-            UNROLL(3) for (int round = 0; round < 3; round++) {
-                UNROLL(4) for (int i = 0; i < 4; i++) {
+            UNROLL(8)
+            for (int i = 0; i < 8; i++)
+                memcpy(rows + i, keys + (cell + i) * stride + 2 * channel, sizeof(halves));
+            UNROLL(3)
+            for (int round = 0; round < 3; round++) {
+                UNROLL(4)
+                for (int i = 0; i < 4; i++) {
                     zipped[2 * i] = zip_low(rows[i], rows[i + 4]);
                     zipped[2 * i + 1] = zip_high(rows[i], rows[i + 4]);
                 }
-                UNROLL(8) for (int i = 0; i < 8; i++) rows[i] = zipped[i];
+                UNROLL(8)
+                for (int i = 0; i < 8; i++) rows[i] = zipped[i];
             }
-            UNROLL(8) for (int i = 0; i < 8; i++) {
+            UNROLL(8)
+            for (int i = 0; i < 8; i++) {
                 uint16_t *to = out + (channel + i) * cells + cell;
 #if defined(__aarch64__)
                 vst1q_u16(to, rows[i]);
@@ -117,7 +141,8 @@ static void transpose_keys(const char *keys, size_t stride, int cells, int size,
 }
 
 // Cells often lie a power of two apart, and then their rows push each other out of the first-level cache.
-static void gather_values(const char *values, size_t stride, int cells, int size, uint16_t *out, struct fetcher *f) {
+static void gather_values(const char *values, size_t stride, int cells, int size, uint16_t *out,
+                          struct fetcher *f) {
     for (int cell = 0; cell < cells; cell++) {
         if (cell % 16 == 0) fetch(f, size / 8);
         for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
@@ -141,7 +166,8 @@ E3_INLINE floats exponential(floats x) {
     return (floats)(((words)series + ((words)shifted << 23)) & (words)(x > splat(-50)));
 }
 
-// Turns a query's scores into weights relative to the largest. Returns that score; *sum is the weights' total.
+// Turns a query's scores into weights relative to the largest. Returns that score; *sum is the weights'
+// total.
 static float weigh(float *scores, const char *mask, int cells, float scale, float *sum) {
     floats peaks = splat(-INFINITY);
     for (int cell = 0; cell < cells; cell += LANES) {
@@ -152,12 +178,14 @@ static float weigh(float *scores, const char *mask, int cells, float scale, floa
     const float peak = largest(peaks);
     // Sixteen running sums whatever the vectors' width, so that every instruction set adds in one order.
     floats sums[16 / LANES] = {0};
-    for (int cell = 0; cell < cells; cell += 16)
-        UNROLL(4) for (int v = 0; v < 16 / LANES; v++) {
+    for (int cell = 0; cell < cells; cell += 16) {
+        UNROLL(4)
+        for (int v = 0; v < 16 / LANES; v++) {
             const floats weight = exponential(load_floats(scores + cell + v * LANES) - peak);
             store_floats(scores + cell + v * LANES, weight);
             sums[v] += weight;
         }
+    }
     typedef float four __attribute__((vector_size(16)));
     four parts[4];
     memcpy(parts, sums, sizeof parts);

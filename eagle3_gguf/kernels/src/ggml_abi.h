@@ -198,8 +198,8 @@ struct gg_type_traits {
 
 // What the loader hands over, each under its name in ggml less the prefix.
 struct gg_functions {
-    struct gg_backend_buffer *(*backend_buffer_init)(struct gg_backend_buffer_type *, struct gg_backend_buffer_i,
-                                                     void *, size_t);
+    struct gg_backend_buffer *(*backend_buffer_init)(struct gg_backend_buffer_type *,
+                                                     struct gg_backend_buffer_i, void *, size_t);
     const struct gg_type_traits *(*get_type_traits)(unsigned);
     struct gg_cplan (*graph_plan)(const struct gg_cgraph *, int, struct gg_threadpool *);
     int (*graph_compute)(struct gg_cgraph *, struct gg_cplan *);

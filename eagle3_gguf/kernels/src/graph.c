@@ -1,7 +1,7 @@
 // Runs a graph: our kernels for the nodes that they cover, and llama.cpp's for the rest.
 //
-// Our nodes are swapped for custom operations, and the whole graph goes to llama.cpp's CPU executor. So there is
-// one team of threads, with OpenMP or without, and a pass never changes backend.
+// Our nodes are swapped for custom operations, and the whole graph goes to llama.cpp's CPU executor. So there
+// is one team of threads, with OpenMP or without, and a pass never changes backend.
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,16 +32,21 @@ static bool is_cache(const struct gg_tensor *t) {
 static bool is_plain_attention(const struct gg_tensor *node) {
     const struct gg_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     const bool alibi = parameter(node, 1) != 0, soft_cap = parameter(node, 2) != 0, cell_list = node->src[5];
-    return !alibi && !soft_cap && !cell_list && q->type == GG_TYPE_F32 && q->nb[0] == 4 && q->ne[3] == 1 &&
-           is_cache(k) && is_cache(v) && k->ne[2] == v->ne[2] && mask && mask->type == GG_TYPE_F16 && is_matrix(mask);
+    const bool sparse = node->op_params[4];  // llama.cpp skips single cells, and we only runs of them
+    if (alibi || soft_cap || cell_list || sparse) return false;
+    return q->type == GG_TYPE_F32 && q->nb[0] == 4 && q->ne[3] == 1 && is_cache(k) && is_cache(v) &&
+           k->ne[2] == v->ne[2] && mask && mask->type == GG_TYPE_F16 && is_matrix(mask);
 }
 
 bool e3_computes(const struct gg_tensor *node) {
     const struct gg_tensor *second = node->src[1];
     switch (node->op) {
     case GG_OP_MUL_MAT:
-        return is_packed(node->src[0]) && second->type == GG_TYPE_F32 && has_even_rows(second) && !node->src[2];
-    case GG_OP_GET_ROWS: return is_packed(node->src[0]) && second->type == GG_TYPE_I32 && second->ne[1] == 1 && is_matrix(second);
+        return is_packed(node->src[0]) && second->type == GG_TYPE_F32 && has_even_rows(second) &&
+               !node->src[2];
+    case GG_OP_GET_ROWS:
+        return is_packed(node->src[0]) && second->type == GG_TYPE_I32 && second->ne[1] == 1 &&
+               is_matrix(second);
     case GG_OP_FLASH_ATTN_EXT: return e3_selected.kernels && is_plain_attention(node);
     default: return false;
     }
@@ -82,11 +87,13 @@ static struct e3_plan plan(const struct gg_tensor *node, struct e3_job *job, int
     atomic_init(&job->claimed, 0);
     if (node->op == GG_OP_MUL_MAT) {
         const int64_t tokens = src[1]->ne[1] * src[1]->ne[2] * src[1]->ne[3];
-        job->product = (struct e3_product){e3_matrix_of(src[0]), tokens, src[1]->data, src[1]->nb[1], node->data};
+        job->product =
+            (struct e3_product){e3_matrix_of(src[0]), tokens, src[1]->data, src[1]->nb[1], node->data};
         return e3_kernels_of(src[0])->plan_product(&job->product, threads);
     }
-    job->attention = (struct e3_attention){heads_of(src[0]), heads_of(src[1]), heads_of(src[2]), src[3]->data, src[3]->nb[1],
-                                           src[4] ? src[4]->data : NULL, parameter(node, 0), node->data};
+    job->attention = (struct e3_attention){heads_of(src[0]),   heads_of(src[1]), heads_of(src[2]),
+                                           src[3]->data,       src[3]->nb[1],    src[4] ? src[4]->data : NULL,
+                                           parameter(node, 0), node->data};
     return e3_selected.kernels->plan_attention(&job->attention, threads);
 }
 
@@ -121,12 +128,14 @@ static bool swap_nodes(struct state *state, const struct gg_cgraph *graph, struc
         if (!is_ours(node)) {
             nodes[size++] = node;
         } else if (node->op == GG_OP_GET_ROWS) {
-            nodes[size++] = stand_in(next++->stand_ins, (struct gg_custom_op_params){e3_look_up_rows, GG_N_TASKS_MAX, node});
+            nodes[size++] = stand_in(next++->stand_ins,
+                                     (struct gg_custom_op_params){e3_look_up_rows, GG_N_TASKS_MAX, node});
         } else {
             next->plan = plan(node, &next->job, state->threads);
             scratch_bytes = E3_MAX(scratch_bytes, next->plan.scratch_bytes);
             for (int step = 0; step < 2 && next->plan.steps[step]; step++)
-                nodes[size++] = stand_in(next->stand_ins + step, (struct gg_custom_op_params){run_step, GG_N_TASKS_MAX, next});
+                nodes[size++] = stand_in(next->stand_ins + step,
+                                         (struct gg_custom_op_params){run_step, GG_N_TASKS_MAX, next});
             next++;
         }
     }
@@ -192,4 +201,6 @@ struct gg_backend *e3_open_backend(struct gg_backend_device *device, const char 
     return &state->backend;
 }
 
-void e3_set_threads(struct gg_backend *backend, int threads) { ((struct state *)backend->context)->threads = threads; }
+void e3_set_threads(struct gg_backend *backend, int threads) {
+    ((struct state *)backend->context)->threads = threads;
+}

@@ -10,7 +10,7 @@
 #define E3_INLINE static inline __attribute__((always_inline))
 #define E3_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define E3_MAX(a, b) ((a) > (b) ? (a) : (b))
-#define E3_CEIL(a, b) (((a) + (b) - 1) / (b))
+#define E3_CEIL(a, b) (((a) + (b)-1) / (b))
 #define E3_ALIGN(size) (E3_CEIL(size, 64) * 64)
 
 // A quantised block is one or two half-precision scales and some 32-bit words.
@@ -32,9 +32,7 @@ E3_INLINE struct e3_format e3_format(int type) {
     }
 }
 
-E3_INLINE size_t e3_block_bytes(int type) {
-    return 2 * e3_format(type).halves + 4 * e3_format(type).words;
-}
+E3_INLINE size_t e3_block_bytes(int type) { return 2 * e3_format(type).halves + 4 * e3_format(type).words; }
 
 // Packed weights come in panels of `panel_rows` rows, the last one padded. A panel has a tile for each block:
 // every row's first scale, every row's second, then every row's first word, and so on. One vector load then
@@ -111,6 +109,12 @@ struct e3_kernels {
 struct e3_plan e3_plan_product(const struct e3_product *product, int threads);
 struct e3_plan e3_plan_attention(const struct e3_attention *attention, int threads);
 E3_EXPORT extern const struct e3_kernels e3_kernels;
+
+// Every library carries a checksum of the sources that it was built from, so that a stale one is never used.
+#ifndef E3_STAMP
+#define E3_STAMP 0
+#endif
+E3_EXPORT extern const uint32_t e3_stamp;
 
 // Whether this CPU and system can run the library of that name.
 E3_EXPORT bool e3_cpu_runs(const char *variant);

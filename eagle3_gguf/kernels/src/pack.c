@@ -36,8 +36,10 @@ E3_INLINE void pack_row(const int type, const struct e3_matrix *matrix, int64_t 
     const struct e3_format format = e3_format(type);
     const size_t rows = matrix->panel_rows, lane = row % rows, bytes = e3_block_bytes(type);
     uint8_t *tile = first_tile(matrix, row);
-    for (int64_t left = matrix->columns / format.weights; left > 0; left--, block += bytes, tile += rows * bytes) {
-        for (int i = 0; i < format.halves; i++) memcpy(tile + 2 * (i * rows + lane), block + halves_at(type) + 2 * i, 2);
+    for (int64_t left = matrix->columns / format.weights; left > 0;
+         left--, block += bytes, tile += rows * bytes) {
+        for (int i = 0; i < format.halves; i++)
+            memcpy(tile + 2 * (i * rows + lane), block + halves_at(type) + 2 * i, 2);
         for (int i = 0; i < format.words; i++) {
             uint32_t word;
             memcpy(&word, block + words_at(type) + 4 * i, 4);
@@ -62,7 +64,8 @@ void e3_unpack_block(const struct e3_matrix *matrix, int64_t row, int64_t index,
     const struct e3_format format = e3_format(type);
     const size_t rows = matrix->panel_rows, lane = row % rows;
     const uint8_t *tile = first_tile(matrix, row) + index * rows * e3_block_bytes(type);
-    for (int i = 0; i < format.halves; i++) memcpy(block + halves_at(type) + 2 * i, tile + 2 * (i * rows + lane), 2);
+    for (int i = 0; i < format.halves; i++)
+        memcpy(block + halves_at(type) + 2 * i, tile + 2 * (i * rows + lane), 2);
     for (int i = 0; i < format.words; i++) {
         uint32_t word;
         memcpy(&word, tile + 2 * format.halves * rows + 4 * (i * rows + lane), 4);

@@ -1,7 +1,7 @@
 // Packed weights times any number of tokens.
 #include "tile.h"
 
-#define PRIVATE_TOKENS 8            // up to here each thread rounds the input itself, which beats waiting
+#define PRIVATE_TOKENS 8             // up to here each thread rounds the input itself, which beats waiting
 #define INPUT_BYTES_IN_CACHE 196608  // tokens are taken in batches that stay in a core's second-level cache
 #define PIECE_BYTES 262144           // of weights; less is not worth claiming apart
 #define PREFETCH_BYTES 4096
@@ -17,31 +17,36 @@ typedef void (*panel_kernel)(const uint8_t *panel, int64_t tiles, struct lookahe
 typedef void (*row_quantiser)(const float *x, int64_t blocks, uint32_t *row);
 
 E3_INLINE void multiply_panel(const int type, const int tokens, const uint8_t *tile, int64_t tiles,
-                              struct lookahead ahead, const uint32_t *input, float *output, int64_t output_stride) {
+                              struct lookahead ahead, const uint32_t *input, float *output,
+                              int64_t output_stride) {
     floats totals[MAX_TOKENS][VECTORS] = {0};
     const uint32_t *blocks[MAX_TOKENS];
-    EACH_TOKEN blocks[t] = input + t * tiles * block_words(type);
+    EACH_TOKEN (t) blocks[t] = input + t * tiles * block_words(type);
     for (; tiles > 0; tiles--, tile += PANEL_ROWS * e3_block_bytes(type), ahead.from += ahead.step) {
         add_tile(type, tokens, tile, ahead.from, blocks, totals);
-        EACH_TOKEN blocks[t] += block_words(type);
+        EACH_TOKEN (t) blocks[t] += block_words(type);
     }
-    EACH_TOKEN EACH_VECTOR store_floats(output + t * output_stride + v * LANES, totals[t][v]);
+    EACH_TOKEN (t)
+        EACH_VECTOR (v) store_floats(output + t * output_stride + v * LANES, totals[t][v]);
 }
 
-#define PANEL_KERNEL(TYPE, TOKENS)                                                                          \
-    static void panel_##TYPE##_##TOKENS(const uint8_t *panel, int64_t tiles, struct lookahead ahead,        \
-                                        const uint32_t *input, float *output, int64_t stride) {             \
-        multiply_panel(GG_TYPE_##TYPE, TOKENS, panel, tiles, ahead, input, output, stride);                 \
+#define PANEL_KERNEL(TYPE, TOKENS)                                                                   \
+    static void panel_##TYPE##_##TOKENS(const uint8_t *panel, int64_t tiles, struct lookahead ahead, \
+                                        const uint32_t *input, float *output, int64_t stride) {      \
+        multiply_panel(GG_TYPE_##TYPE, TOKENS, panel, tiles, ahead, input, output, stride);          \
     }
-#define KERNELS(TYPE)                                                                                       \
-    PANEL_KERNEL(TYPE, 1) PANEL_KERNEL(TYPE, 2) PANEL_KERNEL(TYPE, 3) PANEL_KERNEL(TYPE, 4)                 \
-    static void quantise_##TYPE(const float *x, int64_t blocks, uint32_t *row) {                            \
-        const int type = GG_TYPE_##TYPE;                                                                    \
-        for (int64_t b = 0; b < blocks; b++)                                                                \
-            quantise_block(type, x + b * e3_format(type).weights, row + b * block_words(type));             \
+#define KERNELS(TYPE)                                                                           \
+    PANEL_KERNEL(TYPE, 1)                                                                       \
+    PANEL_KERNEL(TYPE, 2)                                                                       \
+    PANEL_KERNEL(TYPE, 3)                                                                       \
+    PANEL_KERNEL(TYPE, 4)                                                                       \
+    static void quantise_##TYPE(const float *x, int64_t blocks, uint32_t *row) {                \
+        const int type = GG_TYPE_##TYPE;                                                        \
+        for (int64_t b = 0; b < blocks; b++)                                                    \
+            quantise_block(type, x + b * e3_format(type).weights, row + b * block_words(type)); \
     }
-#define TABLE_ROW(TYPE) \
-    [GG_TYPE_##TYPE] = {quantise_##TYPE, {panel_##TYPE##_1, panel_##TYPE##_2, panel_##TYPE##_3, panel_##TYPE##_4}},
+#define TABLE_ROW(T) \
+    [GG_TYPE_##T] = {quantise_##T, {panel_##T##_1, panel_##T##_2, panel_##T##_3, panel_##T##_4}},
 #define EACH_TYPE(DO) DO(Q4_0) DO(Q5_0) DO(Q8_0) DO(Q4_K) DO(Q5_K) DO(Q6_K)
 
 EACH_TYPE(KERNELS)
@@ -51,8 +56,12 @@ static const struct {
     panel_kernel multiply[MAX_TOKENS];
 } BY_TYPE[] = {EACH_TYPE(TABLE_ROW)};
 
-static int64_t row_blocks(const struct e3_product *p) { return p->weights.columns / e3_format(p->weights.type).weights; }
-static int64_t token_words(const struct e3_product *p) { return row_blocks(p) * block_words(p->weights.type); }
+static int64_t row_blocks(const struct e3_product *p) {
+    return p->weights.columns / e3_format(p->weights.type).weights;
+}
+static int64_t token_words(const struct e3_product *p) {
+    return row_blocks(p) * block_words(p->weights.type);
+}
 static size_t input_bytes(const struct e3_product *p) { return E3_ALIGN(4 * p->tokens * token_words(p)); }
 
 static void quantise_tokens(const struct e3_product *p, int64_t first, int64_t end, uint32_t *input) {
@@ -61,8 +70,8 @@ static void quantise_tokens(const struct e3_product *p, int64_t first, int64_t e
                                           input + token * token_words(p));
 }
 
-static void multiply_panels(const struct e3_product *p, const uint32_t *input, int64_t first_panel, int64_t end_panel,
-                            int64_t first_token, int64_t tokens) {
+static void multiply_panels(const struct e3_product *p, const uint32_t *input, int64_t first_panel,
+                            int64_t end_panel, int64_t first_token, int64_t tokens) {
     const int type = p->weights.type;
     const int64_t tiles = row_blocks(p), rows = p->weights.rows, words_each = token_words(p);
     const size_t tile_bytes = PANEL_ROWS * e3_block_bytes(type), panel_bytes = tiles * tile_bytes;
@@ -114,7 +123,8 @@ static void quantise_and_multiply(struct e3_job *job, int thread, int threads) {
 
 static void quantise_together(struct e3_job *job, int thread, int threads) {
     const int64_t tokens = job->product.tokens;
-    quantise_tokens(&job->product, tokens * thread / threads, tokens * (thread + 1) / threads, (uint32_t *)job->scratch);
+    quantise_tokens(&job->product, tokens * thread / threads, tokens * (thread + 1) / threads,
+                    (uint32_t *)job->scratch);
 }
 
 static void multiply_together(struct e3_job *job, int thread, int threads) {
@@ -122,8 +132,10 @@ static void multiply_together(struct e3_job *job, int thread, int threads) {
 }
 
 struct e3_plan e3_plan_product(const struct e3_product *product, int threads) {
-    if (product->tokens <= PRIVATE_TOKENS) return (struct e3_plan){threads * input_bytes(product), {quantise_and_multiply}};
+    if (product->tokens <= PRIVATE_TOKENS)
+        return (struct e3_plan){threads * input_bytes(product), {quantise_and_multiply}};
     return (struct e3_plan){input_bytes(product), {quantise_together, multiply_together}};
 }
 
+const uint32_t e3_stamp = E3_STAMP;
 const struct e3_kernels e3_kernels = {PANEL_ROWS, e3_plan_product, e3_plan_attention};

@@ -50,12 +50,16 @@ E3_INLINE words load_words(const void *from) {
 E3_INLINE floats load_floats(const void *from) { return (floats)load_words(from); }
 E3_INLINE void store_floats(void *to, floats vector) { memcpy(to, &vector, sizeof vector); }
 E3_INLINE words splat_word(uint32_t word) { return (words){0} + word; }
-E3_INLINE floats splat(float value) { return value - (floats){0}; }  // adding zero would lose a sign, so it costs
+E3_INLINE floats splat(float value) {
+    return value - (floats){0};
+}  // adding zero would lose a sign, so it costs
 E3_INLINE floats to_floats(words vector) { return __builtin_convertvector((ints)vector, floats); }
 
 #if defined(__aarch64__)
 
-E3_INLINE floats load_halves(const void *from) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+E3_INLINE floats load_halves(const void *from) {
+    return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
 E3_INLINE floats fused(floats a, floats b, floats c) { return (floats)vfmaq_f32(c, a, b); }
 E3_INLINE floats larger(floats a, floats b) { return (floats)vmaxq_f32(a, b); }
 E3_INLINE float largest(floats vector) { return vmaxvq_f32(vector); }
@@ -91,7 +95,9 @@ E3_INLINE float largest(floats vector) {
 
 // Additions to a running sum. As intrinsics, the compiler reorders them, runs out of registers and spills.
 #ifdef E3_EMULATED
-E3_INLINE words add_shorts(words sums, words more) { return (words)X86(add_epi16)((native)sums, (native)more); }
+E3_INLINE words add_shorts(words sums, words more) {
+    return (words)X86(add_epi16)((native)sums, (native)more);
+}
 E3_INLINE words add_words(words sums, words more) { return sums + more; }
 #else
 E3_INLINE words add_shorts(words sums, words more) {

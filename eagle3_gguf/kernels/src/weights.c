@@ -27,10 +27,13 @@ const struct e3_kernels *e3_kernels_of(const struct gg_tensor *weights) {
 }
 
 static struct e3_matrix describe(const struct gg_tensor *weights, const struct e3_kernels *kernels) {
-    return (struct e3_matrix){weights->type, kernels->panel_rows, weights->ne[1], weights->ne[0], weights->data};
+    return (struct e3_matrix){weights->type, kernels->panel_rows, weights->ne[1], weights->ne[0],
+                              weights->data};
 }
 
-struct e3_matrix e3_matrix_of(const struct gg_tensor *weights) { return describe(weights, e3_kernels_of(weights)); }
+struct e3_matrix e3_matrix_of(const struct gg_tensor *weights) {
+    return describe(weights, e3_kernels_of(weights));
+}
 
 void e3_look_up_rows(struct gg_tensor *node, int thread, int threads, void *original) {
     (void)node;
@@ -54,26 +57,28 @@ static void release_pages(const void *start, size_t size) {
     if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
 }
 
-static void set_tensor(struct gg_backend_buffer *buffer, struct gg_tensor *tensor, const void *data, size_t offset,
-                       size_t size) {
+static void set_tensor(struct gg_backend_buffer *buffer, struct gg_tensor *tensor, const void *data,
+                       size_t offset, size_t size) {
     (void)buffer;
     const struct e3_matrix matrix = e3_matrix_of(tensor);
     const size_t row_bytes = e3_row_bytes(&matrix);
     if (offset % row_bytes || size % row_bytes) abort();  // llama.cpp only ever sets whole tensors
-    for (size_t at = 0; at < size; at += row_bytes) e3_pack_row(&matrix, (offset + at) / row_bytes, (const uint8_t *)data + at);
+    for (size_t at = 0; at < size; at += row_bytes)
+        e3_pack_row(&matrix, (offset + at) / row_bytes, (const uint8_t *)data + at);
     if (e3_selected.releases_source) release_pages(data, size);
 }
 
 // The scheduler calls this for an operation that wants the weights as they were, even through a view.
-static void get_tensor(struct gg_backend_buffer *buffer, const struct gg_tensor *tensor, void *data, size_t offset,
-                       size_t size) {
+static void get_tensor(struct gg_backend_buffer *buffer, const struct gg_tensor *tensor, void *data,
+                       size_t offset, size_t size) {
     (void)buffer;
     const struct e3_matrix matrix = e3_matrix_of(tensor->view_src ? tensor->view_src : tensor);
     const size_t row_bytes = e3_row_bytes(&matrix), block_bytes = e3_block_bytes(matrix.type);
     offset += (const uint8_t *)tensor->data - matrix.data;
     for (size_t done = 0; done < size;) {
         uint8_t block[MAX_BLOCK_BYTES];
-        const size_t at = offset + done, skip = at % block_bytes, count = E3_MIN(block_bytes - skip, size - done);
+        const size_t at = offset + done, skip = at % block_bytes,
+                     count = E3_MIN(block_bytes - skip, size - done);
         e3_unpack_block(&matrix, at / row_bytes, at % row_bytes / block_bytes, block);
         memcpy((uint8_t *)data + done, block + skip, count);
         done += count;
@@ -85,7 +90,9 @@ static void *get_base(struct gg_backend_buffer *buffer) {
     return (void *)(E3_CEIL((uintptr_t)memory->mapping, HUGE_PAGE) * HUGE_PAGE);
 }
 
-static void clear(struct gg_backend_buffer *buffer, uint8_t value) { memset(get_base(buffer), value, buffer->size); }
+static void clear(struct gg_backend_buffer *buffer, uint8_t value) {
+    memset(get_base(buffer), value, buffer->size);
+}
 
 static void free_buffer(struct gg_backend_buffer *buffer) {
     struct memory *memory = buffer->context;
@@ -94,8 +101,11 @@ static void free_buffer(struct gg_backend_buffer *buffer) {
 }
 
 static struct gg_backend_buffer *alloc_buffer(struct gg_backend_buffer_type *type, size_t size) {
-    static const struct gg_backend_buffer_i interface = {
-        .free_buffer = free_buffer, .get_base = get_base, .set_tensor = set_tensor, .get_tensor = get_tensor, .clear = clear};
+    static const struct gg_backend_buffer_i interface = {.free_buffer = free_buffer,
+                                                         .get_base = get_base,
+                                                         .set_tensor = set_tensor,
+                                                         .get_tensor = get_tensor,
+                                                         .clear = clear};
     struct memory *memory = malloc(sizeof *memory);
     if (!memory) return NULL;
     // Fresh pages are zero, which is what the rows that pad a panel must be.
@@ -121,6 +131,9 @@ static const char *get_name(struct gg_backend_buffer_type *type) { return (void)
 static size_t get_alignment(struct gg_backend_buffer_type *type) { return (void)type, 64; }
 
 struct gg_backend_buffer_type e3_weights_type = {
-    .iface = {.get_name = get_name, .alloc_buffer = alloc_buffer, .get_alignment = get_alignment, .get_alloc_size = get_alloc_size},
+    .iface = {.get_name = get_name,
+              .alloc_buffer = alloc_buffer,
+              .get_alignment = get_alignment,
+              .get_alloc_size = get_alloc_size},
     .device = &e3_device,
 };
