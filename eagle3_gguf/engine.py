@@ -60,10 +60,10 @@ class Engine:
             logger.warning("This build of llama-cpp-python sees no GPU, so -ngl has no effect.")
 
         self.threads = threads if threads and threads > 0 else settings.default_threads()
-        self.chain = chain or settings.DEFAULT_CHAIN
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         with ExitStack() as stack:
             pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
+            self.chain = chain or (settings.GPU_CHAIN if pair.target.offloaded else settings.CPU_CHAIN)
             self.ctx_size = choose_context_size(pair.target, ctx_size)
             self._decoder = make_decoder(
                 pair, context_size=self.ctx_size, depth=self.chain, threads=self.threads

@@ -45,7 +45,7 @@ def plain(tiny):
 
 @pytest.fixture(scope="session")
 def smollm():
-    with Engine(ctx_size=2048) as engine:
+    with Engine(ctx_size=2048, chain=3) as engine:
         yield engine
 
 

@@ -31,7 +31,7 @@ def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smoll
     floor = 1.85
     assert acceptance_length(smollm) > floor
     miswired = edit_gguf(smollm.draft_path, tmp_path / "d.gguf", {"eagle3.target_layers": [27, 15, 2]})
-    with Engine(smollm.model_path, miswired, ctx_size=512) as engine:
+    with Engine(smollm.model_path, miswired, ctx_size=512, chain=3) as engine:
         assert acceptance_length(engine) < floor
 
 

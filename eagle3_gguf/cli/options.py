@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from eagle3_gguf.models import DEFAULT_TARGET
-from eagle3_gguf.settings import DEFAULT_CHAIN, DEFAULT_CONTEXT
+from eagle3_gguf.settings import CPU_CHAIN, DEFAULT_CONTEXT, GPU_CHAIN
 
 
 def _gpu_layers(value: str) -> int | None:
@@ -54,7 +54,11 @@ GpuLayers = Annotated[
 NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, without a drafter.")]
 Chain = Annotated[
     int | None,
-    Option("--chain", metavar="K", help=f"Draft the top-1 chain of K tokens. [default: {DEFAULT_CHAIN}]"),
+    Option(
+        "--chain",
+        metavar="K",
+        help=f"Draft the top-1 chain of K tokens. [default: {CPU_CHAIN}; GPU {GPU_CHAIN}]",
+    ),
 ]
 StockKernels = Annotated[
     bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels in place of ours.")

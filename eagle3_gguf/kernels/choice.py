@@ -21,7 +21,7 @@ from eagle3_gguf.llama import ggml
 from eagle3_gguf.llama.library import logging_call
 from eagle3_gguf.memory import available_memory
 
-_ROWS, _COLUMNS = 512, 2048
+_ROWS, _COLUMNS = 256, 1024
 _TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prompt
 _REPEATS = 8
 _MEMORY_SHARE = 0.8  # the most that packed weights may take of what is available
