@@ -1,4 +1,5 @@
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import llama_source
 import tiny_models
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
+from eagle3_gguf.kernels.backend import TYPES
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,6 +17,21 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_type_wins():
+    """What the tests cover must not hang on a timing."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eagle3_gguf.llama.model.types_to_take", lambda *_: list(TYPES))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ordinary_signals():
+    """A run in the background ignores these, and its children would too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

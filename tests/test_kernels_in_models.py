@@ -29,12 +29,6 @@ from support import PROMPT, decode_all, run_cli
 TOKENS = list(range(5, 75))
 
 
-@pytest.fixture(autouse=True)
-def every_type_wins(monkeypatch):
-    """What these tests cover must not hang on a timing."""
-    monkeypatch.setattr(model, "types_to_take", lambda *_: list(backend.TYPES))
-
-
 @pytest.fixture(scope="module")
 def quantised(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quantised")
