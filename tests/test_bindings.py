@@ -14,6 +14,7 @@ from eagle3_gguf.llama import library
 from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.quantize import quantize
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.settings import Sampling
 from support import edit_gguf, read_gguf
@@ -97,6 +98,12 @@ def test_ctrl_c_during_a_load_is_not_lost_in_the_log_callback(tiny, monkeypatch)
     monkeypatch.setattr(library.logger, "debug", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         Model(tiny.target)
+
+
+def test_a_failed_quantisation_gives_llama_cpps_reason(tiny, tmp_path):
+    newer = edit_gguf(tiny.target, tmp_path / "newer.gguf", architecture="llama9")
+    with pytest.raises(Eagle3Error, match="llama9"):
+        quantize(newer, tmp_path / "out.gguf", "Q4_K_M")
 
 
 BAD_DRAFTERS = [

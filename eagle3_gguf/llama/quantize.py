@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.outputs import MAKE_ROOM
-from eagle3_gguf.llama.library import lib, take_error
+from eagle3_gguf.llama.library import lib, logging_call, take_error
 
 # The types that need no importance matrix, with llama-quantize's short names.
 _TYPES = "Q2_K Q3_K_S Q3_K_M Q3_K_L IQ4_NL IQ4_XS Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0"
@@ -32,5 +32,6 @@ def _main() -> None:
     source, output, quantisation = sys.argv[1:]
     params = lib.llama_model_quantize_default_params()
     params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
-    if lib.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)) != 0:
-        sys.exit(take_error())
+    with logging_call():
+        if lib.llama_model_quantize(os.fsencode(source), os.fsencode(output), ctypes.byref(params)) != 0:
+            sys.exit(take_error())
