@@ -69,7 +69,8 @@ class Engine:
                 pair, context_size=self.ctx_size, depth=self.chain, threads=self.threads
             )
             self._resources = stack.pop_all()
-        self.model_path, self.draft_path = pair.target_path, pair.drafter_path
+        self.model_path = pair.target.path
+        self.draft_path = pair.drafter.path if pair.drafter else None
         self._model = target = pair.target
         self.kernels = target.kernels.name if target.kernels else "stock"
         self._bos, self._eos = (

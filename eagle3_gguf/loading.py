@@ -3,7 +3,6 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.loop import Decoder
@@ -28,13 +27,10 @@ logger = logging.getLogger(__name__)
 class Pair:
     target: Model
     drafter: Model | None
-    target_path: Path
-    drafter_path: Path | None
 
 
 def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
-    target_path = models.target_file()
-    target = stack.enter_context(Model(target_path, gpu_layers, stock_kernels=stock_kernels))
+    target = stack.enter_context(Model(models.target_file(), gpu_layers, stock_kernels=stock_kernels))
     if models.drafter is not None and not target.can_roll_back:
         logger.warning(
             "%s (%s) keeps a recurrent state that can't roll back after a rejected draft, so it decodes "
@@ -42,24 +38,25 @@ def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernel
             models.target.argument,
             target.header.architecture,
         )
-        return Pair(target, None, target_path, None)
+        return Pair(target, None)
     if (drafter_path := models.drafter_file()) is None:
-        return Pair(target, None, target_path, None)
+        return Pair(target, None)
     drafter = stack.enter_context(Model(drafter_path, gpu_layers, stock_kernels=stock_kernels))
     preflight.check_pair(target.header, drafter.header)
-    return Pair(target, drafter, target_path, drafter_path)
+    return Pair(target, drafter)
 
 
 def choose_context_size(model: Model, asked: int | None) -> int:
     """None is a modest default, and 0 is the length that the model was trained for."""
     size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
     # The system grants such a cache and then kills the process that fills it.
-    needed = size * model.cache_bytes_per_token
-    if not model.offloaded and model.can_roll_back and size > DEFAULT_CONTEXT and needed > available_memory():
-        raise Eagle3Error(
-            f"A context of {size} tokens needs about {needed / 1e9:.0f} GB, and "
-            f"{available_memory() / 1e9:.0f} GB is available. Lower -c."
-        )
+    if not model.offloaded and model.can_roll_back and size > DEFAULT_CONTEXT:
+        needed, available = size * model.cache_bytes_per_token, available_memory()
+        if needed > available:
+            raise Eagle3Error(
+                f"A context of {size} tokens needs about {needed / 1e9:.0f} GB, and "
+                f"{available / 1e9:.0f} GB is available. Lower -c."
+            )
     if size > model.trained_context:
         logger.warning(
             "The model was trained on %d tokens; past that its answers decay.", model.trained_context

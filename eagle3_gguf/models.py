@@ -133,22 +133,21 @@ def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], Non
 
 
 def _write(checkpoint: Checkpoint, target: Source | None, output: Path, quantisation: str) -> None:
-    def write(path: Path, outtype: str) -> None:
-        if target is None:
-            convert_target(checkpoint, path, outtype)
-        else:
-            convert_drafter(checkpoint, target, path, outtype)
+    if target is not None:
+        convert_drafter(checkpoint, target, output, quantisation)
+    elif quantisation.lower() in OUTPUT_TYPES:
+        convert_target(checkpoint, output, quantisation)
+    else:
+        _convert_and_quantise(checkpoint, output, quantisation)
 
-    if target is not None or quantisation.lower() in OUTPUT_TYPES:
-        write(output, quantisation)
-        return
 
+def _convert_and_quantise(checkpoint: Checkpoint, output: Path, quantisation: str) -> None:
     from eagle3_gguf.llama.quantize import QUANTISATIONS, quantize  # only this route needs llama.cpp
 
     if quantisation not in QUANTISATIONS:
         known = ", ".join(dict.fromkeys([*(name.upper() for name in OUTPUT_TYPES), *QUANTISATIONS]))
         raise Eagle3Error(f"Cannot convert to {quantisation}. Choose one of: {known}.")
     with atomic_output(output) as partial, scratch_file(partial) as halves:
-        write(halves, "f16")
+        convert_target(checkpoint, halves, "f16")
         logger.info("Quantising %s to %s", checkpoint.name, quantisation)
         quantize(halves, partial, quantisation)

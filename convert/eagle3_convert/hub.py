@@ -1,6 +1,5 @@
 """Hugging Face repositories: listing, downloading, and saying why either failed."""
 
-import errno
 import logging
 import os
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, IncompleteHeaderError, parse_header, read_header
 from eagle3_convert.inputs import MIB
+from eagle3_convert.outputs import DISK_FULL
 
 LISTING_TIMEOUT_SECONDS = 10
 
@@ -44,7 +44,7 @@ def _explain(repo_id: str, error: BaseException) -> Eagle3Error:
                 f"Hugging Face answered HTTP {status} for {repo_id}. "
                 f"Check the name and try again, or {_LOCAL_ROUTE}."
             )
-        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(cause, OSError) and cause.errno in DISK_FULL:
             return Eagle3Error(
                 f"The disk is full: cannot download {repo_id} to {constants.HF_HUB_CACHE}. "
                 "Free some space, or set HF_HOME to a folder on another disk."

@@ -11,6 +11,7 @@ from pathlib import Path
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import MIB
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKE_ROOM = "Free some space, or write elsewhere with -o (for cached models, set EAGLE3_GGUF_CACHE)."
 
 
@@ -45,11 +46,11 @@ def atomic_output(path: Path, size: int = 0) -> Iterator[Path]:
                 os.fsync(file.fileno())
             partial.replace(path)
     except OSError as error:
-        raise write_error(path, error) from error
+        raise _write_error(path, error) from error
 
 
-def write_error(destination: object, error: OSError) -> Eagle3Error:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+def _write_error(destination: Path, error: OSError) -> Eagle3Error:
+    if error.errno in DISK_FULL:
         return Eagle3Error(f"The disk is full: cannot write {destination} ({error.strerror}). {MAKE_ROOM}")
     return Eagle3Error(
         f"Cannot write {destination}: {error.strerror or error}. Choose a place that you can write to."

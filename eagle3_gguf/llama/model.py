@@ -37,6 +37,7 @@ class Model(Handle):
     def __init__(
         self, path: Path, gpu_layers: int = ALL_LAYERS, *, stock_kernels: bool = False, mmap: bool = True
     ) -> None:
+        self.path = path
         self.header = read_header(path)
         preflight.check_model(self.header)
         if self.header.architecture == "eagle3":
