@@ -153,19 +153,6 @@ static void gather_values(const char *values, size_t stride, int cells, int size
     }
 }
 
-// e to the x for x <= 0, to 3 parts in 10 million. What is too small to count, and -inf, give exactly 0.
-E3_INLINE floats exponential(floats x) {
-    const float rounder = 12582912;  // adding it leaves a whole number in the low bits
-    const floats power = x * 1.44269504f, shifted = power + rounder, r = power - (shifted - rounder);
-    floats series = fused(splat(1.3276473e-3f), r, splat(9.6755410e-3f));
-    series = fused(series, r, splat(5.5507133e-2f));
-    series = fused(series, r, splat(2.4022120e-1f));
-    series = fused(series, r, splat(6.9314697e-1f));
-    series = fused(series, r, splat(1.0000001f));
-    // Well above the subnormal numbers, which are slow to multiply.
-    return (floats)(((words)series + ((words)shifted << 23)) & (words)(x > splat(-50)));
-}
-
 // Turns a query's scores into weights relative to the largest. Returns that score; *sum is the weights'
 // total.
 static float weigh(float *scores, const char *mask, int cells, float scale, float *sum) {
@@ -176,20 +163,17 @@ static float weigh(float *scores, const char *mask, int cells, float scale, floa
         peaks = larger(peaks, score);
     }
     const float peak = largest(peaks);
-    // Sixteen running sums whatever the vectors' width, so that every instruction set adds in one order.
-    floats sums[16 / LANES] = {0};
-    for (int cell = 0; cell < cells; cell += 16) {
-        UNROLL(4)
-        for (int v = 0; v < 16 / LANES; v++) {
-            const floats weight = exponential(load_floats(scores + cell + v * LANES) - peak);
-            store_floats(scores + cell + v * LANES, weight);
-            sums[v] += weight;
-        }
+    // Whole numbers add up the same in any lanes, so a tree's node may lie in another cell than it would
+    // alone.
+    const float unit = 1 << 24;
+    words sums = {0};
+    for (int cell = 0; cell < cells; cell += LANES) {
+        const floats weight = exponential(load_floats(scores + cell) - peak);
+        store_floats(scores + cell, weight);
+        sums += (words) __builtin_convertvector(fused(weight, splat(unit), splat(0.5f)), ints);
     }
-    typedef float four __attribute__((vector_size(16)));
-    four parts[4];
-    memcpy(parts, sums, sizeof parts);
-    const four total = (parts[0] + parts[2]) + (parts[1] + parts[3]);
-    *sum = (total[0] + total[2]) + (total[1] + total[3]);
+    uint32_t total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+    *sum = total / unit;
     return peak;
 }

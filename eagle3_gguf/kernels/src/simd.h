@@ -125,3 +125,16 @@ E3_INLINE words add_byte_products(words sums, words a, words b, bool sums_are_ze
 }
 
 #endif
+
+// e to the x for x <= 0, to 3 parts in 10 million. What is too small to count, and -inf, give exactly 0.
+E3_INLINE floats exponential(floats x) {
+    const float rounder = 12582912;  // adding it leaves a whole number in the low bits
+    const floats power = x * 1.44269504f, shifted = power + rounder, r = power - (shifted - rounder);
+    floats series = fused(splat(1.3276473e-3f), r, splat(9.6755410e-3f));
+    series = fused(series, r, splat(5.5507133e-2f));
+    series = fused(series, r, splat(2.4022120e-1f));
+    series = fused(series, r, splat(6.9314697e-1f));
+    series = fused(series, r, splat(1.0000001f));
+    // Well above the subnormal numbers, which are slow to multiply.
+    return (floats)(((words)series + ((words)shifted << 23)) & (words)(x > splat(-50)));
+}
