@@ -16,8 +16,9 @@ from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
-from eagle3_gguf.loading import choose_context_size, load_pair, make_decoder
+from eagle3_gguf.loading import choose_context_size, load_pair, make_decoder, make_tree_decoder, saved_costs
 from eagle3_gguf.models import Models
+from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.results import Piece, Result
 from eagle3_gguf.settings import Sampling, check_optional
 
@@ -47,11 +48,20 @@ class Engine:
         chain: int | None = None,
         stock_kernels: bool = False,
         chat_template_file: ModelArgument | None = None,
+        no_lookup: bool = False,
+        no_tree: bool = False,
+        draft_window: int | None = None,
     ) -> None:
         check_optional("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
         check_optional("The thread count (-t)", threads, -1, settings.MAX_THREADS)
         check_optional("The number of GPU layers (-ngl)", n_gpu_layers, ALL_LAYERS, settings.MAX_INT32)
         check_optional("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
+        check_optional(
+            "The drafter's window (--draft-window)",
+            draft_window,
+            settings.MIN_DRAFT_WINDOW,
+            settings.MAX_CONTEXT,
+        )
         template = None if chat_template_file is None else _read_template(Path(chat_template_file))
         models = Models.locate(model, draft, no_draft=no_draft)
         if chain is not None and models.drafter is None and not no_draft:
@@ -61,18 +71,28 @@ class Engine:
 
         self.threads = threads if threads and threads > 0 else settings.default_threads()
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
+        self.chain = chain  # None leaves it to the planner
+        self.draft_window = draft_window or settings.DEFAULT_DRAFT_WINDOW
         with ExitStack() as stack:
             pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
-            self.chain = chain or (settings.GPU_CHAIN if pair.target.offloaded else settings.CPU_CHAIN)
             self.ctx_size = choose_context_size(pair.target, ctx_size)
-            self._decoder = make_decoder(
-                pair, context_size=self.ctx_size, depth=self.chain, threads=self.threads
-            )
+            sizes = {"context_size": self.ctx_size, "threads": self.threads, "window": self.draft_window}
+            self._saved_costs: SavedCosts | None = None
+            if chain or no_draft or not pair.target.can_roll_back or (no_lookup and not pair.drafter):
+                self._decoder = make_decoder(pair, depth=chain or 0, **sizes)
+            else:
+                self._saved_costs = costs = saved_costs(pair, self.threads, self.n_gpu_layers)
+                self._decoder = make_tree_decoder(
+                    pair, costs.model, lookup=not no_lookup, branches=not no_tree, **sizes
+                )
+                costs.load_or_measure(self._decoder.target)
+                stack.callback(costs.save)
             self._resources = stack.pop_all()
         self.model_path = pair.target.path
         self.draft_path = pair.drafter.path if pair.drafter else None
         self._model = target = pair.target
         self.kernels = target.kernels.name if target.kernels else "stock"
+        self.device = target.device
         self._bos, self._eos = (
             target.piece(token, special=True).decode(errors="replace") for token in (target.bos, target.eos)
         )
@@ -203,6 +223,9 @@ class Engine:
                     self._decoder.step([sequence])
                 if sequence.finish_reason is None and (piece := sequence.take_piece()).tokens:
                     yield piece
+        if self._saved_costs:
+            with self._lock:
+                self._saved_costs.save_now_and_then()
         self._warn_if_drafts_fail(sequence)
         yield sequence.take_piece()
 
@@ -210,12 +233,13 @@ class Engine:
         if sequence.tally.acceptance_is_near_zero and not self._warned:
             self._warned = True
             logger.warning(
-                "Acceptance is near zero: %d of %d drafted tokens. The text is right, but slower than with "
-                "--no-draft. Likely causes: the drafter was trained for another model or fine-tune; its "
-                "taps, RoPE base or norm_before_residual are wrong; the chat template is missing or wrong; "
-                "or the text is in a language or at a temperature that it was not trained on.",
-                sum(sequence.tally.accepted_at),
-                sequence.tally.drafted,
+                "Acceptance is near zero: %d of the drafter's %d first guesses. The text is right, but "
+                "the drafter gains nothing. Likely causes: it was trained for another model or "
+                "fine-tune; its taps, RoPE base or norm_before_residual are wrong; the chat template is "
+                "missing or wrong; or the text is in a language or at a temperature that it was not "
+                "trained on.",
+                sequence.tally.right_guesses,
+                sequence.tally.guesses,
             )
 
 

@@ -9,16 +9,25 @@ from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.planner import ChainPlanner
 from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
-from eagle3_gguf.llama import preflight
-from eagle3_gguf.llama.context import Eagle3Context, TargetContext
+from eagle3_gguf.kernels.backend import ATTENTION_CHUNK, LIBRARIES
+from eagle3_gguf.kernels.variants import source_stamp
+from eagle3_gguf.llama import PINNED_VERSION, preflight
+from eagle3_gguf.llama.context import MAX_LANES, Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.memory import available_memory
-from eagle3_gguf.models import Models
-from eagle3_gguf.settings import DEFAULT_CONTEXT
+from eagle3_gguf.models import Models, cache_folder
+from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.planning.measuring import SavedCosts
+from eagle3_gguf.planning.tree_planner import TreePlanner
+from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW
 
 TARGET_BATCH = 512
 # The drafter's graph fills a whole vocabulary of logits for every row, wanted or not.
 DRAFTER_BATCH = 64
+# A tree's leaves, and the nodes drafted at each depth. Each takes a lane, and a lane costs a little time.
+CPU_LEAVES, CPU_WIDTH = 4, 3
+GPU_LEAVES, GPU_WIDTH = 16, 6
 
 logger = logging.getLogger(__name__)
 
@@ -64,25 +73,71 @@ def choose_context_size(model: Model, asked: int | None) -> int:
     return size
 
 
-def make_decoder(
-    pair: Pair, *, context_size: int, depth: int, threads: int, slots: int = 1, batch_size: int = TARGET_BATCH
-) -> Decoder:
-    """The contexts close with their models."""
-    depth = depth if pair.drafter else 0
-    cells = slots * (context_size + depth)
+def _make_parts(
+    pair: Pair, *, context_size: int, drafts: int, leaves: int, width: int, window: int, threads: int,
+    slots: int, batch_size: int,
+) -> tuple[TargetContext, Eagle3Drafter | None]:  # fmt: skip
+    """For trees of so many drafts and leaves, drafted `width` at a time. They close with their models."""
     target = TargetContext(
         pair.target,
-        cells=cells,
-        lanes=slots,
+        cells=slots * (context_size + drafts),
+        lanes=slots * leaves,
         batch_size=batch_size,
-        outputs=slots * (depth + 1),
+        outputs=slots * (drafts + 1),
         threads=threads,
         taps=preflight.drafter_taps(pair.drafter.header) if pair.drafter else (),
     )
-    drafter = None
-    if pair.drafter:
-        rows = min(DRAFTER_BATCH, batch_size)
-        drafter = Eagle3Drafter(
-            Eagle3Context(pair.drafter, target, cells=cells, lanes=slots, batch_size=rows, threads=threads)
-        )
+    if pair.drafter is None:
+        return target, None
+    context = Eagle3Context(
+        pair.drafter,
+        target,
+        cells=slots * (min(window, context_size) + max(drafts, width * MAX_DEPTH)),
+        lanes=slots * width,
+        batch_size=max(min(DRAFTER_BATCH, batch_size), slots * width),
+        threads=threads,
+    )
+    return target, Eagle3Drafter(context, width=width, window=window)
+
+
+def make_decoder(
+    pair: Pair, *, context_size: int, depth: int, threads: int, slots: int = 1,
+    batch_size: int = TARGET_BATCH, window: int = DEFAULT_DRAFT_WINDOW,
+) -> Decoder:  # fmt: skip
+    """For chains of a fixed depth, or with no drafter for plain decoding."""
+    depth = depth if pair.drafter else 0
+    target, drafter = _make_parts(
+        pair, context_size=context_size, drafts=depth, leaves=1, width=1, window=window, threads=threads,
+        slots=slots, batch_size=batch_size,
+    )  # fmt: skip
     return Decoder(Target(target, slots), drafter, ChainPlanner(drafter, depth, batch_size))
+
+
+def make_tree_decoder(
+    pair: Pair, costs: CostModel, *, context_size: int, threads: int, slots: int = 1,
+    window: int = DEFAULT_DRAFT_WINDOW, lookup: bool = True, branches: bool = True,
+) -> Decoder:  # fmt: skip
+    """For drafts sized by `costs`."""
+    leaves, width = (GPU_LEAVES, GPU_WIDTH) if pair.target.offloaded else (CPU_LEAVES, CPU_WIDTH)
+    leaves = min(leaves, MAX_LANES // slots) if branches and pair.drafter else 1
+    target, drafter = _make_parts(
+        pair, context_size=context_size, drafts=MAX_PASS - 1, leaves=leaves, width=width, window=window,
+        threads=threads, slots=slots, batch_size=TARGET_BATCH,
+    )  # fmt: skip
+    # Only there can the answer be plain decoding's to the bit, so only there is the order worth its cost.
+    in_order = pair.target.kernels is not None and slots == 1
+    run = ATTENTION_CHUNK if in_order else None
+    planner = TreePlanner(drafter, costs, lookup=lookup, leaves=leaves, batch_size=TARGET_BATCH, run=run)
+    return Decoder(Target(target, slots, in_order=in_order), drafter, planner)
+
+
+def saved_costs(pair: Pair, threads: int, gpu_layers: int) -> SavedCosts:
+    """Filed under everything that the costs depend on. Fine-tunes of one model share them."""
+    models = [model for model in (pair.target, pair.drafter) if model]
+    shapes = [
+        (name, each.type, each.shape) for model in models for name, each in model.header.tensors.items()
+    ]
+    kernels = pair.target.kernels and (pair.target.kernels.name, source_stamp(LIBRARIES / "src"))
+    offload = gpu_layers if pair.target.offloaded else 0
+    identity = (shapes, kernels, threads, offload, PINNED_VERSION, pair.target.device)
+    return SavedCosts(cache_folder() / "costs", repr(identity))

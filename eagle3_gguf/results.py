@@ -17,6 +17,8 @@ class Stats:
     draft_n_accepted: int
     seconds: float
     prompt_seconds: float
+    drafted_rounds: int = 0
+    python_seconds: float = 0.0  # the part of `seconds` spent outside llama.cpp
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,4 @@ class Piece:
     text: str
     tokens: list[int]
     result: Result | None = None  # on the last piece
+    drafted_characters: int = 0  # how much of the text, from its start, came from accepted drafts

@@ -12,8 +12,8 @@ from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
 
-CPU_CHAIN = 2  # a third draft costs a CPU more than it gains
-GPU_CHAIN = 3  # llama-server's default
+DEFAULT_DRAFT_WINDOW = 512
+MIN_DRAFT_WINDOW = 64
 DEFAULT_CONTEXT = 8192
 MAX_CHAIN = 32
 MAX_CONTEXT = 1 << 24

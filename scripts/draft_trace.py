@@ -11,6 +11,7 @@ import torch
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.loading import TARGET_BATCH, load_pair, make_decoder
 from eagle3_gguf.models import Models
@@ -35,17 +36,19 @@ def trace_drafts(
             Models.locate(target, drafter, no_draft=False), gpu_layers, stack, stock_kernels=stock_kernels
         )
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
-        decoder = make_decoder(pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size)
+        decoder = make_decoder(
+            pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size, window=size
+        )
         sequence = Sequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)
         context = cast(Eagle3Drafter, decoder.drafter).context
         seen: dict[int, list[Rows]] = {}
-        read_logits = context.logits
+        likeliest = context.likeliest
 
-        def record(row: int) -> Rows:
-            seen.setdefault(len(sequence.tokens), []).append(logits := read_logits(row))
-            return logits
+        def record(row: int) -> Guesses:
+            seen.setdefault(len(sequence.tokens), []).append(context.logits(row))
+            return likeliest(row)
 
-        context.logits = record  # type: ignore[method-assign]
+        context.likeliest = record  # type: ignore[method-assign]
         while sequence.tally.rounds < rounds and sequence.finish_reason is None:
             decoder.step([sequence])
         return Trace(sequence.tokens, {length: np.array(rows) for length, rows in seen.items()})

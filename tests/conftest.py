@@ -9,6 +9,7 @@ import tiny_models
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
+from support import FixedCosts
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +25,15 @@ def every_type_wins():
     """What the tests cover must not hang on a timing."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("eagle3_gguf.llama.model.types_to_take", lambda *_: list(TYPES))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fixed_costs():
+    """Nor must what the planner chooses. Commands that run in a process of their own measure as usual."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("eagle3_gguf.planning.measuring.CostModel", FixedCosts)
+        patch.setattr("eagle3_gguf.planning.measuring.BUDGET_SECONDS", 0)
         yield
 
 
@@ -55,8 +65,20 @@ def drafting(tiny):
 
 
 @pytest.fixture(scope="session")
+def planned(tiny):
+    with Engine(tiny.target, tiny.good, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session", params=["drafting", "planned"])
+def speculating(request):
+    """With chains, and with trees and the lookup."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
 def plain(tiny):
-    with Engine(tiny.target, threads=1) as engine:
+    with Engine(tiny.target, no_draft=True, threads=1) as engine:
         yield engine
 
 

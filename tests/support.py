@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import math
 import os
 import subprocess
 import sys
@@ -9,10 +10,46 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.decoding.tree import ROOT, Tree
+from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.planning.choice import Costs
+from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.settings import Sampling
 
 COMMAND = [sys.executable, "-m", "eagle3_gguf"]
 PROMPT = [40, 77, 130, 9, 201, 55, 18, 99, 250, 64, 33, 120]
+
+# The cost of a pass over n tokens.
+CURVES = {
+    "flat": lambda n: 1 + 0.004 * (n - 1),  # a GPU
+    "linear": lambda n: 1 + 0.6 * (n - 1),  # llama.cpp's CPU kernels
+    "stepped": lambda n: 1 if n == 1 else 0.8 + 0.5 * math.ceil(n / 8),  # Metal
+    "steep": lambda n: n**0.95,  # a mixture of experts
+    "ours": lambda n: max(0.93 + 0.07 * n, 0.27 * n),
+}
+
+
+def costs_of(curve, draft=0.05, **others):
+    return Costs([math.inf, *map(CURVES[curve], range(1, MAX_PASS + 1))], [draft] * MAX_DEPTH, **others)
+
+
+class FixedCosts(CostModel):
+    """Ignores the clock."""
+
+    curve = "flat"
+
+    def costs(self, context):
+        return costs_of(self.curve)
+
+    def in_units(self, seconds):
+        return None
+
+    def time_pass(self, size, seconds):
+        pass
 
 
 def run_cli(*arguments, stdin=b"", env=None, **options):
@@ -91,3 +128,29 @@ def decode_all(context, tokens, start=0, lane=0):
     batch.extend(tokens, start, [lane], output=True)
     context.decode(batch)
     return np.array([context.logits(row) for row in range(len(tokens))])
+
+
+def random_tree(random, root, size):
+    tree = Tree([root])
+    for token in random.choice(np.arange(3, 259), size - 1, replace=False):
+        tree.add(int(random.integers(len(tree))), int(token), random.uniform())
+    return tree
+
+
+def path_to(tree, node):
+    return [*path_to(tree, tree.parents[node]), node] if node >= ROOT else []
+
+
+def greedy_sequence(model, prompt, answer_length=500, slot=0):
+    return Sequence(model, prompt, Sampling(temperature=0), StoppingText(), len(prompt) + answer_length, slot)
+
+
+def greedy(engine, prompt=PROMPT, **options):
+    return engine.generate(prompt, **{"temperature": 0, "max_tokens": 60} | options)
+
+
+def watch_plans(monkeypatch):
+    """A list that gains every plan that a target verifies."""
+    seen, verify = [], Target.verify
+    monkeypatch.setattr(Target, "verify", lambda self, plans: seen.extend(plans) or verify(self, plans))
+    return seen

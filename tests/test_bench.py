@@ -8,8 +8,10 @@ import pytest
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.bench.peer import start_peer
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import Answer, race
+from eagle3_gguf.bench.race import GREEDY, Answer, race
 from eagle3_gguf.bench.report import summarise
+from eagle3_gguf.bench.run import run_benchmark
+from eagle3_gguf.bench.tuning import tune
 from support import assert_refused, edit_gguf, run_cli
 
 CHATS = [
@@ -67,9 +69,67 @@ def test_contenders_take_turns_and_ratios_come_from_totals(drafting):
     assert {task: group["prompts"] for task, group in report["tasks"].items()} == {"chat": 2, "code": 1}
 
 
+def test_tuning_finds_the_fastest_mix_and_never_runs_many_servers():
+    running, most = [], []
+
+    def start(flags, stack):
+        running.append(flags)
+        stack.callback(running.remove, flags)
+        most.append(len(running))
+        mixed = "ngram-cache" in flags and "draft-eagle3" in flags
+        gains = ["ngram-cache" in flags, "0.8" in flags, ("on" if mixed else "off") in flags]
+        return lambda prompt, limit: Answer([0] * 11, 10 - sum(gains) - 2 * mixed, 0, 0)
+
+    flags = tune(start, [[number] for number in range(30)], 11, has_drafter=True)
+    assert " ".join(flags) == (
+        "-fa on --spec-type ngram-cache --spec-type draft-eagle3 --spec-draft-n-max 3 --spec-draft-p-min 0.8"
+    )
+    assert (max(most), running) == (4, [])
+    assert tune(start, [[1]], 11, has_drafter=False) == ("-fa", "off", "--spec-type", "ngram-cache")
+
+
+def test_every_setting_of_the_peer_runs_and_its_best_is_reported_and_drawn(tiny, llama_server, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"task": "$a_{ cost$", "prompt": "Hello"}')
+    options = ["--prompts", tmp_path / "p.jsonl", "--plot", tmp_path / "my plot.svg", "--temp", 0.7, "--json"]
+    done = run_cli(
+        "bench", "-m", tiny.target, "-md", tiny.good, "--peer", llama_server, "-n", 24, "-t", 1, *options
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    overall = report["overall"]
+    ratios = [overall[f"speed_over_{name}"] for name in ("peer_plain", "peer", "peer_tuned")]
+    assert (
+        overall["speed_over_peer_best"]
+        == min(ratios)
+        == overall[f"speed_over_{report['peer_best']['contender']}"]
+    )
+    assert overall["ours"]["same_as_plain"] == overall["peer_plain"]["same_as_plain"] == 1  # one seed for all
+    assert 0 < overall["ours"]["python_share"] < 1
+    for text in ("Speed by task", "Acceptance by depth", "$a_{ cost$", "on CPU"):
+        assert text in (tmp_path / "my plot.svg").read_text()
+
+
+def test_each_part_is_switched_off_in_turn(tiny):
+    arguments, cases = (
+        {"model": tiny.target, "draft": tiny.good, "threads": 1},
+        read_prompts(BUNDLED_PROMPTS)[:2],
+    )
+    overall = run_benchmark(arguments, cases, 60, GREEDY, None, tune_peer=False, ablate=True)["overall"]
+    names = [f"without_{part}" for part in ("kernels", "drafter", "tree", "lookup")]
+    assert [overall[name]["same_as_plain"] for name in names] == [2] * 4
+    drafts = [overall[name]["draft_n"] for name in ("ours", *names[1:])]
+    assert len(set(drafts)) == 4
+    assert min(drafts) > 0
+    by_depth = overall["ours"]["acceptance_by_depth"]
+    assert by_depth == sorted(by_depth, reverse=True)
+    assert 0 < by_depth[0] <= 1
+
+
 def test_the_table_has_a_row_for_each_task(tiny):
-    done = run_cli("bench", "-m", tiny.target, "-md", tiny.good, "-n", 10, "-t", 1)
-    rows = [line.split()[0] for line in done.stdout.splitlines() if line.count("x ") == 1]
+    done = run_cli("bench", "-m", tiny.target, "-md", tiny.good, "-n", 10, "-t", 1, "--ablate")
+    table, _, notes = done.stdout.partition("\n\n")
+    assert notes.count("Without the") == 4
+    rows = [line.split()[0] for line in table.splitlines() if line.count("x ") == 1]
     assert rows == ["chat", "code", "maths", "questions", "summaries", "translation", "overall"]
 
 
@@ -78,6 +138,8 @@ def test_bad_peers_and_prompts(tiny):
     assert_refused(run_cli(*bench, "--peer", "absent-server"), "absent-server", "--peer")
     assert_refused(run_cli(*bench, "--peer", sys.executable), "did not start", "--peer")
     assert_refused(run_cli(*bench, "-c", 200), "Line", "Raise -c")
+    assert_refused(run_cli(*bench, "--plot", "plot.docx"), "plot.docx", ".png")
+    assert_refused(run_cli(*bench, "--plot", "absent/plot.png"), "absent/plot.png", "folder")
 
 
 @pytest.mark.parametrize("drafter", ["good", "random"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shlex
 import shutil
@@ -32,6 +33,18 @@ def test_text_goes_to_stdout_and_one_line_to_stderr(generate, plain):
     (summary,) = done.stderr.splitlines()
     assert "30 tokens" in summary
     assert "by depth" in summary
+
+
+def test_show_drafts_colours_accepted_drafts_and_changes_nothing_else(generate, drafting):
+    done = generate("Hello", "--temp", 0, "--chain", 4, "--show-drafts")
+    pieces = list(drafting.stream("Hello", temperature=0, max_tokens=30))
+    green = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.DOTALL)
+    assert (
+        green.findall(done.stdout)
+        == [p.text[: p.drafted_characters] for p in pieces if p.drafted_characters]
+        != []
+    )
+    assert green.sub(r"\1", done.stdout) == pieces[-1].result.text + "\n"
 
 
 def test_json_and_the_sampling_flags(generate, plain):
@@ -240,6 +253,8 @@ class TestBadInput:
             (["Hi", "-m", "."], "no config.json"),
             (["Hi", "-m", __file__], "not a GGUF"),
             (["Hi", "--chain", 0], "--chain"),
+            (["Hi", "--draft-window", 3], "--draft-window"),
+            (["Hi", "--show-drafts", "--json"], "--show-drafts"),
             (["Hi", "-t", 9999], "-t"),
             (["Hi", "-ngl", "most"], "-ngl"),
             (["Hi", "--top-p", 2], "--top-p"),

@@ -8,11 +8,12 @@ import device_check
 import tiny_models
 from draft_trace import DEPTH, errors_by_depth, relative_error, trace_drafts
 from eagle3_convert import convert_drafter, convert_target, writer
+from eagle3_gguf import Engine
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
 from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
-from support import PROMPT, decode_all, edit_gguf, read_gguf, transformers_pass
+from support import PROMPT, decode_all, edit_gguf, greedy, read_gguf, transformers_pass
 
 TAPS = (2, 4, 5)
 TOLERANCE = 0.02  # the cache holds halves
@@ -153,6 +154,91 @@ def test_a_drafter_cut_back_scores_paths_as_the_reference_does(tiny, drafter, dr
     best = reference.rollout(PROMPT, torch.tensor(features[:-1]), tree.tokens[1:-1]).softmax(-1).max(-1)
     assert tree.tokens == [PROMPT[-1], *best.indices.tolist()]
     np.testing.assert_allclose(tree.scores[1:], best.values.cumprod(0), rtol=0.02)
+
+
+@pytest.fixture(params=["ours", "stock"])
+def open_drafter(tiny, request):
+    stock = request.param == "stock"
+    with Model(tiny.target, stock_kernels=stock) as target, Model(tiny.random, stock_kernels=stock) as model:
+        context = Eagle3Context(model, TargetContext(target, cells=64), cells=256, lanes=8)
+        yield lambda **options: Eagle3Drafter(context, width=4, **options)
+
+
+def assert_guesses_match(guesses, logits):
+    expected = logits.softmax(-1)
+    tokens, probabilities = zip(*guesses, strict=True)
+    np.testing.assert_allclose(probabilities, expected[list(tokens)], rtol=0.03)
+    np.testing.assert_allclose(probabilities, expected.topk(len(guesses)).values, rtol=0.03)
+    assert len(guesses) >= min(8, (expected > 0.021).sum())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_node_of_a_tree_is_scored_as_the_reference_scores_its_path(tiny, open_drafter, seed):
+    random, drafter = np.random.default_rng(seed), open_drafter()
+    reference = reference_for(tiny.random_folder, tiny.model)
+    texts = {slot: random.integers(3, 259, 40).tolist() for slot in (0, 1)}
+    features = {slot: true_features(tiny.folder, text) for slot, text in texts.items()}
+    seen = 0
+    for length in (30, 31, 34, 39):  # each tree must leave no trace on the next
+        for slot, text in texts.items():
+            drafter.observe(slot, text[seen + 1 : length + 1], features[slot][seen:length])
+        seen, paths = length, {slot: [[]] for slot in texts}
+        guesses = {slot: [first] for slot, first in drafter.begin(texts).items()}
+        for _ in range(4):
+            steps = {}
+            for slot, text in texts.items():
+                for path, its_guesses in zip(paths[slot], guesses[slot], strict=True):
+                    logits = reference.rollout(
+                        text[: length + 1], torch.tensor(features[slot][:length]), path
+                    )
+                    assert_guesses_match(its_guesses, logits[-1])
+                parents = random.integers(len(paths[slot]), size=random.integers(1, 5)).tolist()
+                steps[slot] = [(parent, int(random.integers(3, 259))) for parent in parents]
+                paths[slot] = [[*paths[slot][parent], token] for parent, token in steps[slot]]
+            guesses = drafter.deepen(steps)
+
+
+def test_past_its_window_a_drafter_reads_the_opening_and_the_latest(tiny, open_drafter):
+    drafter, reference = open_drafter(window=64), reference_for(tiny.random_folder, tiny.model)
+    text = np.random.default_rng(0).integers(3, 259, 400).tolist()
+    features, seen = true_features(tiny.folder, text), 0
+
+    def check(length, first_recent):
+        nonlocal seen
+        drafter.observe(1, text[seen + 1 : length + 1], features[seen:length])
+        seen, window = length, [*range(16), *range(first_recent, length)]
+        expected = reference.rollout([0, *(text[at + 1] for at in window)], torch.tensor(features[window]))
+        assert_guesses_match(drafter.begin([1])[1], expected[0])
+        assert drafter.context.cached(4) == len(window)
+
+    for length, first_recent in ((64, 16), (65, 49), (97, 49), (300, 284), (310, 284)):
+        check(length, first_recent)
+    for seen, length, first_recent in ((290, 295, 284), (200, 203, 200), (10, 30, 16)):
+        drafter.truncate(1, seen)
+        check(length, first_recent)
+
+
+def test_a_rehearsal_skips_the_gap_and_leaves_no_trace(tiny, open_drafter):
+    drafter, reference = open_drafter(), reference_for(tiny.random_folder, tiny.model)
+    text = np.random.default_rng(0).integers(3, 259, 101).tolist()
+    features = true_features(tiny.folder, text)[:-1]
+    drafter.observe(0, text[1:], features)
+    rehearsed = drafter.rehearse(0, 5)
+    assert [token for _, token in rehearsed] == text[-5:]
+    for last, (guesses, _) in enumerate(rehearsed, 94):
+        window = [*range(32), *range(94, last + 1)]
+        expected = reference.rollout([0, *(text[at + 1] for at in window)], torch.tensor(features[window]))
+        assert_guesses_match(guesses, expected[0])
+    assert_guesses_match(drafter.begin([0])[0], reference.rollout(text, torch.tensor(features))[0])
+
+
+@pytest.mark.parametrize("stock_kernels", [False, True])
+def test_a_drafter_with_broken_weights_harms_no_answer(tiny, plain, tmp_path, stock_kernels):
+    broken = edit_gguf(
+        tiny.good, tmp_path / "nan.gguf", tensors={"output_norm.weight": np.full(64, np.nan, "f")}
+    )
+    with Engine(tiny.target, broken, threads=1, stock_kernels=stock_kernels) as engine:
+        assert greedy(engine).tokens == greedy(plain).tokens
 
 
 @pytest.mark.parametrize("settings", [{}, {"qwen3": True}, {"rope_scaling": LLAMA3}])

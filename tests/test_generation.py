@@ -14,11 +14,7 @@ from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.decoding.verify import Verified
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
-from support import PROMPT, decode_all, edit_gguf, read_gguf, transformers_pass, write_gguf
-
-
-def greedy(engine, prompt=PROMPT, **options):
-    return engine.generate(prompt, **{"temperature": 0, "max_tokens": 60} | options)
+from support import PROMPT, decode_all, edit_gguf, greedy, read_gguf, transformers_pass, write_gguf
 
 
 def inside_an_accepted_run(engine):
@@ -44,8 +40,8 @@ def test_greedy_output_equals_plain_decoding(tiny, plain, drafter, chain, stock_
             assert drafter == "random" or 0 < result.stats.draft_n_accepted < result.stats.draft_n
 
 
-def test_greedy_output_is_the_first_choice_of_transformers(tiny, drafting):
-    answer = greedy(drafting).tokens
+def test_greedy_output_is_the_first_choice_of_transformers(tiny, speculating):
+    answer = greedy(speculating).tokens
     logits = transformers_pass(tiny.folder, PROMPT + answer)[0][len(PROMPT) - 1 : -1]
     assert (logits.max(axis=1) - logits[np.arange(len(answer)), answer]).max() < 0.01
 
@@ -53,8 +49,8 @@ def test_greedy_output_is_the_first_choice_of_transformers(tiny, drafting):
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 0, "repeat_penalty": 1.5}, {"repeat_penalty": 1.3, "top_k": 3}]
 )
-def test_a_seed_and_penalties_give_the_same_text_with_and_without_drafts(drafting, plain, options):
-    results = [drafting.generate(PROMPT, max_tokens=20, seed=seed, **options) for seed in range(5)]
+def test_a_seed_and_penalties_give_the_same_text_with_and_without_drafts(speculating, plain, options):
+    results = [speculating.generate(PROMPT, max_tokens=20, seed=seed, **options) for seed in range(5)]
     assert [r.tokens for r in results] == [
         plain.generate(PROMPT, max_tokens=20, seed=seed, **options).tokens for seed in range(5)
     ]
@@ -97,7 +93,7 @@ def exact_distribution(tiny):
 def fit_of_samples(engine, probabilities, draws=1000):
     options = {"max_tokens": 5, "temperature": 1, "top_k": 2, "top_p": 1, "min_p": 0}
     results = [engine.generate(PROMPT, seed=seed, **options) for seed in range(draws)]
-    assert 0.2 < np.mean([result.stats.draft_n_accepted > 0 for result in results]) < 0.98
+    assert 0.2 < np.mean([result.stats.draft_n_accepted for result in results]) < 2.8
     counts = Counter(tuple(result.tokens) for result in results)
     assert counts.keys() <= probabilities.keys()
     return chisquare(
@@ -105,12 +101,12 @@ def fit_of_samples(engine, probabilities, draws=1000):
     ).pvalue
 
 
-def test_sampled_output_has_the_targets_distribution(drafting, exact_distribution):
-    assert fit_of_samples(drafting, exact_distribution) > 0.001
+def test_sampled_output_has_the_targets_distribution(speculating, exact_distribution):
+    assert fit_of_samples(speculating, exact_distribution) > 0.001
 
 
 def test_the_distribution_test_catches_acceptance_that_favours_drafts(
-    drafting, exact_distribution, monkeypatch
+    speculating, exact_distribution, monkeypatch
 ):
     draw = Verified.draw
 
@@ -119,13 +115,13 @@ def test_the_distribution_test_catches_acceptance_that_favours_drafts(
         return token if self.plan.tree.child(node, token) is not None else draw(self, node)
 
     monkeypatch.setattr(Verified, "draw", second_chance)
-    assert fit_of_samples(drafting, exact_distribution) < 1e-6
+    assert fit_of_samples(speculating, exact_distribution) < 1e-6
 
 
-def test_the_token_limit_is_exact(drafting):
-    whole = greedy(drafting).tokens
+def test_the_token_limit_is_exact(speculating):
+    whole = greedy(speculating).tokens
     for limit in range(30):
-        result = greedy(drafting, max_tokens=limit)
+        result = greedy(speculating, max_tokens=limit)
         assert (result.tokens, result.finish_reason) == (whole[:limit], "length")
 
 
@@ -138,11 +134,11 @@ def test_nothing_after_eos_leaks_from_an_accepted_run(tiny, drafting, plain, tmp
     assert result.text == greedy(plain, max_tokens=index).text
 
 
-def test_nothing_from_a_stop_string_on_leaks(drafting, plain):
+def test_nothing_from_a_stop_string_on_leaks(speculating, plain):
     text = greedy(plain).text
     stops = {text[start : start + size] for start in range(len(text)) for size in (1, 3)}
     for stop in sorted(stop for stop in stops if "\ufffd" not in stop):
-        pieces = list(drafting.stream(PROMPT, temperature=0, max_tokens=60, stop=[stop, "never"]))
+        pieces = list(speculating.stream(PROMPT, temperature=0, max_tokens=60, stop=[stop, "never"]))
         result = pieces[-1].result
         assert "".join(piece.text for piece in pieces) == result.text == text[: text.index(stop)]
         assert (result.tokens, result.finish_reason) == (greedy(plain, stop=stop).tokens, "stop")
@@ -156,8 +152,9 @@ def test_suppressed_tokens_are_never_drawn(tiny, plain, tmp_path):
 
 
 @pytest.mark.parametrize("ctx_size", [13, 14, 17, 252, 256, 512])
-def test_generation_reaches_the_very_end_of_the_context(tiny, ctx_size):
-    with Engine(tiny.target, tiny.good, chain=4, ctx_size=ctx_size, threads=1) as engine:
+@pytest.mark.parametrize("chain", [4, None])
+def test_generation_reaches_the_very_end_of_the_context(tiny, ctx_size, chain):
+    with Engine(tiny.target, tiny.good, chain=chain, ctx_size=ctx_size, threads=1) as engine:
         result = greedy(engine, max_tokens=None)
         assert (result.prompt_tokens + len(result.tokens), result.finish_reason) == (ctx_size, "length")
         assert len(greedy(engine, [7] * (ctx_size - 1)).tokens) == 1
@@ -187,6 +184,18 @@ def test_statistics_follow_their_definitions(drafting, plain):
     assert (stats.rounds, stats.draft_n, stats.acceptance_length, stats.acceptance_by_depth) == (59, 0, 1, [])
 
 
+def test_pieces_say_which_text_was_drafted(planned, plain):
+    texts = [piece.text for piece in plain.stream(PROMPT, temperature=0, max_tokens=60)]
+    pieces = list(planned.stream(PROMPT, temperature=0, max_tokens=60))
+    assert any(piece.drafted_characters for piece in pieces)
+    for piece in pieces:
+        *drafted, drawn = (texts.pop(0) for _ in piece.tokens)
+        assert (piece.text[: piece.drafted_characters], piece.text[piece.drafted_characters :]) == (
+            "".join(drafted),
+            drawn,
+        )
+
+
 def test_near_zero_acceptance_warns_once_with_likely_causes(tiny, drafting, caplog):
     greedy(drafting)
     assert not caplog.records
@@ -199,39 +208,39 @@ def test_near_zero_acceptance_warns_once_with_likely_causes(tiny, drafting, capl
     assert "another model" in record.message
 
 
-def test_an_engine_carries_nothing_from_one_prompt_to_the_next(drafting, plain):
+def test_an_engine_carries_nothing_from_one_prompt_to_the_next(speculating, plain):
     for prompt in (PROMPT, PROMPT, PROMPT[:5], PROMPT * 3):
-        assert greedy(drafting, prompt).tokens == greedy(plain, prompt).tokens
+        assert greedy(speculating, prompt).tokens == greedy(plain, prompt).tokens
 
 
-def test_streams_may_be_abandoned_or_interleaved(drafting, plain):
+def test_streams_may_be_abandoned_or_interleaved(speculating, plain):
     prompts = (PROMPT, PROMPT[::-1])
-    abandoned = drafting.stream(PROMPT, temperature=0)
+    abandoned = speculating.stream(PROMPT, temperature=0)
     next(abandoned)
-    streams = [drafting.stream(prompt, temperature=0, max_tokens=30) for prompt in prompts]
+    streams = [speculating.stream(prompt, temperature=0, max_tokens=30) for prompt in prompts]
     for prompt, pieces in zip(prompts, zip(*zip_longest(*streams), strict=True), strict=True):
         tokens = [token for piece in pieces if piece for token in piece.tokens]
         assert tokens == greedy(plain, prompt, max_tokens=30).tokens
 
 
-def test_threads_take_turns(drafting, plain):
+def test_threads_take_turns(speculating, plain):
     prompts = [PROMPT[start:] for start in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda prompt: greedy(drafting, prompt, max_tokens=20).tokens, prompts))
+        results = list(pool.map(lambda prompt: greedy(speculating, prompt, max_tokens=20).tokens, prompts))
     assert results == [greedy(plain, prompt, max_tokens=20).tokens for prompt in prompts]
 
 
-def test_an_interrupt_in_mid_round_leaves_the_engine_usable(drafting, plain, monkeypatch):
+def test_an_interrupt_in_mid_round_leaves_the_engine_usable(speculating, plain, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    stream = drafting.stream(PROMPT, temperature=0)
+    stream = speculating.stream(PROMPT, temperature=0)
     next(stream)
     with monkeypatch.context() as patch:
         patch.setattr(Verified, "keep", interrupt)
         with pytest.raises(KeyboardInterrupt):
             next(stream)
-    assert greedy(drafting).tokens == greedy(plain).tokens
+    assert greedy(speculating).tokens == greedy(plain).tokens
 
 
 def test_a_closed_engine_says_so(tiny):

@@ -101,14 +101,14 @@ def test_ids_are_converted_once_and_then_work_offline(hub):
     models = ["-m", "org/target", "-md", "org/drafter"]
     first = answer(hub.generate(*models))
     assert first["stats"]["draft_n"] > 0
-    converted = {path: path.stat().st_mtime_ns for path in hub.cache.iterdir()}
+    converted = {path: path.stat().st_mtime_ns for path in hub.cache.glob("*.*")}
     assert [read_gguf(path)[0]["general.file_type"] for path in converted] == [7, 7]  # Q8_0
     hub.sent.clear()
     assert answer(hub.generate(*models))["tokens"] == first["tokens"]
     assert not hub.sent
     hub.stop()
     assert answer(hub.generate(*models))["tokens"] == first["tokens"]
-    assert {path: path.stat().st_mtime_ns for path in hub.cache.iterdir()} == converted
+    assert {path: path.stat().st_mtime_ns for path in hub.cache.glob("*.*")} == converted
 
 
 def test_a_new_commit_is_converted_again(hub, tmp_path):
@@ -122,7 +122,7 @@ def test_a_k_quant_goes_through_llama_cpps_quantiser(hub, tmp_path):
         "org/wide", tiny_models.target(hidden_size=256, intermediate_size=256).save(tmp_path / "wide")
     )
     assert len(answer(hub.generate("-m", "org/wide:q4_k_m"))["tokens"]) == 8
-    (converted,) = hub.cache.iterdir()
+    (converted,) = hub.cache.glob("*.*")
     assert {tensor.tensor_type.name for tensor in read_gguf(converted)[1].values()} == {"F32", "Q4_K", "Q6_K"}
     assert_refused(hub.generate("-m", "org/wide:Q9"), "Q9", "Q4_K_M")
 
@@ -212,6 +212,6 @@ def test_with_no_network_a_partial_download_is_not_taken_for_the_repository(tiny
 def test_a_download_that_is_cut_can_be_tried_again(hub):
     hub.cut.add("model.safetensors")
     assert_refused(hub.generate("-m", "org/target"), "Cannot download org/target", "try again")
-    assert not list(hub.cache.iterdir())
+    assert not list(hub.cache.glob("*.*"))
     hub.cut.clear()
     assert answer(hub.generate("-m", "org/target"))["tokens"]

@@ -2,11 +2,21 @@
 
 import json
 
+import numpy as np
+import pytest
+
+from compare_plain import compare
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
+from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.llama.context import Eagle3Context, TargetContext
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
 from support import edit_gguf, run_cli
 
 PROMPTS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS) if case.task in ("chat", "code", "maths")]
+EDITS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS.with_name("edit-prompts.jsonl"))]
 
 
 def acceptance_length(engine):
@@ -40,6 +50,65 @@ def test_greedy_output_equals_plain_decoding(smollm):
         for prompt in PROMPTS[::2]:
             ours, expected = (e.generate(prompt, temperature=0, max_tokens=48) for e in (smollm, plain))
             assert ours.tokens == expected.tokens
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_trees_give_plain_decodings_bits_on_our_kernels(temperature):
+    with Engine(ctx_size=512) as engine, Engine(no_draft=True, ctx_size=512) as plain:
+        for prompt in (PROMPTS[0], PROMPTS[5], EDITS[1]):
+            result = compare(engine, plain, prompt, temperature=temperature, seed=1, max_tokens=40)
+            assert (result.parted, result.rounding) == (False, 0)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_on_stock_kernels_answers_part_only_at_close_calls(temperature):
+    options = {"ctx_size": 512, "stock_kernels": True}
+    with Engine(**options) as engine, Engine(no_draft=True, **options) as plain:
+        for prompt in PROMPTS[:2]:
+            result = compare(engine, plain, prompt, temperature=temperature, seed=1, max_tokens=32)
+            assert result.rounding < 2
+            assert result.variation < 0.15
+            assert temperature or result.gap < 0.5
+
+
+def test_an_edit_is_mostly_looked_up(smollm):
+    with Engine(smollm.model_path, ctx_size=512) as engine:
+        assert engine.generate(EDITS[4], temperature=0, max_tokens=80).stats.acceptance_length > 3
+
+
+def test_the_window_keeps_acceptance_up_after_4096_tokens(smollm):
+    """The drafter is asked after each token of the same answers, so that only the context differs."""
+    turns = [smollm.tokenize(prompt) for prompt in PROMPTS[::2]]
+    turns = [turn + smollm.generate(turn, temperature=0, max_tokens=48).tokens for turn in turns]
+    history = smollm.tokenize("\n\n".join(EDITS + PROMPTS)) * 3
+    with Model(smollm.model_path) as target, Model(smollm.draft_path) as model:
+        context = TargetContext(target, cells=4600, taps=(2, 15, 27), threads=smollm.threads)
+        drafter_context = Eagle3Context(model, context, cells=4600, threads=smollm.threads)
+
+        def read(tokens, start):
+            context.truncate(0, start)
+            batch = Batch()
+            batch.extend(tokens, start, [0], output=False)
+            context.decode(batch)
+            return context.features(range(len(tokens)))
+
+        def right_guesses(before, earlier, window):
+            drafter, right = Eagle3Drafter(drafter_context, window=window), 0
+            for turn in turns:
+                text, features = before + turn, np.concatenate([*earlier, read(turn, len(before))])
+                drafter.truncate(0, 0)
+                drafter.observe(0, text[1:-40], features[:-41])
+                for at in range(-40, -1):
+                    drafter.observe(0, [text[at]], features[at - 1 : at])
+                    right += drafter.begin([0])[0][0][0] == text[at + 1]
+            return right
+
+        short = right_guesses([], [], DEFAULT_DRAFT_WINDOW)
+        earlier = [read(history[start : start + 512], start) for start in range(0, 4096, 512)]
+        windowed, whole = (
+            right_guesses(history[:4096], earlier, size) for size in (DEFAULT_DRAFT_WINDOW, 4600)
+        )
+    assert windowed > 0.85 * short > whole
 
 
 def test_characters_split_across_tokens_stream_whole(smollm):

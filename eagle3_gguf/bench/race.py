@@ -1,19 +1,23 @@
 """Runs the contenders in turn on each prompt, so that the machine's drift falls on all alike."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import Peer, start_peer
 from eagle3_gguf.bench.prompts import Case
+from eagle3_gguf.results import Stats
+from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
 
+SEED = 1
+GREEDY = Sampling(temperature=0, seed=SEED)
 _WARM_UP_TOKENS = 8
 
 logger = logging.getLogger(__name__)
@@ -25,6 +29,7 @@ class Answer:
     seconds: float  # from the first token to the last, by the contender's own clock
     drafted: int
     accepted: int
+    stats: Stats | None = None  # of our own engines
 
 
 @dataclass(frozen=True)
@@ -34,58 +39,88 @@ class Run:
 
 
 Contender = Callable[[list[int], int], Answer]  # from a prompt and a token limit
+Flags = tuple[str, ...]  # llama-server's
 
 
-def _ask_engine(engine: "Engine", prompt: list[int], max_tokens: int) -> Answer:
-    result = engine.generate(prompt, max_tokens=max_tokens, temperature=0)
-    return Answer(result.tokens, result.stats.seconds, result.stats.draft_n, result.stats.draft_n_accepted)
+def tokens_per_second(answers: list[Answer]) -> float | None:
+    # The first token comes with the prompt, outside the timing.
+    seconds = sum(answer.seconds for answer in answers)
+    return sum(max(len(answer.tokens) - 1, 0) for answer in answers) / seconds if seconds else None
 
 
-def _ask_peer(peer: Peer, prompt: list[int], max_tokens: int) -> Answer:
-    greedy = {"temperature": 0, "repeat_penalty": 1, "cache_prompt": False, "return_tokens": True}
-    reply = peer.post("/completion", {"prompt": prompt, "n_predict": max_tokens, **greedy})
+def ask_engine(engine: "Engine", sampling: Sampling, prompt: list[int], max_tokens: int) -> Answer:
+    result = engine.generate(prompt, max_tokens=max_tokens, **asdict(sampling))
+    stats = result.stats
+    return Answer(result.tokens, stats.seconds, stats.draft_n, stats.draft_n_accepted, stats)
+
+
+def _ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int) -> Answer:
+    options = {**asdict(sampling), "cache_prompt": False, "return_tokens": True}
+    reply = peer.post("/completion", {"prompt": prompt, "n_predict": max_tokens, **options})
     timings = reply["timings"]
     drafted, accepted = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
     return Answer(reply["tokens"], timings["predicted_ms"] / 1000, drafted, accepted)
 
 
-def line_up(ours: "Engine", plain: "Engine", server: str | None, stack: ExitStack) -> dict[str, Contender]:
-    """llama-server gets the same files, context, threads, offload and chain length."""
+def enter_peer(server: str, ours: "Engine", sampling: Sampling, flags: Flags, stack: ExitStack) -> Contender:
+    """llama-server gets the same files, context, threads and offload."""
+    layers = "all" if ours.n_gpu_layers < 0 else ours.n_gpu_layers
+    arguments = ["-m", ours.model_path, "-c", ours.ctx_size, "-t", ours.threads, "-ngl", layers, "-np", 1]
+    if "draft-eagle3" in flags:
+        arguments += ["-md", ours.draft_path, "-ngld", layers]
+    return partial(_ask_peer, stack.enter_context(start_peer(server, [*arguments, *flags])), sampling)
+
+
+def drafting_flags(ours: "Engine") -> Flags:
+    """Its own default length, unless ours is fixed."""
+    length = ("--spec-draft-n-max", str(ours.chain)) if ours.chain else ()
+    return ("--spec-type", "draft-eagle3", *length) if ours.draft_path else ()
+
+
+def line_up(
+    ours: "Engine", plain: "Engine", server: str | None, stack: ExitStack, sampling: Sampling = GREEDY
+) -> dict[str, Contender]:
     contenders: dict[str, Contender] = {
-        "plain": partial(_ask_engine, plain),
-        "ours": partial(_ask_engine, ours),
+        "plain": partial(ask_engine, plain, sampling),
+        "ours": partial(ask_engine, ours, sampling),
     }
     if server is not None:
-        layers = "all" if ours.n_gpu_layers < 0 else ours.n_gpu_layers
-        same = ["-m", ours.model_path, "-c", ours.ctx_size, "-t", ours.threads, "-ngl", layers, "-np", 1]
-        drafting = ["-md", ours.draft_path, "-ngld", layers, "--spec-type", "draft-eagle3"]
-        drafting = [*drafting, "--spec-draft-n-max", ours.chain] if ours.draft_path else []
-        for name, arguments in (("peer_plain", same), ("peer", same + drafting)):
-            contenders[name] = partial(_ask_peer, stack.enter_context(start_peer(server, arguments)))
+        for name, flags in (("peer_plain", ()), ("peer", drafting_flags(ours))):
+            contenders[name] = enter_peer(server, ours, sampling, flags, stack)
     return contenders
 
 
-def _tokenize(engine: "Engine", case: Case) -> list[int]:
-    try:
-        return engine.tokenize(case.prompt)
-    except Eagle3Error as error:
-        raise Eagle3Error(f"{case.origin}: {error}") from error
-
-
-def race(engine: "Engine", contenders: dict[str, Contender], cases: list[Case], max_tokens: int) -> list[Run]:
-    prompts = [_tokenize(engine, case) for case in cases]
-    for case, prompt in zip(cases, prompts, strict=True):
+def tokenize_cases(engine: "Engine", cases: list[Case], max_tokens: int) -> list[list[int]]:
+    prompts = []
+    for case in cases:
+        try:
+            prompts.append(prompt := engine.tokenize(case.prompt))
+        except Eagle3Error as error:
+            raise Eagle3Error(f"{case.origin}: {error}") from error
         if len(prompt) + max_tokens >= engine.ctx_size:
             raise Eagle3Error(
                 f"{case.origin} has {len(prompt)} tokens, which with -n {max_tokens} is past the context of "
                 f"{engine.ctx_size}. Raise -c or lower -n."
             )
+    return prompts
+
+
+def take_turns(
+    contenders: dict[str, Contender], prompts: list[list[int]], max_tokens: int
+) -> Iterator[dict[str, Answer]]:
     for contender in contenders.values():
         contender(prompts[0], min(max_tokens, _WARM_UP_TOKENS))
-    names, runs = list(contenders), []
-    for number, (case, prompt) in enumerate(zip(cases, prompts, strict=True)):
-        logger.info("Prompt %d of %d", number + 1, len(cases))
+    names = list(contenders)
+    for number, prompt in enumerate(prompts):
         first = number % len(names)
         answers = {name: contenders[name](prompt, max_tokens) for name in names[first:] + names[:first]}
-        runs.append(Run(case.task, {name: answers[name] for name in names}))
+        yield {name: answers[name] for name in names}
+
+
+def race(engine: "Engine", contenders: dict[str, Contender], cases: list[Case], max_tokens: int) -> list[Run]:
+    runs = []
+    turns = take_turns(contenders, tokenize_cases(engine, cases, max_tokens), max_tokens)
+    for case, answers in zip(cases, turns, strict=True):
+        runs.append(Run(case.task, answers))
+        logger.info("Prompt %d of %d", len(runs), len(cases))
     return runs

@@ -1,5 +1,7 @@
 """Speed ratios and acceptance, for each task and overall."""
 
+import sys
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -7,7 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_gguf.bench.race import Run
+from eagle3_gguf.bench.race import GREEDY, Flags, Run, drafting_flags, tokens_per_second
+from eagle3_gguf.results import Stats
+from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
@@ -17,17 +21,29 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
 
 
+def _inner_totals(stats: list[Stats]) -> dict[str, Any]:
+    counts = ([share * each.drafted_rounds for share in each.acceptance_by_depth] for each in stats)
+    drafted_rounds = sum(each.drafted_rounds for each in stats)
+    return {
+        "acceptance_by_depth": [sum(depth) / drafted_rounds for depth in zip_longest(*counts, fillvalue=0.0)],
+        "python_share": _ratio(
+            sum(each.python_seconds for each in stats), sum(each.seconds for each in stats)
+        ),
+    }
+
+
 def _totals(runs: list[Run], name: str) -> dict[str, Any]:
     answers = [run.answers[name] for run in runs]
-    # The first token comes with the prompt, outside the timing.
+    stats = [answer.stats for answer in answers if answer.stats]
     tokens = sum(max(len(answer.tokens) - 1, 0) for answer in answers)
     accepted = sum(answer.accepted for answer in answers)
     return {
-        "tokens_per_second": _ratio(tokens, sum(answer.seconds for answer in answers)),
+        "tokens_per_second": tokens_per_second(answers),
         "acceptance_length": _ratio(tokens, tokens - accepted),
         "draft_n": sum(answer.drafted for answer in answers),
         "draft_n_accepted": accepted,
         "same_as_plain": sum(run.answers[name].tokens == run.answers["plain"].tokens for run in runs),
+        **(_inner_totals(stats) if stats else {}),
     }
 
 
@@ -42,20 +58,36 @@ def _group(runs: list[Run]) -> dict[str, Any]:
     return {"prompts": len(runs), **totals, **ratios}
 
 
-def summarise(engine: "Engine", runs: list[Run], max_tokens: int) -> dict[str, Any]:
+def summarise(
+    engine: "Engine",
+    runs: list[Run],
+    max_tokens: int,
+    sampling: Sampling = GREEDY,
+    tuned: Flags | None = None,
+) -> dict[str, Any]:
+    """`tuned` are the flags of the contender `peer_tuned`, if it ran."""
     tasks = dict.fromkeys(run.task for run in runs)
-    return {
+    report: dict[str, Any] = {
         "settings": {
             "model": engine.model_path.name,
             "draft": engine.draft_path and engine.draft_path.name,
-            "chain": engine.chain if engine.draft_path else 0,
+            "chain": (engine.draft_path and engine.chain) or 0,
+            "device": engine.device,
             "kernels": engine.kernels,
             "threads": engine.threads,
             "max_tokens": max_tokens,
+            "temperature": sampling.temperature,
         },
         "tasks": {task: _group([run for run in runs if run.task == task]) for task in tasks},
-        "overall": _group(runs),
+        "overall": (overall := _group(runs)),
     }
+    flags = {"peer_plain": (), "peer": drafting_flags(engine), "peer_tuned": tuned or ()}
+    if peers := [name for name in flags if name in overall]:
+        best = max(peers, key=lambda name: overall[name]["tokens_per_second"] or 0)
+        report["peer_best"] = {"contender": best, "flags": list(flags[best])}
+        for group in (*report["tasks"].values(), overall):
+            group["speed_over_peer_best"] = group[f"speed_over_{best}"]
+    return report
 
 
 # A heading, the way to its figure, and how to print it.
@@ -65,6 +97,7 @@ _COLUMNS = (
     ("Over\nplain", ("speed_over_plain",), "{:.2f}x"),
     ("Over\npeer", ("speed_over_peer",), "{:.2f}x"),
     ("Over peer\nplain", ("speed_over_peer_plain",), "{:.2f}x"),
+    ("Over peer\nbest", ("speed_over_peer_best",), "{:.2f}x"),
     ("Accept.\nlength", ("ours", "acceptance_length"), "{:.2f}"),
     ("Peer's\nlength", ("peer", "acceptance_length"), "{:.2f}"),
 )
@@ -91,4 +124,15 @@ def print_report(report: dict[str, Any]) -> None:
     )
     if "peer" in overall:
         ours, peers = (overall[name]["draft_n_accepted"] for name in ("ours", "peer"))
-        print(f"Drafted tokens accepted: ours {ours}, the peer's {peers}.", flush=True)
+        print(f"Drafted tokens accepted: ours {ours}, the peer's {peers}.")
+        print(f"The peer's best of those raced: {' '.join(report['peer_best']['flags']) or 'its defaults'}")
+    if (share := overall["ours"].get("python_share")) is not None:
+        print(f"Time in Python, outside llama.cpp: {share:.1%}.")
+    for name in overall:
+        if name.startswith("without_"):
+            speed, gain = (
+                _cell(overall, *column)
+                for column in (((name, "tokens_per_second"), "{:.1f}"), ((f"speed_over_{name}",), "{:.2f}x"))
+            )
+            print(f"Without the {name.removeprefix('without_')}: {speed} tok/s. Ours is {gain} that.")
+    sys.stdout.flush()

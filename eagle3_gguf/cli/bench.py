@@ -1,19 +1,19 @@
 """`eagle3-gguf bench`"""
 
 import json
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-import eagle3_gguf
 from eagle3_gguf.bench.peer import find_server
+from eagle3_gguf.bench.plot import check_plot, draw
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import line_up, race
-from eagle3_gguf.bench.report import print_report, summarise
+from eagle3_gguf.bench.race import SEED
+from eagle3_gguf.bench.report import print_report
+from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.cli import options
+from eagle3_gguf.settings import Sampling
 
 
 def bench(
@@ -34,24 +34,55 @@ def bench(
     stock_kernels: options.StockKernels = False,
     chat_template_file: options.TemplateFile = None,
     as_json: options.Json = False,
+    no_lookup: options.NoLookup = False,
+    no_tree: options.NoTree = False,
+    draft_window: options.DraftWindow = None,
+    temperature: options.Temperature = 0,
+    tune_peer: Annotated[
+        bool | None,
+        Option(
+            help="First search for the peer's fastest settings. [default: unless --chain is given]",
+            show_default=False,
+        ),
+    ] = None,
+    ablate: Annotated[
+        bool, Option("--ablate", help="Also run without the kernels, the drafter, the tree and the lookup.")
+    ] = False,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Draw speed by task and acceptance by depth: PNG, SVG or PDF."),
+    ] = None,
 ) -> None:
-    """Compare greedy speed with plain decoding and llama-server."""
+    """Compare speed with plain decoding and llama-server."""
+    sampling = Sampling(temperature, seed=SEED)
     cases = read_prompts(prompts or BUNDLED_PROMPTS)
     server = None if peer is None else find_server(peer)
-    open_engine = partial(
-        eagle3_gguf.Engine,
-        ctx_size=ctx_size,
-        threads=threads,
-        n_gpu_layers=n_gpu_layers,
-        stock_kernels=stock_kernels,
-        chat_template_file=chat_template_file,
+    if plot:
+        check_plot(plot)
+    engine_options = {
+        "ctx_size": ctx_size,
+        "threads": threads,
+        "n_gpu_layers": n_gpu_layers,
+        "no_draft": no_draft,
+        "chain": chain,
+        "stock_kernels": stock_kernels,
+        "chat_template_file": chat_template_file,
+        "no_lookup": no_lookup,
+        "no_tree": no_tree,
+        "draft_window": draft_window,
+    }
+    report = run_benchmark(
+        {"model": model, "draft": draft, **engine_options},
+        cases,
+        max_tokens,
+        sampling,
+        server,
+        tune_peer=chain is None if tune_peer is None else tune_peer,
+        ablate=ablate,
     )
-    with ExitStack() as stack:
-        ours = stack.enter_context(open_engine(model, draft, no_draft=no_draft, chain=chain))
-        plain = stack.enter_context(open_engine(ours.model_path, no_draft=True))
-        runs = race(ours, line_up(ours, plain, server, stack), cases, max_tokens)
-    report = summarise(ours, runs, max_tokens)
     if as_json:
         print(json.dumps(report), flush=True)
     else:
         print_report(report)
+    if plot:
+        draw(report, plot)

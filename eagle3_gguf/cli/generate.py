@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, style
 
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
@@ -15,6 +15,8 @@ from eagle3_convert.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
 from eagle3_gguf.results import Piece, Result
 from eagle3_gguf.settings import Sampling
+
+_DEPTHS_SHOWN = 6
 
 
 def generate(
@@ -47,11 +49,19 @@ def generate(
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
     as_json: options.Json = False,
+    no_lookup: options.NoLookup = False,
+    no_tree: options.NoTree = False,
+    draft_window: options.DraftWindow = None,
+    show_drafts: Annotated[
+        bool, Option("--show-drafts", help="Colour the tokens that were drafted, even into a pipe.")
+    ] = False,
 ) -> None:
     """Answer one prompt. The text streams to standard output."""
     sampling = Sampling(
         temperature, top_k, top_p, min_p, repeat_penalty, seed
     )  # checked before the slow part
+    if show_drafts and as_json:
+        raise Eagle3Error("--show-drafts colours the text, which --json replaces. Drop one of them.")
     text = _read_prompt(prompt, file)
     with eagle3_gguf.Engine(
         model,
@@ -63,12 +73,15 @@ def generate(
         chain=chain,
         stock_kernels=stock_kernels,
         chat_template_file=chat_template_file,
+        no_lookup=no_lookup,
+        no_tree=no_tree,
+        draft_window=draft_window,
     ) as engine:
         request = {"max_tokens": max_tokens, "stop": stop, "system": system, "raw": raw, **asdict(sampling)}
         if as_json:
             print(json.dumps(asdict(engine.generate(text, **request))), flush=True)
         else:
-            _show(engine.stream(text, **request), engine.ctx_size)
+            _show(engine.stream(text, **request), engine.ctx_size, show_drafts)
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:
@@ -86,11 +99,13 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     return prompt
 
 
-def _show(pieces: Iterable[Piece], ctx_size: int) -> None:
+def _show(pieces: Iterable[Piece], ctx_size: int, show_drafts: bool) -> None:
     result = None
     try:
         for piece in pieces:
-            print(piece.text, end="", flush=True)
+            split = piece.drafted_characters if show_drafts else 0
+            drafted = style(piece.text[:split], fg="green") if split else ""
+            print(drafted + piece.text[split:], end="", flush=True)
             result = piece.result
     finally:
         print(flush=True)
@@ -105,7 +120,7 @@ def _summary(result: Result, ctx_size: int) -> str:
         f"prompt of {result.prompt_tokens} at {stats.prompt_tokens_per_second:.0f} tok/s",
     ]
     if stats.draft_n:
-        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth)
+        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth[:_DEPTHS_SHOWN])
         parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
     if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
         parts.append("the context is full, raise -c for more")

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from eagle3_gguf.models import DEFAULT_TARGET
-from eagle3_gguf.settings import CPU_CHAIN, DEFAULT_CONTEXT, GPU_CHAIN
+from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW
 
 
 def _gpu_layers(value: str) -> int | None:
@@ -51,13 +51,23 @@ GpuLayers = Annotated[
         help="Layers of each model to put on the GPU. [default: all, if the build has one]",
     ),
 ]
-NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, without a drafter.")]
+NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, with no drafter and no lookup.")]
 Chain = Annotated[
     int | None,
     Option(
         "--chain",
         metavar="K",
-        help=f"Draft the top-1 chain of K tokens. [default: {CPU_CHAIN}; GPU {GPU_CHAIN}]",
+        help="Always draft the top-1 chain of K tokens, with no lookup. [default: trees sized by their cost]",
+    ),
+]
+NoLookup = Annotated[bool, Option("--no-lookup", help="Don't draft from the prompt and the answer so far.")]
+NoTree = Annotated[bool, Option("--no-tree", help="Size the drafts by their cost, but never branch.")]
+DraftWindow = Annotated[
+    int | None,
+    Option(
+        "--draft-window",
+        metavar="N",
+        help=f"The drafter reads the last N tokens. [default: {DEFAULT_DRAFT_WINDOW}]",
     ),
 ]
 StockKernels = Annotated[

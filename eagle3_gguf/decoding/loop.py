@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from eagle3_gguf.decoding.planner import ChainPlanner
+from eagle3_gguf.decoding.planner import Planner
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.decoding.verify import Target, Verified
@@ -30,18 +30,24 @@ def accept(verified: Verified) -> list[int]:
 class Decoder:
     target: Target
     drafter: Drafter | None
-    planner: ChainPlanner
+    planner: Planner
 
     def step(self, sequences: list[Sequence]) -> None:
         """One pass of the target, shared by unfinished sequences in different slots."""
-        started = time.perf_counter()
+        clock = self.target.context.clock
+        started, clock.seconds = time.perf_counter(), 0.0
         answering = [sequence.answering for sequence in sequences]
-        for verified in self.target.verify(self.planner.plan(sequences)):
+        plans = self.planner.plan(sequences)
+        planned = time.perf_counter()
+        shares = self.target.verify(plans)
+        self.planner.timed(time.perf_counter() - planned)
+        for verified in shares:
             self._advance(verified)
         seconds = time.perf_counter() - started
         for sequence, was_answering in zip(sequences, answering, strict=True):
             if was_answering:
                 sequence.tally.seconds += seconds
+                sequence.tally.python_seconds += seconds - clock.seconds
             else:
                 sequence.tally.prompt_seconds += seconds
 
@@ -49,17 +55,25 @@ class Decoder:
         sequence, tree = verified.plan.sequence, verified.plan.tree
         start, was_answering = sequence.cached, sequence.answering
         path = accept(verified)
-        verified.keep(path)
-        sequence.cached += verified.plan.reading + len(path)
+        kept = path[: self.target.keepable(path)]
+        verified.keep(kept)
+        sequence.cached += verified.plan.reading + len(kept)
+        seen, sequence.settled = sequence.settled, start + verified.plan.reading + len(path)
         if self.drafter:
-            following = sequence.tokens[start + 1 : sequence.cached + 1]
-            self.drafter.observe(sequence.slot, following, verified.features(path))
+            following = sequence.tokens[seen + 1 : sequence.settled + 1]
+            self.drafter.observe(sequence.slot, following, verified.features(path)[seen - start :])
         if tree is not None and was_answering:
             sequence.tally.count_round(tree, accepted=len(path) - 1)
+            if verified.plan.first_guess is not None:
+                sequence.tally.count_guess(
+                    verified.plan.first_guess == sequence.tokens[verified.root_position + 1]
+                )
+        elif tree is not None and sequence.finish_reason is None:
+            self.planner.prepare(sequence)
 
     def restart(self, sequence: Sequence) -> None:
         """Empty a sequence's slot, so that the next steps read it from its first token."""
-        sequence.cached = 0
+        sequence.cached = sequence.settled = 0
         self.target.clear(sequence.slot)
         if self.drafter:
             self.drafter.truncate(sequence.slot, 0)

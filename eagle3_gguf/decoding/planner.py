@@ -1,6 +1,7 @@
-"""Decides what each sequence puts into the next pass."""
+"""What each sequence puts into the next pass, and the planner that needs no costs to decide it."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.tree import Tree
@@ -12,29 +13,58 @@ class Plan:
     sequence: Sequence
     reading: int  # known tokens, ahead of the tree
     tree: Tree | None  # None while more of the prompt remains
+    first_guess: int | None = None  # the drafter's, if it was asked. The tree may leave it out.
+
+    @property
+    def size(self) -> int:
+        return self.reading + (len(self.tree) if self.tree else 0)
+
+
+class Planner(Protocol):
+    def prepare(self, sequence: Sequence) -> None:
+        """Its prompt has been read. Do the work on it that the first draft would otherwise wait for."""
+
+    def plan(self, sequences: list[Sequence]) -> list[Plan]: ...
+
+    def timed(self, seconds: float) -> None:
+        """How long the target took over the last plans."""
+
+
+def plan_prompts(sequences: list[Sequence], free: int) -> list[Plan]:
+    """Fill the rest of a pass with pieces of prompts."""
+    plans = []
+    for sequence in sequences:
+        if free > 0 and not sequence.running:
+            tree = Tree(sequence.tokens[-1:]) if sequence.unread < free else None
+            plans.append(Plan(sequence, min(sequence.unread, free), tree))
+            free -= sequence.unread + 1
+    return plans
 
 
 @dataclass(frozen=True)
 class ChainPlanner:
-    """Drafts to a fixed depth, and fills the rest of the pass with pieces of prompts."""
+    """Drafts to a fixed depth, or with no drafter decodes plainly."""
 
     drafter: Drafter | None
     depth: int
     batch_size: int
 
+    def prepare(self, sequence: Sequence) -> None:
+        if self.drafter:
+            self.drafter.catch_up(sequence.slot)
+
     def plan(self, sequences: list[Sequence]) -> list[Plan]:
-        running = [sequence for sequence in sequences if sequence.answering and not sequence.unread]
+        running = [sequence for sequence in sequences if sequence.running]
         # A round always emits one token beyond its accepted drafts, and that one needs room too.
         depths = {sequence.slot: min(self.depth, sequence.room - 1) for sequence in running}
         wanted = {slot: depth for slot, depth in depths.items() if depth > 0}
         drafts = self.drafter.propose(wanted) if self.drafter and wanted else {}
         trees = [drafts.get(sequence.slot, Tree(sequence.tokens[-1:])) for sequence in running]
-        plans = [Plan(sequence, 0, tree) for sequence, tree in zip(running, trees, strict=True)]
+        plans = [
+            Plan(sequence, sequence.unread, tree, tree.tokens[1] if len(tree) > 1 else None)
+            for sequence, tree in zip(running, trees, strict=True)
+        ]
+        return plans + plan_prompts(sequences, self.batch_size - sum(plan.size for plan in plans))
 
-        free = self.batch_size - sum(map(len, trees))
-        for sequence in sequences:
-            if free > 0 and sequence.slot not in depths:
-                tree = Tree(sequence.tokens[-1:]) if sequence.unread < free else None
-                plans.append(Plan(sequence, min(sequence.unread, free), tree))
-                free -= sequence.unread + 1
-        return plans
+    def timed(self, seconds: float) -> None:
+        pass

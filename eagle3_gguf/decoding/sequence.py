@@ -23,7 +23,9 @@ class Sequence:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.slot = slot  # which share of the caches is its own
-        self.cached = 0  # how many tokens the target has read
+        self.cached = 0  # how many tokens the target's cache holds
+        self.settled = 0  # how many it has read: more, after a branch that it did not keep
+        self.greedy = sampling.temperature == 0
         self.sampler = Sampler(model, sampling, prompt)
         self.tally = Tally()
         self.finish_reason: FinishReason | None = None if len(prompt) < limit else "length"
@@ -46,21 +48,25 @@ class Sequence:
     def answering(self) -> bool:
         return len(self.tokens) > self.prompt_length
 
+    @property
+    def running(self) -> bool:
+        """Ready for a draft."""
+        return self.prompt_length <= self.settled == len(self.tokens) - 1
+
     def emit(self, token: int) -> None:
         self.tokens.append(token)
-        ends = self._model.ends_answer(token)
-        self._texts.append(
-            self._text.feed(b"" if ends else self._model.piece(token), last=ends or not self.room)
-        )
-        if ends or self._text.stopped:
+        piece, is_full = self._model.in_answer(token), not self.room
+        self._texts.append(self._text.feed(piece or b"", last=piece is None or is_full))
+        if piece is None or self._text.stopped:
             self.finish_reason = "stop"
-        elif not self.room:
+        elif is_full:
             self.finish_reason = "length"
 
     def take_piece(self) -> Piece:
         """Whatever is new since the last call."""
         start, self._delivered = self._delivered, len(self._texts)
-        return Piece("".join(self._texts[start:]), self.tokens[self.prompt_length + start :], self._result())
+        text, tokens = "".join(self._texts[start:]), self.tokens[self.prompt_length + start :]
+        return Piece(text, tokens, self._result(), len(text) - len(self._texts[-1]) if tokens else 0)
 
     def _result(self) -> Result | None:
         if self.finish_reason is None:

@@ -15,10 +15,13 @@ ROUNDS_TO_JUDGE = 20
 class Tally:
     prompt_seconds: float = 0.0
     seconds: float = 0.0
+    python_seconds: float = 0.0
     rounds: int = 0
     drafted_rounds: int = 0
     drafted: int = 0
     accepted_at: list[int] = field(default_factory=list)  # by depth
+    guesses: int = 0  # the drafter's first ones, verified or not
+    right_guesses: int = 0
 
     def count_round(self, tree: Tree, accepted: int) -> None:
         self.rounds += 1
@@ -28,10 +31,13 @@ class Tally:
         for depth in range(accepted):
             self.accepted_at[depth] += 1
 
+    def count_guess(self, right: bool) -> None:
+        self.guesses += 1
+        self.right_guesses += right
+
     @property
     def acceptance_is_near_zero(self) -> bool:
-        enough = self.drafted_rounds >= ROUNDS_TO_JUDGE
-        return enough and self.accepted_at[0] <= NEAR_ZERO_ACCEPTANCE * self.drafted_rounds
+        return self.guesses >= ROUNDS_TO_JUDGE and self.right_guesses <= NEAR_ZERO_ACCEPTANCE * self.guesses
 
     def stats(self, prompt_tokens: int) -> Stats:
         accepted = sum(self.accepted_at)
@@ -45,4 +51,6 @@ class Tally:
             draft_n_accepted=accepted,
             seconds=self.seconds,
             prompt_seconds=self.prompt_seconds,
+            drafted_rounds=self.drafted_rounds,
+            python_seconds=self.python_seconds,
         )

@@ -27,6 +27,8 @@ class StoppingText:
     def feed(self, data: bytes, *, last: bool = False) -> str:
         """The text that `data` settles. After the `last` bytes nothing stays held."""
         text = self._held + self._decoder.decode(data, final=last)
+        if not self._stops:
+            return text
         starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
         if starts:
             self.stopped = True
@@ -36,7 +38,7 @@ class StoppingText:
         return text[:settled]
 
     def _open_match(self, text: str) -> int:
-        starts = range(len(text)) if self._stops else ()
+        starts = range(len(text))
         return next(
             (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
         )

@@ -1,5 +1,6 @@
 """Candidate continuations of a sequence."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 ROOT = 0
@@ -15,7 +16,7 @@ class Tree:
     tokens: list[int]
     parents: list[int] = field(default_factory=lambda: [-1])
     depths: list[int] = field(default_factory=lambda: [0])
-    scores: list[float] = field(default_factory=lambda: [1.0])  # the drafter's probability of the whole path
+    scores: list[float] = field(default_factory=lambda: [1.0])  # the chance of the whole path
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -32,6 +33,36 @@ class Tree:
             if self.parents[node] == parent and self.tokens[node] == token:
                 return node
         return None
+
+    @property
+    def spine(self) -> int:
+        """How many nodes, from the root on, form a chain."""
+        return next((node for node, depth in enumerate(self.depths) if depth != node), len(self))
+
+    def best_first(self, leaves: int) -> list[int]:
+        """The drafts by falling score, less those that would give the ones before them too many leaves."""
+        nodes = sorted(range(1, len(self.tokens)), key=self.scores.__getitem__, reverse=True)
+        if len(nodes) <= leaves:
+            return nodes
+        has_child, kept = {ROOT: False}, []
+        for node in nodes:
+            branches = has_child.get(self.parents[node])
+            if branches is not None and leaves > branches:
+                has_child[self.parents[node]], has_child[node] = True, False
+                leaves -= branches
+                kept.append(node)
+        return kept
+
+    def part(self, nodes: Iterable[int]) -> "Tree":
+        """A tree of some drafts, given after their parents. Each first child lengthens the spine."""
+        part, numbers, spine = Tree(self.tokens[:1]), {ROOT: ROOT}, [ROOT]
+        branches: list[int] = []
+        for node in nodes:
+            (spine if self.parents[node] == spine[-1] else branches).append(node)
+        for node in spine[1:] + branches:
+            numbers[node] = part.add(numbers[self.parents[node]], self.tokens[node], 1.0)
+            part.scores[-1] = self.scores[node]
+        return part
 
     def leaves_below(self) -> list[list[int]]:
         """For each node, the leaves at or under it, numbered from 0."""

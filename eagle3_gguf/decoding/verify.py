@@ -1,5 +1,6 @@
 """One pass of the target over every sequence's tree, and the rollback that follows."""
 
+import time
 from dataclasses import dataclass
 
 from eagle3_gguf.decoding.planner import Plan
@@ -47,10 +48,13 @@ class Target:
     """Each slot owns a fixed run of lanes, one for each leaf that a tree may have.
 
     All of them hold the whole sequence between rounds, so a round touches only its own positions.
+    A target `in_order` holds each token in the cell that plain decoding would give it, because attention adds
+    in the order of the cells and rounds accordingly.
     """
 
-    def __init__(self, context: TargetContext, slots: int) -> None:
+    def __init__(self, context: TargetContext, slots: int, *, in_order: bool = False) -> None:
         self.context = context
+        self._in_order = in_order
         self._leaves = context.lanes // slots
 
     def _lanes(self, slot: int) -> range:
@@ -60,12 +64,34 @@ class Target:
         batch = Batch()
         verified = [self._add(batch, plan) for plan in plans]
         self.context.decode(batch)
+        self.context.wait()
         return verified
+
+    def keepable(self, path: list[int]) -> int:
+        """How much of a path may stay. Past a fork off the spine it would leave holes, so the next pass reads
+        those tokens again, which costs a little now and then."""
+        if not self._in_order or not path or path[-1] == len(path) - 1:
+            return len(path)
+        return next(depth for depth, node in enumerate(path) if node != depth)
+
+    def time_pass(self, size: int) -> float:
+        """The seconds for a chain in an empty cache. Its tokens differ, to call on different experts."""
+        batch, vocabulary = Batch(), self.context.model.vocabulary_size
+        tokens = [(1000 + 37 * position) % vocabulary for position in range(size)]
+        batch.extend(tokens, 0, self._lanes(0), output=True)
+        started = time.perf_counter()
+        self.context.decode(batch)
+        self.context.wait()
+        seconds = time.perf_counter() - started
+        self.clear(0)
+        return seconds
 
     def _add(self, batch: Batch, plan: Plan) -> Verified:
         sequence, tree, lanes = plan.sequence, plan.tree, self._lanes(plan.sequence.slot)
         root_position = sequence.cached + plan.reading
-        batch.extend(sequence.tokens[sequence.cached : root_position], sequence.cached, lanes, output=False)
+        # Tokens read again have outputs too, so that the graph of any pass of that size serves.
+        reading = sequence.tokens[sequence.cached : root_position]
+        batch.extend(reading, sequence.cached, lanes, output=sequence.running)
         root_row, node_lanes = len(batch), []
         if tree is not None:
             below = tree.leaves_below()

@@ -1,87 +1,155 @@
 """The EAGLE-3 drafter: position p pairs the target's features at p with the token at p + 1."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from eagle3_gguf.decoding.tree import Tree
+from eagle3_gguf.decoding.tree import ROOT, Tree
+from eagle3_gguf.drafters.protocol import Guesses, Step
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import Eagle3Context
+from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
+
+_OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
 
 
 @dataclass
 class _Slot:
-    cached: int = 0
-    # Observed but not yet decoded. They ride in the pass that drafts the first token, which saves a pass.
+    lanes: range  # the first holds the settled positions, and the others only branches
+    # The window. What is not yet cached rides in the pass that drafts the first token, which saves a pass.
     tokens: list[int] = field(default_factory=list)
     features: list[Rows] = field(default_factory=list)
-
-
-def _best(logits: Rows) -> tuple[int, float]:
-    token = int(logits.argmax())
-    # Most of the row is -inf where the head is reduced, and the far tail adds nothing.
-    weights = np.exp(logits[logits > logits[token] - 16] - logits[token])
-    return token, 1 / max(float(weights.sum()), 1.0)
+    cached: int = 0
+    skipped: int = 0  # positions left out after the opening
+    # Of the tree being drafted: the lanes that it has used, its depth, and each deepest node's row and lane.
+    used: set[int] = field(default_factory=set)
+    depth: int = 0
+    frontier: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Eagle3Drafter:
-    """Its cache holds only positions built from the target's true features, one lane for each slot."""
+    """Between trees its cache holds only positions built from the target's true features.
 
-    def __init__(self, context: Eagle3Context) -> None:
+    It sees at most `window` of them. Past that it starts again with half as many: the opening and the most
+    recent, as one text. So it never meets a distance, or a length, that training on short text left out.
+    """
+
+    def __init__(self, context: Eagle3Context, *, width: int = 1, window: int = DEFAULT_DRAFT_WINDOW) -> None:
         self.context = context
-        self._slots = [_Slot() for _ in range(context.lanes)]
-        self._max_lag = context.batch_size // context.lanes
+        self.width = width
+        self._window, self._opening = window, min(_OPENING, window // 4)
+        self._slots = [_Slot(range(lane, lane + width)) for lane in range(0, context.lanes, width)]
+        self._max_riders = context.batch_size // len(self._slots)
 
     def observe(self, slot: int, following: list[int], features: Rows) -> None:
         state = self._slots[slot]
         state.tokens += following
-        state.features += list(features)
-        if len(state.tokens) > self._max_lag:
-            while len(state.tokens) > 1:
-                self._catch_up({slot: min(len(state.tokens) - 1, self.context.batch_size)}, output=False)
+        state.features.extend(features)
+        if len(state.tokens) > self._window:
+            middle = slice(self._opening, self._opening + len(state.tokens) - self._window // 2)
+            del state.tokens[middle], state.features[middle]
+            state.skipped += middle.stop - middle.start
+            self._uncache(state, self._opening)
+        if state.cached < self._opening < len(state.tokens):  # every rehearsal needs it
+            self._read_up_to(slot, self._opening)
 
-    def _catch_up(self, counts: Mapping[int, int], *, output: bool) -> list[int]:
-        """Decode each slot's oldest waiting positions, teacher-forced. Returns each slot's last row."""
-        batch, features, last_rows = Batch(), [], []
+    def lag(self, slot: int) -> int:
+        state = self._slots[slot]
+        return len(state.tokens) - state.cached
+
+    def catch_up(self, slot: int) -> None:
+        self._read_up_to(slot, len(self._slots[slot].tokens) - 1)
+
+    def _read_up_to(self, slot: int, end: int) -> None:
+        while (count := end - self._slots[slot].cached) > 0:
+            self._read({slot: min(count, self.context.batch_size)}, output=False)
+
+    def _read(self, counts: Mapping[int, int], *, output: bool) -> None:
+        """Decode each slot's oldest waiting positions, teacher-forced."""
+        batch, features = Batch(), []
         for slot, count in counts.items():
             state = self._slots[slot]
-            batch.extend(state.tokens[:count], state.cached, [slot], output=output)
-            features += state.features[:count]
-            last_rows.append(len(batch) - 1)
-            del state.tokens[:count], state.features[:count]
-            state.cached += count
+            self._drop_tree(state)
+            start, lane = state.cached, state.lanes[0]
+            batch.extend(state.tokens[start : start + count], start, (lane,), output=output)
+            features += state.features[start : start + count]
+            state.cached, state.depth, state.frontier = start + count, 0, [(len(batch) - 1, lane)]
         self.context.decode(batch, self.context.encode(np.array(features)))
-        return last_rows
+
+    def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
+        if not all(map(self.lag, slots)):
+            raise ValueError("a drafter needs a newly observed position to draft from")
+        for slot in slots:
+            if self.lag(slot) > self._max_riders:
+                self.catch_up(slot)
+        self._read({slot: self.lag(slot) for slot in slots}, output=True)
+        return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}
+
+    def deepen(self, steps: Mapping[int, Sequence[Step]]) -> dict[int, list[Guesses]]:
+        batch, parent_rows = Batch(), []
+        for slot, its_steps in steps.items():
+            state, frontier = self._slots[slot], []
+            lanes = self._branch(state, [state.frontier[parent][1] for parent, _ in its_steps])
+            for (parent, token), lane in zip(its_steps, lanes, strict=True):
+                parent_rows.append(state.frontier[parent][0])
+                frontier.append((len(batch), lane))
+                batch.add(token, state.cached + state.depth, (lane,), output=True)
+            state.depth, state.frontier = state.depth + 1, frontier
+        self.context.decode(batch, self.context.states(parent_rows))
+        return {
+            slot: [self.context.likeliest(row) for row, _ in self._slots[slot].frontier] for slot in steps
+        }
+
+    def _branch(self, state: _Slot, parents: list[int]) -> list[int]:
+        """A lane for each child. The first stays in its parent's, and the others get a copy of it."""
+        if len(parents) > self.width:
+            raise ValueError(f"a depth may have {self.width} nodes, not {len(parents)}")
+        spare = (lane for lane in state.lanes if lane not in parents)
+        lanes: list[int] = []
+        for parent in parents:
+            lanes.append(next(spare) if parent in lanes else parent)
+            if lanes[-1] != parent:
+                self.context.truncate(lanes[-1], 0)
+                self.context.share(parent, lanes[-1], 0, state.cached + state.depth)
+        state.used.update(lanes)
+        return lanes
+
+    def _drop_tree(self, state: _Slot) -> None:
+        for lane in state.used:
+            self.context.truncate(lane, state.cached if lane == state.lanes[0] else 0)
+        state.used.clear()
 
     def propose(self, depths: Mapping[int, int]) -> dict[int, Tree]:
-        if not all(self._slots[slot].tokens for slot in depths):
-            raise ValueError("a drafter needs a newly observed position to draft from")
-        trees = {slot: Tree(self._slots[slot].tokens[-1:]) for slot in depths}
-        last_rows = self._catch_up({slot: len(self._slots[slot].tokens) for slot in depths}, output=True)
-        rows = dict(zip(depths, last_rows, strict=True))
-        while rows:
-            for slot, row in rows.items():
-                trees[slot].add(len(trees[slot]) - 1, *_best(self.context.logits(row)))
-            rows = self._feed_back(
-                trees, {slot: row for slot, row in rows.items() if len(trees[slot]) <= depths[slot]}
-            )
+        roots = {slot: self._slots[slot].tokens[-1:] for slot in depths}
+        guesses = self.begin(depths)
+        trees = {slot: Tree(root) for slot, root in roots.items()}
+        while guesses:
+            for slot, (best, *_) in guesses.items():
+                trees[slot].add(len(trees[slot]) - 1, *best)
+            steps = {s: [(ROOT, trees[s].tokens[-1])] for s in guesses if len(trees[s]) <= depths[s]}
+            guesses = {slot: only for slot, (only,) in self.deepen(steps).items()} if steps else {}
         for slot in depths:
-            self.context.truncate(slot, self._slots[slot].cached)
+            self._drop_tree(self._slots[slot])
         return trees
 
-    def _feed_back(self, trees: dict[int, Tree], rows: dict[int, int]) -> dict[int, int]:
-        """Decode each chain's newest token with the drafter's own state. Returns each slot's new row."""
-        batch = Batch()
-        for slot in rows:
-            position = self._slots[slot].cached - 1 + trees[slot].depths[-1]
-            batch.add(trees[slot].tokens[-1], position, [slot], output=True)
-        if rows:
-            self.context.decode(batch, self.context.states(list(rows.values())))
-        return {slot: row for row, slot in enumerate(rows)}
+    def rehearse(self, slot: int, count: int) -> list[tuple[Guesses, int]]:
+        state, batch = self._slots[slot], Batch()
+        self._drop_tree(state)
+        tokens, lane = state.tokens[-count - 1 :], state.lanes[0]
+        state.used.add(lane)
+        batch.extend(tokens[:-1], state.cached, (lane,), output=True)
+        self.context.decode(batch, self.context.encode(np.array(state.features[-count - 1 : -1])))
+        return [(self.context.likeliest(row), token) for row, token in enumerate(tokens[1:])]
 
     def truncate(self, slot: int, length: int) -> None:
         state = self._slots[slot]
-        state.cached = min(state.cached, length)
-        del state.tokens[length - state.cached :], state.features[length - state.cached :]
-        self.context.truncate(slot, state.cached)
+        kept = max(length - state.skipped, min(length, self._opening))
+        del state.tokens[kept:], state.features[kept:]
+        state.skipped = length - kept
+        self._uncache(state, kept)
+
+    def _uncache(self, state: _Slot, kept: int) -> None:
+        state.cached = min(state.cached, kept)
+        state.used.add(state.lanes[0])
+        self._drop_tree(state)

@@ -2,10 +2,10 @@
 
 import ctypes
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import c_bool, c_uint32, c_void_p
-from dataclasses import dataclass
+from ctypes import c_bool, c_int, c_uint32, c_void_p
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as TensorType
@@ -14,6 +14,7 @@ from eagle3_gguf.kernels.variants import source_stamp, variants_for
 from eagle3_gguf.llama import ggml
 
 TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
+ATTENTION_CHUNK = 128  # cells. A token's result stays the same wherever it lies within its chunk.
 LIBRARIES = Path(__file__).parent
 
 # In the order of `struct gg_functions`.
@@ -25,6 +26,7 @@ _FUNCTIONS = (
     "threadpool_new",
     "threadpool_free",
 )
+_LIKELIEST = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p)
 
 
 class UnavailableError(Exception):
@@ -62,7 +64,12 @@ class Backend:
         if not names:
             raise UnavailableError("ours need AVX2 or ARM's dot product instructions, which this CPU lacks")
         self.variants = {
-            name: Kernels(self, name, ctypes.addressof(c_void_p.in_dll(variant, "e3_kernels")))
+            name: Kernels(
+                self,
+                name,
+                ctypes.addressof(c_void_p.in_dll(variant, "e3_kernels")),
+                _LIKELIEST(("e3_likeliest", variant)),
+            )
             for name in names
             if (variant := _open(name))
         }
@@ -70,6 +77,9 @@ class Backend:
             raise not_built
 
         self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_bool, c_bool)(("e3_select", library))
+        self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_bool, c_void_p, c_void_p, c_void_p)(
+            ("e3_run", library)
+        )
         connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("e3_connect", library))
         registry = connect((c_void_p * len(_FUNCTIONS))(*map(ggml.address, _FUNCTIONS)), ggml.cpu_device())
         ggml.call("backend_register", registry)
@@ -83,6 +93,7 @@ class Kernels:
     backend: Backend
     name: str
     table: int
+    likeliest: Callable[..., None] = field(compare=False)
 
     @contextmanager
     def selected(

@@ -3,8 +3,8 @@
 import zlib
 from pathlib import Path
 
-BACKEND_SOURCES = ("cpu.c", "device.c", "graph.c", "pack.c", "weights.c")
-KERNEL_SOURCES = ("attention.c", "product.c")
+BACKEND_SOURCES = ("cpu.c", "device.c", "graph.c", "pack.c", "scatter.c", "weights.c")
+KERNEL_SOURCES = ("attention.c", "guesses.c", "product.c")
 # Fusing a multiplication with an addition at the compiler's whim would make results differ between kernels.
 COMMON_FLAGS = (
     "-std=gnu11",

@@ -32,46 +32,53 @@ class Batch:
         self.outputs.append(output)
 
     def extend(self, tokens: Sequence[int], start: int, lanes: Sequence[int], *, output: bool) -> None:
-        for position, token in enumerate(tokens, start):
-            self.add(token, position, lanes, output=output)
+        self.tokens += tokens
+        self.positions += range(start, start + len(tokens))
+        self.lanes += [lanes] * len(tokens)
+        self.outputs += [output] * len(tokens)
 
 
-def _pointer(array: NDArray[Any], kind: Any) -> Any:
-    return array.ctypes.data_as(ctypes.POINTER(kind))
+def _array(kind: Any, size: int) -> Any:
+    return (kind * size)()
 
 
-def embeddings_only(rows: Rows) -> Any:
-    """A `llama_batch` over `rows`, which the caller keeps alive. llama.cpp numbers the positions itself."""
-    return lib.llama_batch(n_tokens=len(rows), embd=_pointer(rows, ctypes.c_float))
+class RowMemory:
+    """A reusable `llama_batch` of embeddings alone, which must never reach `llama_batch_free`.
+
+    llama.cpp numbers the positions itself.
+    """
+
+    def __init__(self, capacity: int, width: int) -> None:
+        self._rows = np.zeros((capacity, width), np.float32)
+        self.native = lib.llama_batch()
+        if width:
+            self.native.embd = self._rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+
+    def fill(self, rows: Rows) -> Any:
+        self._rows[: len(rows)] = rows
+        self.native.n_tokens = len(rows)
+        return self.native
 
 
 class BatchMemory:
-    """A reusable `llama_batch` over NumPy's memory, which must never reach `llama_batch_free`."""
+    """The same for tokens, each with a state if `width` is not 0."""
 
-    def __init__(self, capacity: int, lanes: int) -> None:
-        self._tokens, self._positions, self._lane_counts = np.zeros((3, capacity), np.int32)
-        self._outputs = np.zeros(capacity, np.int8)
-        self._lanes = np.zeros((capacity, lanes), np.int32)
-        self._lane_rows = self._lanes.ctypes.data + self._lanes.strides[0] * np.arange(
-            capacity, dtype=np.uintp
-        )
-        self._native = lib.llama_batch(
-            token=_pointer(self._tokens, ctypes.c_int32),
-            pos=_pointer(self._positions, ctypes.c_int32),
-            n_seq_id=_pointer(self._lane_counts, ctypes.c_int32),
-            seq_id=_pointer(self._lane_rows, ctypes.POINTER(ctypes.c_int32)),
-            logits=_pointer(self._outputs, ctypes.c_int8),
-        )
+    def __init__(self, capacity: int, lanes: int, width: int = 0) -> None:
+        self._states = RowMemory(capacity, width)
+        self._native = native = self._states.native
+        native.token = self._tokens = _array(ctypes.c_int32, capacity)
+        native.pos = self._positions = _array(ctypes.c_int32, capacity)
+        native.n_seq_id = self._lane_counts = _array(ctypes.c_int32, capacity)
+        native.logits = self._outputs = _array(ctypes.c_int8, capacity)
+        self._lanes = [_array(ctypes.c_int32, lanes) for _ in range(capacity)]
+        native.seq_id = (ctypes.POINTER(ctypes.c_int32) * capacity)(*self._lanes)
 
     def fill(self, batch: Batch, states: Rows | None) -> Any:
-        """The caller keeps `states` alive while it uses the result."""
-        size = len(batch)
+        size = self._native.n_tokens = len(batch.tokens)
         self._tokens[:size] = batch.tokens
         self._positions[:size] = batch.positions
         self._outputs[:size] = batch.outputs
         for row, lanes in enumerate(batch.lanes):
-            self._lane_counts[row] = len(lanes)
-            self._lanes[row, : len(lanes)] = lanes
-        self._native.n_tokens = size
-        self._native.embd = None if states is None else _pointer(states, ctypes.c_float)
-        return self._native
+            count = self._lane_counts[row] = len(lanes)
+            self._lanes[row][:count] = lanes
+        return self._native if states is None else self._states.fill(states)

@@ -1,7 +1,10 @@
 """A model's cache and graphs. Whatever would abort llama.cpp or read stray memory raises here instead."""
 
 import ctypes
+import math
+import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +12,8 @@ import numpy as np
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.target_facts import TAPPED_ARCHITECTURES, no_taps_error
 from eagle3_gguf.llama import preflight
-from eagle3_gguf.llama.batch import Batch, BatchMemory, Rows, embeddings_only
+from eagle3_gguf.llama.batch import Batch, BatchMemory, RowMemory, Rows
+from eagle3_gguf.llama.guesses import GuessPicker
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib, logging_call, take_error
 from eagle3_gguf.llama.model import Model
@@ -17,11 +21,33 @@ from eagle3_gguf.llama.model import Model
 MAX_LANES = 256
 
 
-def _view(pointer: Any, rows: int, width: int) -> Rows:
-    if not pointer:
+def _giving_address(function: Any) -> Any:
+    return ctypes.cast(function, ctypes.CFUNCTYPE(ctypes.c_void_p, *function.argtypes))
+
+
+_logits_at = _giving_address(lib.llama_get_logits_ith)
+_tap_at = _giving_address(lib.llama_get_embeddings_layer_inp)
+_states_at = _giving_address(lib.llama_get_embeddings_nextn)
+
+
+@lru_cache(maxsize=1024)  # the same few recur, and making one costs more than using it
+def _view(address: int | None, *shape: int) -> Rows:
+    if not address:
         raise ValueError("llama.cpp has no such output")
-    floats: Any = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_float * (rows * width))).contents
-    return np.frombuffer(floats, np.float32).reshape(rows, width)
+    floats: Any = (ctypes.c_float * math.prod(shape)).from_address(address)
+    return np.frombuffer(floats, np.float32).reshape(shape)
+
+
+class Clock:
+    """Adds up the time inside llama.cpp. A target and its drafter share one."""
+
+    seconds = 0.0
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        self.seconds += time.perf_counter() - started
+        return result
 
 
 class Context(Handle):
@@ -57,7 +83,10 @@ class Context(Handle):
                     f"{take_error()}. Lower -c or -ngl."
                 )
             super().__init__(pointer, lib.llama_free, [model, other] if other else [model])
-        self._memory = BatchMemory(batch_size, lanes)
+        self.clock: Clock = other.clock if other else Clock()
+        self._memory = BatchMemory(batch_size, lanes, model.width if other else 0)
+        self._cache = lib.llama_get_memory(pointer)
+        self._all_lanes = frozenset(range(lanes))
         self._decoded: list[bool] = []  # the output flags of the last pass
 
     def _decode(self, batch: Batch, states: Rows | None) -> None:
@@ -67,15 +96,25 @@ class Context(Handle):
             )
         if min(batch.tokens) < 0 or max(batch.tokens) >= self.model.vocabulary_size:
             raise ValueError("a token is outside the vocabulary")
-        for lanes in batch.lanes:
-            self._check_lanes(lanes)
+        self._check_lanes(*batch.lanes)
         self._decoded = []
-        self._run(lib.llama_decode, self._memory.fill(batch, states))
+        # A drafter's keys and values come before its attention, and with no outputs it needs nothing else.
+        only_caches = states is not None and not batch.outputs[0]
+        self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches)
         self._decoded = list(batch.outputs)
 
-    def _run(self, function: Any, batch: Any) -> None:
-        with self.model.running():
-            status = function(self.pointer, batch)
+    def _run(self, function: Any, batch: Any, only_caches: bool = False) -> None:
+        if kernels := self.model.kernels:
+            status = self.clock.call(
+                kernels.backend.run,
+                kernels.table,
+                only_caches,
+                function,
+                self.pointer,
+                ctypes.addressof(batch),
+            )
+        else:
+            status = self.clock.call(function, self.pointer, batch)
         if status == 1:
             raise Eagle3Error(f"The cache of {self.model.header.name} is full. Raise -c.")
         if status != 0:
@@ -84,35 +123,47 @@ class Context(Handle):
                 "If memory ran out, lower -c or -ngl."
             )
 
-    def _check_lanes(self, lanes: Sequence[int]) -> None:
-        if not lanes or min(lanes) < 0 or max(lanes) >= self.lanes:
+    def _check_lanes(self, *groups: Sequence[int]) -> None:
+        if not (all(groups) and all(map(self._all_lanes.issuperset, groups))):
             raise ValueError(f"lanes run from 0 to {self.lanes - 1}, and a token needs at least one")
+
+    def _cache_with(self, *lanes: int) -> Any:
+        self._check_lanes(lanes)
+        return self.pointer and self._cache  # which is gone once the context is closed
 
     def check_output(self, row: int) -> None:
         if not (0 <= row < len(self._decoded) and self._decoded[row]):
             raise ValueError(f"row {row} of the last pass has no output")
 
-    def logits(self, row: int) -> Rows:
+    def _logits_in_place(self, row: int) -> Rows:
         self.check_output(row)
-        logits: Rows = _view(lib.llama_get_logits_ith(self.pointer, row), 1, self.model.vocabulary_size)[0]
-        return logits.copy()
+        return _view(_logits_at(self.pointer, row), self.model.vocabulary_size)
+
+    def logits(self, row: int) -> Rows:
+        return self._logits_in_place(row).copy()
+
+    def best_token(self, row: int) -> int:
+        return int(self._logits_in_place(row).argmax())
+
+    def wait(self) -> None:
+        """Until the last pass is over. On a GPU, `decode` only starts it."""
+        self.clock.call(lib.llama_synchronize, self.pointer)
 
     def cached(self, lane: int) -> int:
         """How many positions a lane holds."""
-        self._check_lanes([lane])
-        return int(lib.llama_memory_seq_pos_max(lib.llama_get_memory(self.pointer), lane)) + 1
+        return int(lib.llama_memory_seq_pos_max(self._cache_with(lane), lane)) + 1
 
     def truncate(self, lane: int, length: int) -> None:
-        self._check_lanes([lane])
-        if not lib.llama_memory_seq_rm(lib.llama_get_memory(self.pointer), lane, length or -1, -1):
+        if not self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, length or -1, -1):
             raise ValueError("this cache can't roll back")
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
         """Add a range of one lane's positions to another. No data moves."""
-        self._check_lanes([source, destination])
         if not self.model.can_roll_back:
             raise ValueError("this cache can't share part of a lane")
-        lib.llama_memory_seq_cp(lib.llama_get_memory(self.pointer), source, destination, start, stop)
+        self.clock.call(
+            lib.llama_memory_seq_cp, self._cache_with(source, destination), source, destination, start, stop
+        )
 
 
 class TargetContext(Context):
@@ -143,7 +194,10 @@ class TargetContext(Context):
         for tap in taps:
             lib.llama_set_embeddings_layer_inp(self.pointer, tap, True)
         with logging_call():  # the first pass sizes the buffers and pages the weights in
+            started = time.perf_counter()
             self.decode(Batch([0], [0], [[0]], [True]))
+            self.wait()
+            self.first_pass_seconds = time.perf_counter() - started
             self.truncate(0, 0)
         self._decoded = []
 
@@ -155,8 +209,9 @@ class TargetContext(Context):
         size, width = len(self._decoded), self.model.width
         if not size or not self.taps:
             raise ValueError("features need taps and a finished pass")
-        layers = (lib.llama_get_embeddings_layer_inp(self.pointer, tap) for tap in self.taps)
-        return np.concatenate([_view(layer, size, width)[list(rows)] for layer in layers], axis=1)
+        layers = [_view(_tap_at(self.pointer, tap), size, width) for tap in self.taps]
+        features = np.concatenate(layers, axis=1)
+        return features[: len(rows)] if list(rows) == list(range(len(rows))) else features[list(rows)]
 
 
 class Eagle3Context(Context):
@@ -179,12 +234,14 @@ class Eagle3Context(Context):
             other=target,
         )
         self.feature_width = len(preflight.drafter_taps(model.header)) * target.model.width
+        self._features = RowMemory(batch_size, self.feature_width)
         lib.llama_set_embeddings_nextn(self.pointer, True, True)
         with logging_call():
             self.decode(
                 Batch([0], [0], [[0]], [True]), self.encode(np.zeros((1, self.feature_width), np.float32))
             )
             self.truncate(0, 0)
+        self._picker = GuessPicker(self._logits_in_place(0), model.kernels)
         self._decoded = []
 
     def encode(self, features: Rows) -> Rows:
@@ -193,10 +250,9 @@ class Eagle3Context(Context):
             raise ValueError(
                 f"the encoder takes 1 to {self.batch_size} rows of {self.feature_width} features"
             )
-        features = np.ascontiguousarray(features, np.float32)
         self._decoded = []
-        self._run(lib.llama_encode, embeddings_only(features))
-        return _view(lib.llama_get_embeddings_nextn(self.pointer), len(features), self.model.width).copy()
+        self._run(lib.llama_encode, self._features.fill(features))
+        return _view(_states_at(self.pointer), len(features), self.model.width).copy()
 
     def decode(self, batch: Batch, states: Rows) -> None:
         if states.shape != (len(batch), self.model.width):
@@ -204,12 +260,16 @@ class Eagle3Context(Context):
         if any(batch.outputs) and not all(batch.outputs):
             # The graph never selects rows, so llama.cpp would hand back the first ones.
             raise ValueError("a drafter's batch asks for every output or for none")
-        self._decode(batch, np.ascontiguousarray(states, np.float32))
+        self._decode(batch, states)
+
+    def likeliest(self, row: int) -> list[tuple[int, float]]:
+        """The first choice and any close rivals, with their probabilities, in order."""
+        self.check_output(row)
+        address = _logits_at(self.pointer, row)
+        return self._picker.pick(_view(address, self.model.vocabulary_size), address)
 
     def states(self, rows: Sequence[int]) -> Rows:
         """The layer's outputs before the final norm, which feed the next depth."""
         for row in rows:
             self.check_output(row)
-        return _view(lib.llama_get_embeddings_nextn(self.pointer), len(self._decoded), self.model.width)[
-            list(rows)
-        ]
+        return _view(_states_at(self.pointer), len(self._decoded), self.model.width).take(rows, axis=0)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from eagle3_gguf.llama.library import lib
 
 CPU_DEVICE_TYPE = 0
+_GPU_DEVICE_TYPES = (1, 2)  # with memory of its own, and integrated
 _CONTEXT_BYTES = 1 << 20
 
 
@@ -29,8 +30,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_buffer_type": (_P, _P),
     "backend_dev_by_type": (_P, c_int),
+    "backend_dev_count": (c_size_t,),
+    "backend_dev_description": (c_char_p, _P),
+    "backend_dev_get": (_P, c_size_t),
     "backend_dev_init": (_P, _P, c_char_p),
     "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_dev_type": (c_int, _P),
     "backend_free": (None, _P),
     "backend_graph_compute": (c_int, _P, _P),
     "backend_reg_dev_get": (_P, _P, c_size_t),
@@ -68,6 +73,19 @@ def call(name: str, *arguments: Any) -> Any:
 
 def cpu_device() -> int:
     return int(call("backend_dev_by_type", CPU_DEVICE_TYPE))
+
+
+def _describe(device: int) -> str:
+    return str(call("backend_dev_description", device).decode(errors="replace")).strip()
+
+
+def cpu_name() -> str:
+    return _describe(cpu_device())
+
+
+def gpu_names() -> list[str]:
+    devices = (call("backend_dev_get", index) for index in range(call("backend_dev_count")))
+    return [_describe(device) for device in devices if call("backend_dev_type", device) in _GPU_DEVICE_TYPES]
 
 
 def backend_api_version() -> int:

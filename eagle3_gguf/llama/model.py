@@ -8,7 +8,7 @@ from pathlib import Path
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, preflight
+from eagle3_gguf.llama import PINNED_VERSION, ggml, preflight
 from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
@@ -76,6 +76,7 @@ class Model(Handle):
             and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
         )
         self._piece_buffer = ctypes.create_string_buffer(256)
+        self._in_answer: dict[int, bytes | None] = {}
 
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
         if self.kernels is None:
@@ -87,6 +88,12 @@ class Model(Handle):
     def running(self) -> AbstractContextManager[None]:
         """Wrap every call that builds or runs this model's graphs."""
         return self.kernels.selected() if self.kernels else nullcontext()
+
+    @property
+    def device(self) -> str:
+        """Such as "CPU (AMD EPYC)"."""
+        kind, names = ("GPU", ggml.gpu_names()) if self.offloaded else ("CPU", [ggml.cpu_name()])
+        return f"{kind} ({', '.join(names)})"
 
     @property
     def _vocabulary(self) -> object:
@@ -131,6 +138,12 @@ class Model(Handle):
 
     def ends_answer(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self._vocabulary, token))
+
+    def in_answer(self, token: int) -> bytes | None:
+        """What a token adds to an answer. None if it ends it."""
+        if token not in self._in_answer:
+            self._in_answer[token] = None if self.ends_answer(token) else self.piece(token)
+        return self._in_answer[token]
 
     def suppressed_tokens(self) -> list[int]:
         """Tokens that the model's makers say must never be sampled."""

@@ -36,6 +36,10 @@ class Sampler(Handle):
     def __init__(self, model: Model, sampling: Sampling, prompt: Sequence[int]) -> None:
         chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         super().__init__(chain, lib.llama_sampler_free)
+        # llama.cpp would first copy the whole vocabulary into records, which takes ten times as long.
+        self._takes_best = (
+            sampling.temperature == 0 and sampling.repeat_penalty == 1 and not model.suppressed_tokens()
+        )
         for stage in _stages(model, sampling):
             lib.llama_sampler_chain_add(chain, stage)
         for token in prompt[-PENALTY_WINDOW:]:
@@ -43,5 +47,7 @@ class Sampler(Handle):
 
     def draw(self, context: Context, row: int) -> int:
         """Draw a token from a row of the last pass, and count it towards the penalties."""
+        if self._takes_best and not self.closed:
+            return context.best_token(row)
         context.check_output(row)
-        return int(lib.llama_sampler_sample(self.pointer, context.pointer, row))
+        return int(context.clock.call(lib.llama_sampler_sample, self.pointer, context.pointer, row))

@@ -17,6 +17,7 @@ struct e3_selection {
     uint32_t loading_types;  // while a model loads, a bit for each weight type to take
     bool takes_embedding;    // a tied one, which is also the head
     bool releases_source;    // weights come from a mapped file, whose pages can go once they are packed
+    bool only_caches;        // a one-layer graph whose outputs nobody reads can stop at its attention
 };
 
 extern _Thread_local struct e3_selection e3_selected;
@@ -26,6 +27,11 @@ bool e3_holds(const struct gg_tensor *tensor);
 const struct e3_kernels *e3_kernels_of(const struct gg_tensor *weights);
 struct e3_matrix e3_matrix_of(const struct gg_tensor *weights);
 void e3_look_up_rows(struct gg_tensor *node, int thread, int threads, void *original);
+
+// scatter.c
+bool e3_scatters(const struct gg_tensor *node);
+void e3_fill(struct gg_tensor *node, int thread, int threads, void *original);
+void e3_scatter(struct gg_tensor *node, int thread, int threads, void *original);
 
 // graph.c
 bool e3_computes(const struct gg_tensor *node);

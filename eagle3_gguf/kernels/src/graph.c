@@ -48,6 +48,8 @@ bool e3_computes(const struct gg_tensor *node) {
         return is_packed(node->src[0]) && second->type == GG_TYPE_I32 && second->ne[1] == 1 &&
                is_matrix(second);
     case GG_OP_FLASH_ATTN_EXT: return e3_selected.kernels && is_plain_attention(node);
+    case GG_OP_FILL:
+    case GG_OP_SET_ROWS: return e3_selected.kernels && e3_scatters(node);
     default: return false;
     }
 }
@@ -108,6 +110,13 @@ static struct gg_tensor *stand_in(struct gg_tensor *tensor, struct gg_custom_op_
     return tensor;
 }
 
+static struct gg_custom_op_params copying(struct gg_tensor *node) {
+    struct gg_custom_op_params params = {e3_look_up_rows, GG_N_TASKS_MAX, node};
+    if (node->op == GG_OP_FILL) params.fun = e3_fill;
+    if (node->op == GG_OP_SET_ROWS) params.fun = e3_scatter;
+    return params;
+}
+
 static bool is_ours(const struct gg_tensor *node) {
     const bool empty = !(node->ne[0] && node->ne[1] && node->ne[2] && node->ne[3]);
     return (node->flags & GG_TENSOR_FLAG_COMPUTE) && !empty && e3_computes(node);
@@ -125,11 +134,11 @@ static bool swap_nodes(struct state *state, const struct gg_cgraph *graph, struc
     int size = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
         struct gg_tensor *node = graph->nodes[i];
+        if (e3_selected.only_caches && node->op == GG_OP_FLASH_ATTN_EXT) break;
         if (!is_ours(node)) {
             nodes[size++] = node;
-        } else if (node->op == GG_OP_GET_ROWS) {
-            nodes[size++] = stand_in(next++->stand_ins,
-                                     (struct gg_custom_op_params){e3_look_up_rows, GG_N_TASKS_MAX, node});
+        } else if (node->op != GG_OP_MUL_MAT && node->op != GG_OP_FLASH_ATTN_EXT) {
+            nodes[size++] = stand_in(next++->stand_ins, copying(node));
         } else {
             next->plan = plan(node, &next->job, state->threads);
             scratch_bytes = E3_MAX(scratch_bytes, next->plan.scratch_bytes);

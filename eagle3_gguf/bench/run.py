@@ -1,0 +1,56 @@
+"""A whole benchmark, from the engine's arguments to the report."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import eagle3_gguf
+from eagle3_gguf.bench.prompts import Case
+from eagle3_gguf.bench.race import ask_engine, enter_peer, line_up, race, tokenize_cases
+from eagle3_gguf.bench.report import summarise
+from eagle3_gguf.bench.tuning import tune
+from eagle3_gguf.settings import Sampling
+
+if TYPE_CHECKING:
+    from eagle3_gguf.engine import Engine
+
+
+def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each part that is in use, the arguments that switch it off."""
+    planned = not (ours.chain or arguments.get("no_draft"))
+    parts = (
+        ("kernels", ours.kernels != "stock", {"stock_kernels": True}),
+        (
+            "drafter",
+            ours.draft_path,
+            {"draft": None, "chain": None, "no_lookup": not planned or arguments.get("no_lookup")},
+        ),
+        ("tree", planned and ours.draft_path and not arguments.get("no_tree"), {"no_tree": True}),
+        ("lookup", planned and not arguments.get("no_lookup"), {"no_lookup": True}),
+    )
+    return {f"without_{part}": dict(changes) for part, in_use, changes in parts if in_use}
+
+
+def run_benchmark(
+    arguments: dict[str, Any], cases: list[Case], max_tokens: int, sampling: Sampling, server: str | None, *,
+    tune_peer: bool, ablate: bool,
+) -> dict[str, Any]:  # fmt: skip
+    """`arguments` are those of `Engine`."""
+    with ExitStack() as stack:
+        ours = stack.enter_context(eagle3_gguf.Engine(**arguments))
+        prompts = tokenize_cases(ours, cases, max_tokens)
+
+        def variant(changes: dict[str, Any]) -> "Engine":
+            files: dict[str, Any] = {"model": ours.model_path, "draft": ours.draft_path}
+            return stack.enter_context(eagle3_gguf.Engine(**arguments | files | changes))
+
+        tuned = None
+        if server and tune_peer:  # first, while the other contenders take no memory
+            start = partial(enter_peer, server, ours, sampling)
+            tuned = tune(start, prompts, max_tokens, has_drafter=ours.draft_path is not None)
+        contenders = line_up(ours, variant({"no_draft": True}), server, stack, sampling)
+        if server and tuned is not None:
+            contenders["peer_tuned"] = enter_peer(server, ours, sampling, tuned, stack)
+        for name, changes in _ablations(ours, arguments).items() if ablate else ():
+            contenders[name] = partial(ask_engine, variant(changes), sampling)
+        return summarise(ours, race(ours, contenders, cases, max_tokens), max_tokens, sampling, tuned)

@@ -1,0 +1,52 @@
+"""The likeliest tokens in a row of a drafter's logits."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from eagle3_gguf.kernels.backend import Kernels
+from eagle3_gguf.llama.batch import Rows
+
+MAX_GUESSES = 8
+_LEAST_PROBABILITY = 0.02  # of a guess other than the first
+
+
+class GuessPicker:
+    """`sample` is any row: a reduced head leaves -inf for every token that it lacks.
+
+    A pass empties the CPU's caches, after which each kind of NumPy call takes some 15 microseconds. So the
+    kernels do this where they are in use.
+    """
+
+    def __init__(self, sample: Rows, kernels: Kernels | None) -> None:
+        known = sample != -np.inf
+        self._tokens = np.flatnonzero(known | (not known.any())).astype(np.int32)
+        self._native = kernels.likeliest if kernels else None
+        self._chosen, self._probabilities = (ctypes.c_int32 * MAX_GUESSES)(), (ctypes.c_float * MAX_GUESSES)()
+        self._scratch = np.empty(len(self._tokens) + 16, np.float32)
+        arrays = (self._tokens.ctypes.data, len(self._tokens), self._scratch.ctypes.data)
+        self._arguments = (*arrays, MAX_GUESSES, self._chosen, self._probabilities)
+
+    def pick(self, logits: Rows, address: int) -> list[tuple[int, float]]:
+        """The first choice and any close rivals, in order. `address` is that of `logits`."""
+        if self._native is None:
+            return self._pick_with_numpy(logits)
+        self._native(address, *self._arguments)
+        first, *rivals = zip(self._chosen[:], self._probabilities[:], strict=True)
+        return [first, *[guess for guess in rivals if guess[1] >= _LEAST_PROBABILITY]]
+
+    def _pick_with_numpy(self, logits: Rows) -> list[tuple[int, float]]:
+        weights, tokens = logits.take(self._tokens), self._tokens
+        best = weights.argmax()
+        if not math.isfinite(peak := weights.item(best)):  # broken weights must not harm the answer
+            return [(tokens.item(best), 0.0)]
+        total = float(np.exp(np.subtract(weights, peak, weights), weights).sum())
+        guesses: list[tuple[int, float]] = []
+        while not guesses or (
+            weights.item(best) >= _LEAST_PROBABILITY * total and len(guesses) < MAX_GUESSES
+        ):
+            guesses.append((tokens.item(best), weights.item(best) / total))
+            weights[best] = 0
+            best = weights.argmax()
+        return guesses

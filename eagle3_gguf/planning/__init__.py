@@ -1,0 +1,1 @@
+"""Decides, each round, how far to draft and how much of it to verify."""
