@@ -1,15 +1,14 @@
 """What each sequence puts into the next pass, and the planner that needs no costs to decide it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.tree import Tree
 from eagle3_gguf.drafters.protocol import Drafter
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     sequence: Sequence
     reading: int  # known tokens, ahead of the tree
     tree: Tree | None  # None while more of the prompt remains

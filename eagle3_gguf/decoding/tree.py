@@ -35,6 +35,10 @@ class Tree:
         return None
 
     @property
+    def is_chain(self) -> bool:
+        return self.depths[-1] == len(self.depths) - 1
+
+    @property
     def spine(self) -> int:
         """How many nodes, from the root on, form a chain."""
         return next((node for node, depth in enumerate(self.depths) if depth != node), len(self))
@@ -55,14 +59,18 @@ class Tree:
 
     def part(self, nodes: Iterable[int]) -> "Tree":
         """A tree of some drafts, given after their parents. Each first child lengthens the spine."""
-        part, numbers, spine = Tree(self.tokens[:1]), {ROOT: ROOT}, [ROOT]
+        spine = [ROOT]
         branches: list[int] = []
         for node in nodes:
             (spine if self.parents[node] == spine[-1] else branches).append(node)
-        for node in spine[1:] + branches:
-            numbers[node] = part.add(numbers[self.parents[node]], self.tokens[node], 1.0)
-            part.scores[-1] = self.scores[node]
-        return part
+        order = spine + branches
+        parents = [*range(-1, len(spine) - 1), *[order.index(self.parents[node]) for node in branches]]
+        tokens, depths, scores = [], [], []
+        for node in order:
+            tokens.append(self.tokens[node])
+            depths.append(self.depths[node])
+            scores.append(self.scores[node])
+        return Tree(tokens, parents, depths, scores)
 
     def leaves_below(self) -> list[list[int]]:
         """For each node, the leaves at or under it, numbered from 0."""

@@ -1,7 +1,8 @@
 """One pass of the target over every sequence's tree, and the rollback that follows."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from eagle3_gguf.decoding.planner import Plan
 from eagle3_gguf.decoding.tree import ROOT
@@ -9,8 +10,7 @@ from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import TargetContext
 
 
-@dataclass(frozen=True)
-class Verified:
+class Verified(NamedTuple):
     """One sequence's share of a pass. Rows are fetched on demand, and only until the next pass."""
 
     plan: Plan
@@ -18,7 +18,7 @@ class Verified:
     root_row: int
     root_position: int
     lanes: range
-    node_lanes: list[list[int]]
+    node_lanes: Sequence[Sequence[int]]
 
     def logits(self, node: int) -> Rows:
         return self.context.logits(self.root_row + node)
@@ -28,8 +28,10 @@ class Verified:
 
     def features(self, path: list[int]) -> Rows:
         """The taps of the tokens that were read, then of the path."""
-        read = range(self.root_row - self.plan.reading, self.root_row)
-        return self.context.features([*read, *(self.root_row + node for node in path)])
+        root = self.root_row
+        return self.context.features(
+            [*range(root - self.plan.reading, root), *[root + node for node in path]]
+        )
 
     def keep(self, path: list[int]) -> None:
         """Leave every lane as if only the path had been decoded."""
@@ -90,14 +92,18 @@ class Target:
         sequence, tree, lanes = plan.sequence, plan.tree, self._lanes(plan.sequence.slot)
         root_position = sequence.cached + plan.reading
         # Tokens read again have outputs too, so that the graph of any pass of that size serves.
-        reading = sequence.tokens[sequence.cached : root_position]
-        batch.extend(reading, sequence.cached, lanes, output=sequence.running)
-        root_row, node_lanes = len(batch), []
-        if tree is not None:
+        if reading := sequence.tokens[sequence.cached : root_position]:
+            batch.extend(reading, sequence.cached, lanes, output=sequence.running)
+        root_row = len(batch)
+        node_lanes: list[Sequence[int]] = []
+        if tree is not None and tree.is_chain:
+            node_lanes = [lanes] * len(tree)
+            batch.extend(tree.tokens, root_position, lanes, output=True)
+        elif tree is not None:
             below = tree.leaves_below()
             if len(below[ROOT]) > len(lanes):
                 raise ValueError(f"a tree may have {len(lanes)} leaves, not {len(below[ROOT])}")
-            # Spare lanes follow the first leaf, so that a chain is in every lane.
+            # Spare lanes follow the first leaf, which is the likeliest.
             spare = list(lanes[len(below[ROOT]) :])
             node_lanes = [
                 [lanes[leaf] for leaf in leaves] + (spare if 0 in leaves else []) for leaves in below
