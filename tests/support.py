@@ -42,7 +42,7 @@ class FixedCosts(CostModel):
 
     curve = "flat"
 
-    def costs(self, context):
+    def costs(self, context, may_insist=True):
         return costs_of(self.curve)
 
     def in_units(self, seconds):

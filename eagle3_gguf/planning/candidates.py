@@ -70,7 +70,7 @@ class Candidates:
             evidence = (1.0, log_odds(probability / max(unclaimed, 1e-6)), float(node != ROOT))
             chance = confidence.drafter.chance(evidence)
             if rank == 0 and node == ROOT:
-                confidence.outlook += 0.1 * (chance - confidence.outlook)
+                confidence.note_best_guess(chance)
             elif tree.scores[node] * left * chance < LEAST_SCORE:
                 break
             bets.append((token, chance, confidence.drafter, evidence))

@@ -14,6 +14,10 @@ def log_odds(probability: float) -> float:
     return math.log(probability / (1 - probability))
 
 
+def _mostly(new: float, old: float) -> float:
+    return 0.7 * new + 0.3 * old
+
+
 @dataclass(frozen=True)
 class Prior:
     weights: Evidence
@@ -44,8 +48,10 @@ class Odds:
         )
 
     def for_new_text(self) -> "Odds":
-        """Halfway between what this text began with and what it taught, and unsure again."""
-        a, b, c = ((first + last) / 2 for first, last in zip(self._prior.weights, self._weights, strict=True))
+        """What this text taught, drawn a little towards what it began with, and unsure again."""
+        a, b, c = (
+            _mostly(last, first) for first, last in zip(self._prior.weights, self._weights, strict=True)
+        )
         return Odds(replace(self._prior, weights=(a, b, c)))
 
 
@@ -66,12 +72,17 @@ class Confidence:
     drafter: Odds
     outlook: float = 0.45  # the usual chance of the drafter's best guess, before it has made it
     first_outlook: float = outlook
+    best_guesses: int = 0
 
     @classmethod
     def untrained(cls) -> "Confidence":
         return cls(Odds(_LOOKUP), Odds(_BOTH), Odds(_DRAFTER))
 
+    def note_best_guess(self, chance: float) -> None:
+        self.best_guesses += 1
+        self.outlook += (chance - self.outlook) / min(self.best_guesses + 4, 10)
+
     def for_new_text(self) -> "Confidence":
-        outlook = (self.first_outlook + self.outlook) / 2
+        outlook = _mostly(self.outlook, self.first_outlook)
         lookup, both, drafter = (odds.for_new_text() for odds in (self.lookup, self.both, self.drafter))
         return Confidence(lookup, both, drafter, outlook, outlook)

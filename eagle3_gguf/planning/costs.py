@@ -8,6 +8,7 @@ from eagle3_gguf.planning.curve import MAX_PASS, RESHAPE, Curve
 MAX_DEPTH = 8
 _SHORT_CONTEXT = 512  # past this, each doubling of the context is a range with costs of its own
 _UNSEEN_DRAFT = 0.05
+_DRAFT_HALF_LIFE = 2000  # passes
 _BATCH = 8  # timings that are learned together, which costs little more than one
 _LONGEST_WITHOUT_PLAIN = 200  # passes
 
@@ -19,7 +20,9 @@ class RangeCosts:
     verify: Curve = field(default_factory=Curve)
     draft: list[float] = field(default_factory=list)  # for the depths that have been timed
     passes: int = 0
-    plain_due: int = 0  # a count of passes
+    # Counts of passes.
+    plain_due: int = 0
+    draft_timed: int = 0
 
 
 class CostModel:
@@ -34,7 +37,8 @@ class CostModel:
         self._prices: list[float] = []
         self._drafts: list[float] = []
 
-    def costs(self, context: int) -> Costs:
+    def costs(self, context: int, *, may_insist: bool = True) -> Costs:
+        """It may insist on a pass with no drafts, which alone can show that all sizes in use are too dear."""
         if (index := (context // _SHORT_CONTEXT).bit_length()) != self._index:
             self.catch_up()
             if index not in self.ranges:
@@ -43,8 +47,9 @@ class CostModel:
             self._index, self._range = index, self.ranges[index]
             self._range.verify.pause()
             self.catch_up()
-        # Only a pass with no drafts can show that all the sizes in use have become too dear.
-        prices = self._prices[:2] if self._range.passes >= self._range.plain_due else self._prices
+        prices = (
+            self._prices[:2] if may_insist and self._range.passes >= self._range.plain_due else self._prices
+        )
         return Costs(prices, self._drafts, prices[RESHAPE], self._last_size)
 
     def catch_up(self) -> None:
@@ -52,7 +57,9 @@ class CostModel:
         for timing in self._timings:
             self._range.verify.learn(*timing)
         self._timings.clear()
-        known = self._range.draft or [_UNSEEN_DRAFT]
+        # A drafter priced out of use is never timed, so its price must fall until it is.
+        hope = 0.5 ** ((self._range.passes - self._range.draft_timed) / _DRAFT_HALF_LIFE)
+        known = [cost * max(hope, 0.25) for cost in self._range.draft or [_UNSEEN_DRAFT]]
         self._prices, self._drafts = (
             self._range.verify.prices(),
             known + known[-1:] * (MAX_DEPTH - len(known)),
@@ -74,12 +81,11 @@ class CostModel:
         if size == 1 or costs.passes >= costs.plain_due:
             costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _LONGEST_WITHOUT_PLAIN)
         costs.passes += 1
-        if size <= MAX_PASS and seconds > 0:
+        # One more plain pass in a row shows only the machine's speed, for which a sample will do.
+        is_routine = size == 1 and not reshaped and costs.passes % _BATCH
+        if size <= MAX_PASS and seconds > 0 and not is_routine:
             self._timings.append((size, seconds, reshaped))
-        if costs.passes % _BATCH == 0:
-            # A drafter priced out of use is never timed, so its price must fall until it is.
-            costs.draft = [max(0.995 * cost, 1e-4) for cost in costs.draft]
-        if costs.passes % _BATCH == 0 or costs.passes < 2 * _BATCH:
+        if len(self._timings) >= (_BATCH if costs.passes > 2 * _BATCH else 1):
             self.catch_up()
 
     def time_draft(self, depth: int, seconds: float) -> None:
@@ -87,6 +93,7 @@ class CostModel:
         known, cost = self._range.draft, self.in_units(seconds)
         if cost is None or depth > len(known):
             return
+        self._range.draft_timed = self._range.passes
         if depth == len(known):
             known.append(cost)
         # As with the target, far too little time is believed, and far too much is not.

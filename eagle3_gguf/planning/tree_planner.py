@@ -13,10 +13,8 @@ from eagle3_gguf.planning.choice import Costs, Round, choose_size, pays_to_deepe
 from eagle3_gguf.planning.confidence import Confidence
 from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.planning.resting import Rest
 
-PROBE_POSITIONS = 20
-_PROBE_SHARE = 0.007  # of the time spent not drafting
-_LONGEST_WAIT = 512  # tokens, in case a probe was timed badly
 _PAYBACK_ROUNDS = 32  # over which catching up must earn its cost
 _USUAL_LAG = 4  # a draft that reads more first is no guide to the cost of the next
 
@@ -29,7 +27,6 @@ class _Follower:
 
     lookup: Lookup | None
     confidence: Confidence
-    next_probe: int  # a length of the sequence
     candidates: Candidates | None = None  # of the last round
     length: int = 0  # of the sequence then
 
@@ -41,22 +38,22 @@ class TreePlanner:
         self, drafter: Drafter | None, costs: CostModel, *, lookup: bool, leaves: int, batch_size: int,
         run: int | None = None,
     ) -> None:  # fmt: skip
-        self.drafter, self.cost_model = drafter, costs
+        self._drafter, self._costs = drafter, costs
         self._lookup, self._leaves, self._batch_size, self._run = lookup, leaves, batch_size, run
         self._followers: WeakKeyDictionary[Sequence, _Follower] = WeakKeyDictionary()
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
+        self._rest = Rest(drafter, costs) if drafter else None
         self._drafter_tried = False
-        self._lag_cost = 0.02  # of catching up by one position, in the cost model's units
+        self._lag_cost = 0.02  # of catching up by one position, in plain passes
         self._size: int | None = None  # of the planned pass, unless it has a prompt in it
 
     def _follow(self, sequence: Sequence) -> _Follower:
         """Brought up to date."""
         if (follower := self._followers.get(sequence)) is None:
             confidence = self._latest[sequence.greedy] = self._latest[sequence.greedy].for_new_text()
-            follower = _Follower(
-                Lookup() if self._lookup else None, confidence, len(sequence.tokens) + PROBE_POSITIONS
-            )
-            self._followers[sequence] = follower
+            follower = self._followers[sequence] = _Follower(Lookup() if self._lookup else None, confidence)
+            if self._rest:
+                self._rest.meet_new_text()
         new = sequence.tokens[follower.length :]
         if follower.candidates and new:
             follower.candidates.learn(new)
@@ -67,15 +64,15 @@ class TreePlanner:
 
     def prepare(self, sequence: Sequence) -> None:
         outlook = self._follow(sequence).confidence.outlook
-        costs = self.cost_model.costs(sequence.cached)._replace(reshape=0.0)
+        costs = self._costs.costs(sequence.cached, may_insist=False)._replace(reshape=0.0)
         should_pay = pays_to_deepen(costs, [], Round(), 1 / costs.verify[1], [outlook], outlook)
-        if self.drafter and (should_pay or not self._drafter_tried):
-            self.drafter.catch_up(sequence.slot)
+        if self._drafter and (should_pay or not self._drafter_tried):
+            self._drafter.catch_up(sequence.slot)
 
     def plan(self, sequences: list[Sequence]) -> list[Plan]:
         running = [sequence for sequence in sequences if sequence.running]
         plans = self._plan_trees(running) if running else []
-        size = sum(plan.size for plan in plans)
+        size = sum([plan.size for plan in plans])
         if len(running) == len(sequences):
             self._size = size
             return plans
@@ -84,40 +81,54 @@ class TreePlanner:
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
-            self.cost_model.skip_pass()
+            self._costs.skip_pass()
         else:
-            self.cost_model.time_pass(self._size, seconds)
+            self._costs.time_pass(self._size, seconds)
 
     def _plan_trees(self, running: list[Sequence]) -> list[Plan]:
-        growing, context, fixed = [], 0, 0
+        trees, context, fixed, drafts = {}, 0, 0, 0
         for sequence in running:
             follower = self._follow(sequence)
             # A round always emits one token beyond its accepted drafts, and that one needs room too.
             depth = min(sequence.room, MAX_PASS) - 1
-            follower.candidates = Candidates(sequence.tokens[-1], follower.lookup, follower.confidence, depth)
-            growing.append((sequence.slot, follower.candidates))
+            candidates = Candidates(sequence.tokens[-1], follower.lookup, follower.confidence, depth)
+            trees[sequence.slot] = follower.candidates = candidates
             context, fixed = context + sequence.cached, fixed + sequence.unread + 1
-        chosen, depth = self._grow(self.cost_model.costs(context), Round(len(running), fixed), dict(growing))
+            drafts += len(candidates.tree.tokens) - 1
+        costs, drafter = (
+            self._costs.costs(context),
+            self._drafter if self._rest and self._rest.is_awake else None,
+        )
+        chosen, depth = (
+            self._grow(drafter, costs, Round(len(running), fixed), trees) if drafter or drafts else ([], 0)
+        )
 
         plans = []
-        for sequence, (slot, candidates) in zip(running, growing, strict=True):
-            tree = candidates.tree.part([node for _, its_slot, node in chosen if its_slot == slot])
-            if self._run and (len(sequence.tokens) - 1) % self._run + len(tree) > self._run:
-                tree = tree.part(range(1, tree.spine))
+        for sequence in running:
+            candidates = trees[sequence.slot]
+            tree = candidates.tree
+            if len(tree.tokens) > 1:
+                tree = tree.part([node for _, slot, node in chosen if slot == sequence.slot])
+                if self._run and (len(sequence.tokens) - 1) % self._run + len(tree) > self._run:
+                    tree = tree.part(range(1, tree.spine))
             plans.append(Plan(sequence, sequence.unread, tree, candidates.first_guess))
-            if self.drafter and not depth and not chosen:
-                self._probe(self.drafter, sequence)
+            if self._rest and depth:
+                self._rest.end()
+            elif self._rest and not chosen and len(costs.verify) > fixed + 1:
+                self._rest.go_on(sequence, candidates.confidence)
         return plans
 
-    def _grow(self, costs: Costs, round: Round, trees: dict[int, Candidates]) -> tuple[list[_Ranked], int]:
+    def _grow(
+        self, drafter: Drafter | None, costs: Costs, round: Round, trees: dict[int, Candidates]
+    ) -> tuple[list[_Ranked], int]:
         """The nodes to verify, and how deep the drafter went."""
-        drafter, growing = self.drafter, trees
-        # One draft is made and verified whatever it promises, to page the drafter in and time it.
+        # One draft is verified whatever it promises, so that every engine times its drafter anew.
         on_trial = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
         lag = max(map(drafter.lag, trees)) if drafter else 0
         if lag > _USUAL_LAG:
             first, *later = costs.draft
             costs = costs._replace(draft=[first + lag * self._lag_cost / _PAYBACK_ROUNDS, *later])
+        growing = trees
         while True:
             ranked = [
                 (-each.tree.scores[node], slot, node)
@@ -129,22 +140,21 @@ class TreePlanner:
             count, rate = choose_size(costs, scores, round)
             if drafter is None:
                 break
-            hoped, least = [], scores[count - 1] if count else 1.0
+            hoped, least, outlook = [], scores[count - 1] if count else 1.0, 0.0
             growing, last = {}, growing
             for slot, each in last.items():
                 if prospects := each.prospects(min(drafter.width, self._leaves), least):
-                    growing[slot], outlook = each, each.confidence.outlook
+                    growing[slot], outlook = each, max(outlook, each.confidence.outlook)
                     hoped += prospects
-            if not growing or not (
-                (on_trial and not round.depth) or pays_to_deepen(costs, scores, round, rate, hoped, outlook)
-            ):
+            must = on_trial and not round.depth
+            if not growing or not (must or pays_to_deepen(costs, scores, round, rate, hoped, outlook)):
                 break
             self._draft(drafter, growing, round.depth, lag)
             round = Round(round.roots, round.fixed, round.depth + 1)
         return ranked[: max(count, on_trial and round.depth > 0)], round.depth
 
     def _draft(self, drafter: Drafter, growing: dict[int, Candidates], depth: int, lag: int) -> None:
-        started = time.perf_counter()
+        started, self._drafter_tried = time.perf_counter(), True
         if depth:
             guesses = drafter.deepen({slot: each.steps() for slot, each in growing.items()})
         else:
@@ -152,22 +162,7 @@ class TreePlanner:
         for slot, each in growing.items():
             each.add_guesses(guesses[slot])
         seconds = time.perf_counter() - started
-        if self._drafter_tried and (depth or lag <= _USUAL_LAG):
-            self.cost_model.time_draft(depth, seconds)
-        elif not depth and lag > _PAYBACK_ROUNDS and (cost := self.cost_model.in_units(seconds)):
+        if depth or lag <= _USUAL_LAG:
+            self._costs.time_draft(depth, seconds)
+        elif lag > _PAYBACK_ROUNDS and (cost := self._costs.in_units(seconds)):
             self._lag_cost = (self._lag_cost + min(cost / lag, 2 * self._lag_cost)) / 2
-        self._drafter_tried = True
-
-    def _probe(self, drafter: Drafter, sequence: Sequence) -> None:
-        """See how an idle drafter would have done lately. The answers are known, so the target is spared."""
-        follower = self._followers[sequence]
-        if len(sequence.tokens) < follower.next_probe or drafter.lag(sequence.slot) <= PROBE_POSITIONS:
-            return
-        started = time.perf_counter()
-        for guesses, token in drafter.rehearse(sequence.slot, PROBE_POSITIONS):
-            candidates = Candidates(token, None, follower.confidence, 1)
-            candidates.add_guesses([guesses])
-            candidates.learn([token])
-            sequence.tally.count_guess(guesses[0][0] == token)
-        passes = self.cost_model.in_units(time.perf_counter() - started) or 1.0
-        follower.next_probe = len(sequence.tokens) + min(int(passes / _PROBE_SHARE), _LONGEST_WAIT)
