@@ -13,6 +13,7 @@ from eagle3_convert.sources import ModelArgument
 from eagle3_gguf import settings
 from eagle3_gguf.chat.template import CHATML, ChatTemplate, Message
 from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
@@ -102,6 +103,7 @@ class Engine:
         )
         self._lock = threading.RLock()
         self._in_cache: Sequence | None = None
+        self._record = Tally()  # of the drafter's first guesses, in all answers
         self._warned = False
 
     def __enter__(self) -> "Engine":
@@ -230,7 +232,9 @@ class Engine:
         yield sequence.take_piece()
 
     def _warn_if_drafts_fail(self, sequence: Sequence) -> None:
-        if sequence.tally.acceptance_is_near_zero and not self._warned:
+        self._record.guesses += sequence.tally.guesses
+        self._record.right_guesses += sequence.tally.right_guesses
+        if self._record.acceptance_is_near_zero and not self._warned:
             self._warned = True
             logger.warning(
                 "Acceptance is near zero: %d of the drafter's %d first guesses. The text is right, but "
@@ -238,8 +242,8 @@ class Engine:
                 "fine-tune; its taps, RoPE base or norm_before_residual are wrong; the chat template is "
                 "missing or wrong; or the text is in a language or at a temperature that it was not "
                 "trained on.",
-                sequence.tally.right_guesses,
-                sequence.tally.guesses,
+                self._record.right_guesses,
+                self._record.guesses,
             )
 
 

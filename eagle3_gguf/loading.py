@@ -120,6 +120,7 @@ def make_tree_decoder(
     """For drafts sized by `costs`."""
     leaves, width = (GPU_LEAVES, GPU_WIDTH) if pair.target.offloaded else (CPU_LEAVES, CPU_WIDTH)
     leaves = min(leaves, MAX_LANES // slots) if branches and pair.drafter else 1
+    width = min(width, leaves)
     target, drafter = _make_parts(
         pair, context_size=context_size, drafts=MAX_PASS - 1, leaves=leaves, width=width, window=window,
         threads=threads, slots=slots, batch_size=TARGET_BATCH,

@@ -28,7 +28,7 @@ def generate(tiny):
 
 
 def test_text_goes_to_stdout_and_one_line_to_stderr(generate, plain):
-    done = generate("Hello", "--temp", 0, "--stock-kernels")
+    done = generate("Hello", "--temp", 0, "--stock-kernels", "--chain", 3)
     assert done.stdout == plain.generate("Hello", temperature=0, max_tokens=30).text + "\n"
     (summary,) = done.stderr.splitlines()
     assert "30 tokens" in summary

@@ -107,6 +107,20 @@ def test_draft_costs_are_learned_by_depth_in_plain_passes():
     )
 
 
+def test_one_bad_timing_prices_out_neither_a_depth_nor_the_drafter():
+    def prices_after(*timings, passes):
+        model = CostModel()
+        for number in range(passes):
+            model.costs(100)
+            model.time_pass(1, 0.01)
+            for depth, seconds in enumerate(timings if number == 0 else ()):
+                model.time_draft(depth, seconds)
+        return model.costs(100).draft
+
+    assert prices_after(0.001, 0.009, passes=100)[1] < 0.16
+    assert prices_after(0.009, passes=100)[0] > 0.8 > 0.3 > prices_after(0.009, passes=5000)[0]
+
+
 @pytest.fixture
 def measurements(monkeypatch):
     """One entry for each pass that start-up times. The clock is left out of it."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from itertools import count
 
 import numpy as np
 import pytest
@@ -95,14 +96,14 @@ def test_a_failing_drafter_is_rested_probed_and_taken_back(tiny, monkeypatch):
     def guess(self, row):
         return [(0, 0.9)] if is_wrong else likeliest(self, row)
 
-    def count(self, batch, states):
+    def counted(self, batch, states):
         passes[stage] += 1
         decode(self, batch, states)
 
     with Engine(tiny.target, tiny.good, no_lookup=True, threads=1) as engine:
         monkeypatch.setattr(FixedCosts, "curve", "ours")
         monkeypatch.setattr(Eagle3Context, "likeliest", guess)
-        monkeypatch.setattr(Eagle3Context, "decode", count)
+        monkeypatch.setattr(Eagle3Context, "decode", counted)
         stage, tokens, rounds = 0, 0, Counter()
         for piece in engine.stream(PROMPT, seed=1, temperature=0.3, max_tokens=1200):
             tokens += len(piece.tokens)
@@ -113,6 +114,39 @@ def test_a_failing_drafter_is_rested_probed_and_taken_back(tiny, monkeypatch):
     assert 1 <= passes[2] <= 2
     assert rounds[1] == rounds[2] == 200
     assert rounds[5] < 160
+
+
+def test_a_drafter_catches_up_after_a_large_window_overflows(tiny, monkeypatch):
+    monkeypatch.setattr("time.perf_counter", count().__next__)
+    monkeypatch.setattr(FixedCosts, "in_units", lambda self, ticks: ticks / 10)  # catching up is dear
+    prompt = np.random.default_rng(0).integers(3, 259, 1020)
+    with Engine(tiny.target, tiny.good, no_lookup=True, draft_window=1024, threads=1) as engine:
+        assert engine.generate(prompt, seed=1, max_tokens=60).stats.draft_n_accepted > 20
+
+
+def test_short_answers_do_not_keep_a_drafter_out_for_good():
+    confidence = Confidence.untrained()
+    confidence.outlook = confidence.first_outlook = 0.0
+    for _ in range(40):
+        confidence = confidence.for_new_text()
+    assert confidence.outlook > 0.3
+
+
+def test_an_interrupt_while_branching_leaves_no_lane_behind(planned, monkeypatch):
+    share, lanes = Eagle3Context.share, []
+
+    def interrupted(self, source, destination, start, stop):
+        share(self, source, destination, start, stop)
+        lanes.append((self, destination))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Eagle3Context, "share", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            greedy(planned)
+    greedy(planned, max_tokens=1)
+    ((context, lane),) = lanes
+    assert context.cached(lane) == 0
 
 
 def test_a_rounds_bookkeeping_does_not_grow_with_the_context(tiny, monkeypatch):

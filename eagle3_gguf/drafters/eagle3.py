@@ -109,10 +109,10 @@ class Eagle3Drafter:
         lanes: list[int] = []
         for parent in parents:
             lanes.append(next(spare) if parent in lanes else parent)
+            state.used.add(lanes[-1])  # first, so that an interrupt leaves no lane unaccounted for
             if lanes[-1] != parent:
                 self.context.truncate(lanes[-1], 0)
                 self.context.share(parent, lanes[-1], 0, state.cached + state.depth)
-        state.used.update(lanes)
         return lanes
 
     def _drop_tree(self, state: _Slot) -> None:

@@ -211,7 +211,7 @@ class TargetContext(Context):
             raise ValueError("features need taps and a finished pass")
         layers = [_view(_tap_at(self.pointer, tap), size, width) for tap in self.taps]
         features = np.concatenate(layers, axis=1)
-        return features[: len(rows)] if list(rows) == list(range(len(rows))) else features[list(rows)]
+        return features if list(rows) == list(range(size)) else features.take(rows, axis=0)
 
 
 class Eagle3Context(Context):

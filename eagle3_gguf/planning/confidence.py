@@ -84,5 +84,7 @@ class Confidence:
 
     def for_new_text(self) -> "Confidence":
         outlook = _mostly(self.outlook, self.first_outlook)
+        if not self.best_guesses:  # answers too short for a probe must not keep the drafter out for good
+            outlook += 0.03 * (Confidence.outlook - outlook)
         lookup, both, drafter = (odds.for_new_text() for odds in (self.lookup, self.both, self.drafter))
         return Confidence(lookup, both, drafter, outlook, outlook)

@@ -59,7 +59,9 @@ class CostModel:
         self._timings.clear()
         # A drafter priced out of use is never timed, so its price must fall until it is.
         hope = 0.5 ** ((self._range.passes - self._range.draft_timed) / _DRAFT_HALF_LIFE)
-        known = [cost * max(hope, 0.25) for cost in self._range.draft or [_UNSEEN_DRAFT]]
+        timed = self._range.draft or [_UNSEEN_DRAFT]
+        # The first depth has the most to do, so one far dearer than that was timed badly.
+        known = [min(cost, 1.5 * timed[0]) * max(hope, 0.25) for cost in timed]
         self._prices, self._drafts = (
             self._range.verify.prices(),
             known + known[-1:] * (MAX_DEPTH - len(known)),

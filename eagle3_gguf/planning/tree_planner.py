@@ -1,5 +1,6 @@
 """Grows each sequence's tree for as long as that pays, and verifies the part of it that pays best."""
 
+import math
 import time
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -16,6 +17,7 @@ from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.resting import Rest
 
 _PAYBACK_ROUNDS = 32  # over which catching up must earn its cost
+_LONGEST_CHARGED_LAG = 128  # or a drafter that waits would only ever get dearer
 _USUAL_LAG = 4  # a draft that reads more first is no guide to the cost of the next
 
 _Ranked = tuple[float, int, int]  # minus a score, a slot, and a node
@@ -44,7 +46,7 @@ class TreePlanner:
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._rest = Rest(drafter, costs) if drafter else None
         self._drafter_tried = False
-        self._lag_cost = 0.02  # of catching up by one position, in plain passes
+        self._lag_seconds = 0.0  # to catch up by one position
         self._size: int | None = None  # of the planned pass, unless it has a prompt in it
 
     def _follow(self, sequence: Sequence) -> _Follower:
@@ -67,7 +69,13 @@ class TreePlanner:
         costs = self._costs.costs(sequence.cached, may_insist=False)._replace(reshape=0.0)
         should_pay = pays_to_deepen(costs, [], Round(), 1 / costs.verify[1], [outlook], outlook)
         if self._drafter and (should_pay or not self._drafter_tried):
+            started, lag = time.perf_counter(), self._drafter.lag(sequence.slot)
             self._drafter.catch_up(sequence.slot)
+            self._time_catching_up(lag, time.perf_counter() - started)
+
+    def _time_catching_up(self, lag: int, seconds: float) -> None:
+        if lag > _PAYBACK_ROUNDS:
+            self._lag_seconds = min(seconds / lag, 1.5 * self._lag_seconds or math.inf)
 
     def plan(self, sequences: list[Sequence]) -> list[Plan]:
         running = [sequence for sequence in sequences if sequence.running]
@@ -127,7 +135,8 @@ class TreePlanner:
         lag = max(map(drafter.lag, trees)) if drafter else 0
         if lag > _USUAL_LAG:
             first, *later = costs.draft
-            costs = costs._replace(draft=[first + lag * self._lag_cost / _PAYBACK_ROUNDS, *later])
+            catching_up = self._costs.in_units(min(lag, _LONGEST_CHARGED_LAG) * self._lag_seconds) or 0.0
+            costs = costs._replace(draft=[first + catching_up / _PAYBACK_ROUNDS, *later])
         growing = trees
         while True:
             ranked = [
@@ -143,7 +152,7 @@ class TreePlanner:
             hoped, least, outlook = [], scores[count - 1] if count else 1.0, 0.0
             growing, last = {}, growing
             for slot, each in last.items():
-                if prospects := each.prospects(min(drafter.width, self._leaves), least):
+                if prospects := each.prospects(drafter.width, least):
                     growing[slot], outlook = each, max(outlook, each.confidence.outlook)
                     hoped += prospects
             must = on_trial and not round.depth
@@ -164,5 +173,5 @@ class TreePlanner:
         seconds = time.perf_counter() - started
         if depth or lag <= _USUAL_LAG:
             self._costs.time_draft(depth, seconds)
-        elif lag > _PAYBACK_ROUNDS and (cost := self._costs.in_units(seconds)):
-            self._lag_cost = (self._lag_cost + min(cost / lag, 2 * self._lag_cost)) / 2
+        else:
+            self._time_catching_up(lag, seconds)
