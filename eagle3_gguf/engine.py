@@ -166,11 +166,15 @@ class Engine:
         stop: str | Iterable[str] | None = None,
         system: str | None = None,
         raw: bool = False,
+        cache_prompt: bool = False,
     ) -> Result:
-        """Answer `prompt`: a user's message (or the whole text, if `raw`), messages, or token ids."""
+        """Answer `prompt`: a user's message (or the whole text, if `raw`), messages, or token ids.
+
+        With `cache_prompt`, a start that it shares with the engine's last text is not read again.
+        """
         sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         with self._lock:  # threads take turns by the answer, not by the round
-            *_, last = self._run(self._start(prompt, system, raw, max_tokens, sampling, stop))
+            *_, last = self._run(self._start(prompt, system, raw, max_tokens, sampling, stop), cache_prompt)
         return cast(Result, last.result)
 
     def stream(
@@ -187,10 +191,11 @@ class Engine:
         stop: str | Iterable[str] | None = None,
         system: str | None = None,
         raw: bool = False,
+        cache_prompt: bool = False,
     ) -> Generator[Piece, None, None]:
         """Like `generate`, a piece for each round. The last piece carries the result."""
         sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
-        return self._run(self._start(prompt, system, raw, max_tokens, sampling, stop))
+        return self._run(self._start(prompt, system, raw, max_tokens, sampling, stop), cache_prompt)
 
     def _start(
         self,
@@ -201,7 +206,7 @@ class Engine:
         sampling: Sampling,
         stop: str | Iterable[str] | None,
     ) -> Sequence:
-        check_optional("max_tokens (-n)", max_tokens, -1, settings.MAX_INT32)
+        settings.check_max_tokens(max_tokens)
         text = StoppingText(() if stop is None else stop)
         tokens = self.tokenize(prompt, system=system, raw=raw)
         if not tokens:
@@ -213,16 +218,17 @@ class Engine:
         with self._lock:
             return Sequence(self._model, tokens, sampling, text, limit)
 
-    def _run(self, sequence: Sequence) -> Generator[Piece, None, None]:
+    def _run(self, sequence: Sequence, cache_prompt: bool) -> Generator[Piece, None, None]:
         with sequence.sampler:
             while sequence.finish_reason is None:
                 with self._lock:
                     # Whatever came before, finished, abandoned or interrupted, is cleared only now. So a
                     # stream that another one displaced can still go on, by reading its tokens again.
-                    if self._in_cache is not sequence:
-                        self._in_cache = sequence
-                        self._decoder.restart(sequence)
+                    previous, self._in_cache = self._in_cache, None  # until the round has ended well
+                    if previous is not sequence:
+                        self._decoder.restart(sequence, previous if cache_prompt else None)
                     self._decoder.step([sequence])
+                    self._in_cache = sequence
                 if sequence.finish_reason is None and (piece := sequence.take_piece()).tokens:
                     yield piece
         if self._saved_costs:

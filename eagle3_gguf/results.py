@@ -19,6 +19,7 @@ class Stats:
     prompt_seconds: float
     drafted_rounds: int = 0
     python_seconds: float = 0.0  # the part of `seconds` spent outside llama.cpp
+    cached_tokens: int = 0  # of the prompt, which did not have to be read
 
 
 @dataclass(frozen=True)

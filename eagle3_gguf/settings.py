@@ -36,6 +36,10 @@ def check_optional(name: str, value: int | None, low: int, high: int) -> None:
         check_range(name, value, low, high)
 
 
+def check_max_tokens(value: int | None) -> None:
+    check_optional("max_tokens (-n)", value, -1, MAX_INT32)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """llama.cpp's samplers, with its defaults."""

@@ -291,6 +291,12 @@ def test_a_target_that_cannot_roll_back_decodes_plainly_and_says_so(tiny, tmp_pa
     with Engine(target, tiny.good, threads=1) as engine, Engine(target, threads=1) as alone:
         first, again = greedy(engine, max_tokens=10), greedy(engine, max_tokens=10)
         assert first.tokens == again.tokens == greedy(alone, max_tokens=10).tokens
+        for prompt, cached in (([*PROMPT, *first.tokens, 7], len(PROMPT) + 9), (PROMPT, 0)):
+            result = greedy(engine, prompt, max_tokens=10, cache_prompt=True)
+            assert (result.tokens, result.stats.cached_tokens) == (
+                greedy(alone, prompt, max_tokens=10).tokens,
+                cached,
+            )
     assert (len(first.tokens), first.stats.draft_n) == (10, 0)
     (record,) = caplog.records
     assert "decodes plainly" in record.message

@@ -13,10 +13,9 @@ import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
-from eagle3_gguf.results import Piece, Result
+from eagle3_gguf.cli.summary import summary
+from eagle3_gguf.results import Piece
 from eagle3_gguf.settings import Sampling
-
-_DEPTHS_SHOWN = 6
 
 
 def generate(
@@ -40,11 +39,8 @@ def generate(
     repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
     seed: options.Seed = None,
     stop: options.Stop = None,
-    max_tokens: Annotated[
-        int | None,
-        Option("-n", "--n-predict", "--predict", help="The most tokens to generate. [default: no limit]"),
-    ] = None,
-    system: Annotated[str | None, Option("-sys", "--system", help="The system message.")] = None,
+    max_tokens: options.MaxTokens = None,
+    system: options.System = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
@@ -110,18 +106,4 @@ def _show(pieces: Iterable[Piece], ctx_size: int, show_drafts: bool) -> None:
     finally:
         print(flush=True)
     if result is not None:
-        print(_summary(result, ctx_size), file=sys.stderr)
-
-
-def _summary(result: Result, ctx_size: int) -> str:
-    stats = result.stats
-    parts = [
-        f"{len(result.tokens)} tokens at {stats.tokens_per_second:.1f} tok/s",
-        f"prompt of {result.prompt_tokens} at {stats.prompt_tokens_per_second:.0f} tok/s",
-    ]
-    if stats.draft_n:
-        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth[:_DEPTHS_SHOWN])
-        parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
-    if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
-        parts.append("the context is full, raise -c for more")
-    return "; ".join(parts)
+        print(summary(result, ctx_size), file=sys.stderr)

@@ -84,5 +84,10 @@ MinP = Annotated[float, Option("--min-p", help="Drop tokens below this share of 
 RepeatPenalty = Annotated[float, Option("--repeat-penalty", help="Penalty on the last 64 tokens; 1 is none.")]
 Seed = Annotated[int | None, Option("-s", "--seed", help="Seed for sampling. [default: random]")]
 Stop = Annotated[list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")]
+MaxTokens = Annotated[
+    int | None,
+    Option("-n", "--n-predict", "--predict", help="The most tokens in an answer. [default: no limit]"),
+]
+System = Annotated[str | None, Option("-sys", "--system", help="The system message.")]
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import takewhile
 
 from eagle3_gguf.decoding.planner import Planner
 from eagle3_gguf.decoding.sequence import Sequence
@@ -71,9 +72,18 @@ class Decoder:
         elif tree is not None and sequence.finish_reason is None:
             self.planner.prepare(sequence)
 
-    def restart(self, sequence: Sequence) -> None:
-        """Empty a sequence's slot, so that the next steps read it from its first token."""
-        sequence.cached = sequence.settled = 0
-        self.target.clear(sequence.slot)
+    def restart(self, sequence: Sequence, previous: Sequence | None = None) -> None:
+        """Give a sequence its slot. Of the `previous` one there, only what starts both of them stays."""
+        kept = 0
+        if previous is not None and not sequence.answering:
+            pairs = zip(previous.tokens, sequence.tokens, strict=False)
+            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            # One less: the drafter pairs each position with the token after it, and the last needs logits.
+            kept = min(max(shared - 1, 0), previous.cached)
+            if kept < previous.cached and not self.target.context.model.can_roll_back:
+                kept = 0
+            sequence.tally.cached_tokens = kept
+        sequence.cached = sequence.settled = kept
+        self.target.clear(sequence.slot, kept)
         if self.drafter:
-            self.drafter.truncate(sequence.slot, 0)
+            self.drafter.truncate(sequence.slot, kept)

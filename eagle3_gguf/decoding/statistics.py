@@ -13,6 +13,7 @@ ROUNDS_TO_JUDGE = 20
 
 @dataclass
 class Tally:
+    cached_tokens: int = 0
     prompt_seconds: float = 0.0
     seconds: float = 0.0
     python_seconds: float = 0.0
@@ -40,10 +41,10 @@ class Tally:
         return self.guesses >= ROUNDS_TO_JUDGE and self.right_guesses <= NEAR_ZERO_ACCEPTANCE * self.guesses
 
     def stats(self, prompt_tokens: int) -> Stats:
-        accepted = sum(self.accepted_at)
+        accepted, read = sum(self.accepted_at), prompt_tokens - self.cached_tokens
         return Stats(
             tokens_per_second=(self.rounds + accepted) / self.seconds if self.seconds else 0.0,
-            prompt_tokens_per_second=prompt_tokens / self.prompt_seconds if self.prompt_seconds else 0.0,
+            prompt_tokens_per_second=read / self.prompt_seconds if self.prompt_seconds else 0.0,
             rounds=self.rounds,
             acceptance_length=1 + accepted / max(self.rounds, 1),
             acceptance_by_depth=[count / self.drafted_rounds for count in self.accepted_at],
@@ -53,4 +54,5 @@ class Tally:
             prompt_seconds=self.prompt_seconds,
             drafted_rounds=self.drafted_rounds,
             python_seconds=self.python_seconds,
+            cached_tokens=self.cached_tokens,
         )

@@ -112,6 +112,6 @@ class Target:
                 batch.add(token, root_position + depth, its_lanes, output=True)
         return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
 
-    def clear(self, slot: int) -> None:
+    def clear(self, slot: int, kept: int = 0) -> None:
         for lane in self._lanes(slot):
-            self.context.truncate(lane, 0)
+            self.context.truncate(lane, kept)

@@ -1,0 +1,20 @@
+"""The line that follows an answer."""
+
+from eagle3_gguf.results import Result
+
+_DEPTHS_SHOWN = 6
+
+
+def summary(result: Result, ctx_size: int) -> str:
+    stats = result.stats
+    cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
+    parts = [
+        f"{len(result.tokens)} tokens at {stats.tokens_per_second:.1f} tok/s",
+        f"prompt of {result.prompt_tokens}{cached} at {stats.prompt_tokens_per_second:.0f} tok/s",
+    ]
+    if stats.draft_n:
+        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth[:_DEPTHS_SHOWN])
+        parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
+    if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
+        parts.append("the context is full, raise -c for more")
+    return "; ".join(parts)
