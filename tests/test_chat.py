@@ -77,6 +77,22 @@ def test_markdown_ends_up_the_same_however_it_arrives_and_text_stays_text(monkey
     assert screen.title == ""
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| a | b |\n|-|-|\n| x | " + "y" * 200 + "Z |",
+        "| a | b |\n|-|-|\n| `x || y` | Z |",
+        "".join("  " * depth + "- x\n" for depth in range(12)) + "\nZ",
+        ">" * 25 + " Z",
+    ],
+)
+def test_markdown_that_cannot_be_laid_out_still_shows_all_its_text(text):
+    console = Console(file=io.StringIO(), width=60)
+    with markdown_stream.MarkdownStream(console) as stream:
+        stream.write(text)
+    assert "Z" in console.file.getvalue()
+
+
 class Terminal:
     def __init__(self, descriptor):
         self.descriptor, self.unread = descriptor, b""

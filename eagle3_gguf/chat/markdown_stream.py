@@ -2,14 +2,18 @@
 
 import re
 import time
+from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import Markdown, TableElement
 from rich.segment import SegmentLines
+from rich.table import Table
+from rich.text import Text
 
 _REDRAW_SECONDS = 0.15  # drawing takes the cores that the model is using
+_DEEPEST = 16  # levels. The parser gives up at 20.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Rich leaves out whatever looks like HTML, and a link's definition. A model's text must all be shown.
 _PARSER = (
@@ -24,9 +28,31 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
-def _markdown(text: str) -> Markdown:
-    markdown = Markdown("", hyperlinks=False)
-    markdown.parsed = _PARSER.parse(text)
+class _FoldingTable(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Markdown(Markdown):
+    elements: ClassVar = {**Markdown.elements, "table_open": _FoldingTable}
+
+
+def _markdown(text: str) -> RenderableType:
+    """Or the text as it is, where Markdown would drop cells past a table's header, or deep nesting."""
+    tokens, lines = _PARSER.parse(text), text.split("\n")
+    for token in tokens:
+        rows = lines[token.map[0] : token.map[1]] if token.type == "table_open" and token.map else []
+        bars = [row.strip().strip("|").count("|") for row in rows]
+        if token.level >= _DEEPEST or any(count > bars[0] for count in bars):
+            return Text(text)
+        for child in token.children or ():
+            if child.type == "softbreak":  # models end a line where they mean one to end
+                child.type = "hardbreak"
+    markdown = _Markdown("", hyperlinks=False)
+    markdown.parsed = tokens
     return markdown
 
 
