@@ -89,6 +89,7 @@ class Engine:
                 costs.load_or_measure(self._decoder.target)
                 stack.callback(costs.save)
             self._resources = stack.pop_all()
+        self.lookup = self._saved_costs is not None and not no_lookup
         self.model_path = pair.target.path
         self.draft_path = pair.drafter.path if pair.drafter else None
         self._model = target = pair.target

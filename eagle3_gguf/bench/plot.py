@@ -51,10 +51,10 @@ def draw(report: dict[str, Any], path: Path) -> None:
             places = [index + 0.8 * (number + 0.5) / len(bars) - 0.4 for index in range(len(groups))]
             heights = [group[name]["tokens_per_second"] or 0 for _, group in groups]
             speed.bar(places, heights, 0.8 / len(bars), label=label, color=colour)
-        speed.set_xticks(range(len(groups)), [task for task, _ in groups], rotation=30 * (len(groups) > 8))
+        speed.set_xticks(range(len(groups)), [task for task, _ in groups], rotation=20, ha="right")
         speed.set(title="Speed by task", ylabel="tokens a second")
         speed.margins(y=0.12)
-        speed.legend(ncols=len(bars), loc="upper left", frameon=False)
+        speed.legend(ncols=len(bars), loc="upper left", frameon=False, fontsize="small")
 
         for index, (task, group) in enumerate(groups, 1):
             shares = [100 * share for share in group["ours"]["acceptance_by_depth"][:_DEPTHS]]

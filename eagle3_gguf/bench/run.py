@@ -17,18 +17,13 @@ if TYPE_CHECKING:
 
 def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """For each part that is in use, the arguments that switch it off."""
-    planned = not (ours.chain or arguments.get("no_draft"))
-    parts = (
+    parts: list[tuple[str, object, dict[str, Any]]] = [
         ("kernels", ours.kernels != "stock", {"stock_kernels": True}),
-        (
-            "drafter",
-            ours.draft_path,
-            {"draft": None, "chain": None, "no_lookup": not planned or arguments.get("no_lookup")},
-        ),
-        ("tree", planned and ours.draft_path and not arguments.get("no_tree"), {"no_tree": True}),
-        ("lookup", planned and not arguments.get("no_lookup"), {"no_lookup": True}),
-    )
-    return {f"without_{part}": dict(changes) for part, in_use, changes in parts if in_use}
+        ("drafter", ours.draft_path, {"draft": None, "chain": None, "no_lookup": not ours.lookup}),
+        ("tree", ours.draft_path and not (ours.chain or arguments.get("no_tree")), {"no_tree": True}),
+        ("lookup", ours.lookup, {"no_lookup": True}),
+    ]
+    return {f"without_{part}": changes for part, in_use, changes in parts if in_use}
 
 
 def run_benchmark(
