@@ -130,9 +130,7 @@ def print_report(report: dict[str, Any]) -> None:
         print(f"Time in Python, outside llama.cpp: {share:.1%}.")
     for name in overall:
         if name.startswith("without_"):
-            speed, gain = (
-                _cell(overall, *column)
-                for column in (((name, "tokens_per_second"), "{:.1f}"), ((f"speed_over_{name}",), "{:.2f}x"))
-            )
+            speed = _cell(overall, (name, "tokens_per_second"), "{:.1f}")
+            gain = _cell(overall, (f"speed_over_{name}",), "{:.2f}x")
             print(f"Without the {name.removeprefix('without_')}: {speed} tok/s. Ours is {gain} that.")
     sys.stdout.flush()

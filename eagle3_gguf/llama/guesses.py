@@ -15,7 +15,7 @@ _LEAST_PROBABILITY = 0.02  # of a guess other than the first
 class GuessPicker:
     """`sample` is any row: a reduced head leaves -inf for every token that it lacks.
 
-    A pass empties the CPU's caches, after which each kind of NumPy call takes some 15 microseconds. So the
+    A pass empties the CPU's caches, after which each kind of NumPy call is slow to start. So the
     kernels do this where they are in use.
     """
 

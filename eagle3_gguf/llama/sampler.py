@@ -36,7 +36,7 @@ class Sampler(Handle):
     def __init__(self, model: Model, sampling: Sampling, prompt: Sequence[int]) -> None:
         chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         super().__init__(chain, lib.llama_sampler_free)
-        # llama.cpp would first copy the whole vocabulary into records, which takes ten times as long.
+        # llama.cpp would first copy the whole vocabulary into records, only to search them.
         self._takes_best = (
             sampling.temperature == 0 and sampling.repeat_penalty == 1 and not model.suppressed_tokens()
         )

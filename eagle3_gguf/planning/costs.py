@@ -47,9 +47,8 @@ class CostModel:
             self._index, self._range = index, self.ranges[index]
             self._range.verify.pause()
             self.catch_up()
-        prices = (
-            self._prices[:2] if may_insist and self._range.passes >= self._range.plain_due else self._prices
-        )
+        insists = may_insist and self._range.passes >= self._range.plain_due
+        prices = self._prices[:2] if insists else self._prices
         return Costs(prices, self._drafts, prices[RESHAPE], self._last_size)
 
     def catch_up(self) -> None:
@@ -62,10 +61,8 @@ class CostModel:
         timed = self._range.draft or [_UNSEEN_DRAFT]
         # The first depth has the most to do, so one far dearer than that was timed badly.
         known = [min(cost, 1.5 * timed[0]) * max(hope, 0.25) for cost in timed]
-        self._prices, self._drafts = (
-            self._range.verify.prices(),
-            known + known[-1:] * (MAX_DEPTH - len(known)),
-        )
+        self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
+        self._prices = self._range.verify.prices()
 
     def in_units(self, seconds: float) -> float | None:
         """None until a pass has been timed at this context length."""
@@ -99,6 +96,5 @@ class CostModel:
         if depth == len(known):
             known.append(cost)
         # As with the target, far too little time is believed, and far too much is not.
-        known[depth] += (min(cost, 2 * known[depth]) - known[depth]) * (
-            0.5 if 2 * cost < known[depth] else 0.1
-        )
+        trust = 0.5 if 2 * cost < known[depth] else 0.1
+        known[depth] += trust * (min(cost, 2 * known[depth]) - known[depth])
