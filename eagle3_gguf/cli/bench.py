@@ -59,7 +59,9 @@ def bench(
     server = None if peer is None else find_server(peer)
     if plot:
         check_plot(plot)
-    engine_options = {
+    engine_arguments = {
+        "model": model,
+        "draft": draft,
         "ctx_size": ctx_size,
         "threads": threads,
         "n_gpu_layers": n_gpu_layers,
@@ -72,7 +74,7 @@ def bench(
         "draft_window": draft_window,
     }
     report = run_benchmark(
-        {"model": model, "draft": draft, **engine_options},
+        engine_arguments,
         cases,
         max_tokens,
         sampling,

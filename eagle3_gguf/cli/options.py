@@ -67,7 +67,7 @@ DraftWindow = Annotated[
     Option(
         "--draft-window",
         metavar="N",
-        help=f"The drafter reads the last N tokens. [default: {DEFAULT_DRAFT_WINDOW}]",
+        help=f"The drafter reads at most N tokens. [default: {DEFAULT_DRAFT_WINDOW}]",
     ),
 ]
 StockKernels = Annotated[

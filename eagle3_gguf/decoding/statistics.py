@@ -13,16 +13,16 @@ ROUNDS_TO_JUDGE = 20
 
 @dataclass
 class Tally:
-    cached_tokens: int = 0
     prompt_seconds: float = 0.0
     seconds: float = 0.0
-    python_seconds: float = 0.0
     rounds: int = 0
     drafted_rounds: int = 0
     drafted: int = 0
     accepted_at: list[int] = field(default_factory=list)  # by depth
     guesses: int = 0  # the drafter's first ones, verified or not
     right_guesses: int = 0
+    cached_tokens: int = 0
+    python_seconds: float = 0.0
 
     def count_round(self, tree: Tree, accepted: int) -> None:
         self.rounds += 1
