@@ -32,6 +32,15 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """From the target's own logits, before any sampler, bias or grammar."""
+
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
 class Piece:
     """What one round added. Text trails the tokens while a character or a stop string is unfinished."""
 
@@ -39,3 +48,4 @@ class Piece:
     tokens: list[int]
     result: Result | None = None  # on the last piece
     drafted_characters: int = 0  # how much of the text, from its start, came from accepted drafts
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for

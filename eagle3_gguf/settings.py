@@ -16,6 +16,9 @@ DEFAULT_DRAFT_WINDOW = 512
 MIN_DRAFT_WINDOW = 64
 DEFAULT_CONTEXT = 8192
 MAX_CHAIN = 32
+MAX_PARALLEL = 64
+AUTO_PARALLEL = -1
+PENALTY_WINDOW = 64
 MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512  # ggml's limit
 MAX_INT32 = (1 << 31) - 1
@@ -58,6 +61,28 @@ class Sampling:
         check_range("min_p (--min-p)", self.min_p, 0.0, 1.0)
         check_range("repeat_penalty (--repeat-penalty)", self.repeat_penalty, 0.001, 1000.0)
         check_optional("The seed (--seed)", self.seed, -1, MAX_SEED)
+
+
+@dataclass(frozen=True)
+class FineSampling:
+    """The samplers that only OpenAI-style requests can set. All are off by default."""
+
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repeat_last_n: int = PENALTY_WINDOW  # the tokens that penalties count; -1 is all
+    typical_p: float = 1.0
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_range("frequency_penalty", self.frequency_penalty, -100.0, 100.0)
+        check_range("presence_penalty", self.presence_penalty, -100.0, 100.0)
+        check_range("repeat_last_n", self.repeat_last_n, -1, MAX_CONTEXT)
+        check_range("typical_p", self.typical_p, 0.0, 1.0)
+        check_range("mirostat", self.mirostat, 0, 2)
+        check_range("mirostat_tau", self.mirostat_tau, 0.0, 100.0)
+        check_range("mirostat_eta", self.mirostat_eta, 0.0, 10.0)
 
 
 def default_threads() -> int:

@@ -66,44 +66,59 @@ def _check_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return [dict(message) for message in messages]
 
 
+def continues(messages: Sequence[Message]) -> bool:
+    """Whether the last message is the start of the answer."""
+    return len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
 class ChatTemplate:
     def __init__(self, source: str, *, bos: str, eos: str) -> None:
-        self._source = source
+        self.source = source
         self._bos, self._eos = bos, eos
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        return _environment().from_string(self._source)
+        return _environment().from_string(self.source)
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         """The prompt for the assistant's next turn. A last message from the assistant is continued."""
-        turns = _check_messages(messages)
+        turns, is_continued = _check_messages(messages), continues(messages)
         if len(turns) > 1 and turns[0]["role"] == "system" and not self._takes_system_role:
             turns[0:2] = [turns[1] | {"content": f"{turns[0]['content']}\n{turns[1]['content']}"}]
-        if len(turns) > 1 and turns[-1]["role"] == "assistant":
+        if is_continued and len(turns) > 1:
             # The template knows how an answer opens, so let it write this one, and cut where the text ends.
             turns[-1]["content"] += _PROBE
-            prompt = self._render(turns, as_parts=self._wants_parts, generation_prompt=False)
+            prompt = self._render(turns, variables, as_parts=self._wants_parts, generation_prompt=False)
             prompt = prompt.rpartition(_PROBE)[0]
         else:
-            prompt = self._render(turns, as_parts=self._wants_parts)
+            prompt = self._render(turns, variables, as_parts=self._wants_parts)
         if not prompt or self._ignores_messages:
             raise Eagle3Error(f"The chat template does not print the messages, so it is not one. {_REMEDY}")
         return prompt
 
-    def _render(self, turns: list[dict[str, Any]], *, as_parts: bool, generation_prompt: bool = True) -> str:
+    def _render(
+        self,
+        turns: list[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        as_parts: bool,
+        generation_prompt: bool = True,
+    ) -> str:
         if as_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         now = datetime.now()
+        usual = {
+            "enable_thinking": True,
+            "datetime": now.strftime("%b %d %Y"),
+            "date_string": now.strftime("%d %b %Y"),
+        }
         try:
             return self._template.render(
+                usual | dict(variables or {}),
                 messages=turns,
                 bos_token=self._bos,
                 eos_token=self._eos,
                 add_generation_prompt=generation_prompt,
-                enable_thinking=True,
-                datetime=now.strftime("%b %d %Y"),
-                date_string=now.strftime("%d %b %Y"),
             )
         except jinja2.TemplateSyntaxError as error:
             raise Eagle3Error(

@@ -59,22 +59,8 @@ def bench(
     server = None if peer is None else find_server(peer)
     if plot:
         check_plot(plot)
-    engine_arguments = {
-        "model": model,
-        "draft": draft,
-        "ctx_size": ctx_size,
-        "threads": threads,
-        "n_gpu_layers": n_gpu_layers,
-        "no_draft": no_draft,
-        "chain": chain,
-        "stock_kernels": stock_kernels,
-        "chat_template_file": chat_template_file,
-        "no_lookup": no_lookup,
-        "no_tree": no_tree,
-        "draft_window": draft_window,
-    }
     report = run_benchmark(
-        engine_arguments,
+        options.engine_arguments(locals()),
         cases,
         max_tokens,
         sampling,

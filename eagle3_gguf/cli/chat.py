@@ -41,19 +41,6 @@ def chat(
     sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
     check_max_tokens(max_tokens)
     StoppingText(stop or ())
-    with eagle3_gguf.Engine(
-        model,
-        draft,
-        ctx_size=ctx_size,
-        threads=threads,
-        n_gpu_layers=n_gpu_layers,
-        no_draft=no_draft,
-        chain=chain,
-        stock_kernels=stock_kernels,
-        chat_template_file=chat_template_file,
-        no_lookup=no_lookup,
-        no_tree=no_tree,
-        draft_window=draft_window,
-    ) as engine:
+    with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
         conversation = Conversation(engine, system, max_tokens=max_tokens, stop=stop, **asdict(sampling))
         run_chat(conversation, partial(summary, ctx_size=engine.ctx_size))

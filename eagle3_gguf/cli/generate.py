@@ -59,20 +59,7 @@ def generate(
     if show_drafts and as_json:
         raise Eagle3Error("--show-drafts colours the text, which --json replaces. Drop one of them.")
     text = _read_prompt(prompt, file)
-    with eagle3_gguf.Engine(
-        model,
-        draft,
-        ctx_size=ctx_size,
-        threads=threads,
-        n_gpu_layers=n_gpu_layers,
-        no_draft=no_draft,
-        chain=chain,
-        stock_kernels=stock_kernels,
-        chat_template_file=chat_template_file,
-        no_lookup=no_lookup,
-        no_tree=no_tree,
-        draft_window=draft_window,
-    ) as engine:
+    with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
         request = {"max_tokens": max_tokens, "stop": stop, "system": system, "raw": raw, **asdict(sampling)}
         if as_json:
             print(json.dumps(asdict(engine.generate(text, **request))), flush=True)

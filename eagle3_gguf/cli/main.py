@@ -15,6 +15,8 @@ from eagle3_gguf.cli.bench import bench
 from eagle3_gguf.cli.chat import chat
 from eagle3_gguf.cli.convert import convert
 from eagle3_gguf.cli.generate import generate
+from eagle3_gguf.cli.pasted import PastedCommand
+from eagle3_gguf.cli.serve import serve
 from eagle3_gguf.settings import ENDING_SIGNALS
 
 app = typer.Typer(
@@ -26,6 +28,7 @@ app = typer.Typer(
 )
 for command in (convert, generate, chat, bench):
     app.command()(command)
+app.command(cls=PastedCommand)(serve)
 
 
 def _print_version(asked: bool) -> None:

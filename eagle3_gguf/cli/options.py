@@ -1,7 +1,8 @@
 """The flags that several commands share, in llama.cpp's spelling."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
@@ -14,6 +15,17 @@ def _gpu_layers(value: str) -> int | None:
         return None if value == "auto" else -1 if value == "all" else int(value)
     except ValueError:
         raise BadParameter("give a number of layers, 'all' or 'auto'.") from None
+
+
+_ENGINE_FLAGS = (
+    "model", "draft", "ctx_size", "threads", "n_gpu_layers", "no_draft", "chain", "stock_kernels",
+    "chat_template_file", "no_lookup", "no_tree", "draft_window",
+)  # fmt: skip
+
+
+def engine_arguments(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The model flags among a command's parameters."""
+    return {name: parameters[name] for name in _ENGINE_FLAGS}
 
 
 _MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"

@@ -2,10 +2,9 @@
 
 import time
 from dataclasses import dataclass
-from itertools import takewhile
 
 from eagle3_gguf.decoding.planner import Planner
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.sequence import Sequence, shared_length
 from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.protocol import Drafter
@@ -55,7 +54,11 @@ class Decoder:
     def _advance(self, verified: Verified) -> None:
         sequence, tree = verified.plan.sequence, verified.plan.tree
         start, was_answering = sequence.cached, sequence.answering
-        path = accept(verified)
+        try:
+            path = accept(verified)
+        except Exception as error:  # from its grammar or its caller's hooks, so the others may go on
+            sequence.error = error
+            return
         kept = path[: self.target.keepable(path)]
         verified.keep(kept)
         sequence.cached += verified.plan.reading + len(kept)
@@ -72,18 +75,33 @@ class Decoder:
         elif tree is not None and sequence.finish_reason is None:
             self.planner.prepare(sequence)
 
+    def reusable(self, previous: Sequence, sequence: Sequence) -> int:
+        """How many of the positions in the slot of `previous` would serve `sequence`."""
+        # One less: the drafter pairs each position with the token after it, and the last needs logits. A
+        # sequence that is answering would draft at once, for which the drafter needs one more to read.
+        shared = shared_length(previous.tokens, sequence.tokens) - 1 - sequence.answering
+        kept = min(max(shared, 0), previous.cached)
+        return kept if self.target.can_return_to(previous.slot, kept) else 0
+
     def restart(self, sequence: Sequence, previous: Sequence | None = None) -> None:
-        """Give a sequence its slot. Of the `previous` one there, only what starts both of them stays."""
-        kept = 0
-        if previous is not None and not sequence.answering:
-            pairs = zip(previous.tokens, sequence.tokens, strict=False)
-            shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-            # One less: the drafter pairs each position with the token after it, and the last needs logits.
-            kept = min(max(shared - 1, 0), previous.cached)
-            if kept < previous.cached and not self.target.context.model.can_roll_back:
-                kept = 0
+        """Give a sequence its slot, holding what starts both it and `previous`, which may be in another."""
+        kept = self.reusable(previous, sequence) if previous else 0
+        if previous and kept and previous.slot != sequence.slot:
+            self.target.copy(previous.slot, sequence.slot, kept)
+            if self.drafter:
+                self.drafter.copy(previous.slot, sequence.slot)
+        if not sequence.answering:
             sequence.tally.cached_tokens = kept
         sequence.cached = sequence.settled = kept
-        self.target.clear(sequence.slot, kept)
+        self.clear(sequence.slot, kept)
+
+    def cut_back(self, sequence: Sequence, length: int) -> None:
+        """Free its cells past `length`, or all if it must be. It can still go on, by reading again."""
+        kept = length if self.target.can_return_to(sequence.slot, length) else 0
+        sequence.cached = sequence.settled = kept
+        self.clear(sequence.slot, kept)
+
+    def clear(self, slot: int, kept: int = 0) -> None:
+        self.target.clear(slot, kept)
         if self.drafter:
-            self.drafter.truncate(sequence.slot, kept)
+            self.drafter.truncate(slot, kept)

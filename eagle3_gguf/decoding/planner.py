@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.tree import Tree
 from eagle3_gguf.drafters.protocol import Drafter
+from eagle3_gguf.settings import MAX_INT32
 
 
 class Plan(NamedTuple):
@@ -29,14 +30,18 @@ class Planner(Protocol):
         """How long the target took over the last plans."""
 
 
-def plan_prompts(sequences: list[Sequence], free: int) -> list[Plan]:
-    """Fill the rest of a pass with pieces of prompts."""
+def plan_prompts(sequences: list[Sequence], free: int, shared_piece: int = MAX_INT32) -> list[Plan]:
+    """Fill the rest of a pass with pieces of prompts, the shortest first. While another sequence waits for a
+    token from the pass, they take at most `shared_piece` of it."""
+    reading = sorted((each for each in sequences if not each.running), key=lambda each: each.unread)
+    if len(reading) < len(sequences):
+        free = min(free, shared_piece)
     plans = []
-    for sequence in sequences:
-        if free > 0 and not sequence.running:
+    for sequence in reading:
+        if free > 0:
             tree = Tree(sequence.tokens[-1:]) if sequence.unread < free else None
             plans.append(Plan(sequence, min(sequence.unread, free), tree))
-            free -= sequence.unread + 1
+            free = min(free, shared_piece) - sequence.unread - 1
     return plans
 
 
@@ -47,6 +52,7 @@ class ChainPlanner:
     drafter: Drafter | None
     depth: int
     batch_size: int
+    shared_piece: int = MAX_INT32
 
     def prepare(self, sequence: Sequence) -> None:
         if self.drafter:
@@ -63,7 +69,9 @@ class ChainPlanner:
             Plan(sequence, sequence.unread, tree, tree.tokens[1] if len(tree) > 1 else None)
             for sequence, tree in zip(running, trees, strict=True)
         ]
-        return plans + plan_prompts(sequences, self.batch_size - sum(plan.size for plan in plans))
+        return plans + plan_prompts(
+            sequences, self.batch_size - sum(plan.size for plan in plans), self.shared_piece
+        )
 
     def timed(self, seconds: float) -> None:
         pass

@@ -1,11 +1,21 @@
 """One prompt and its answer."""
 
+from itertools import compress, count
+from operator import ne
+
 from eagle3_gguf.decoding.statistics import Tally
+from eagle3_gguf.decoding.steering import Steering
 from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.results import FinishReason, Piece, Result
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.settings import FineSampling, Sampling
+
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    """Of the start that they have in common."""
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
 class Sequence:
@@ -19,6 +29,10 @@ class Sequence:
         text: StoppingText,
         limit: int,
         slot: int = 0,
+        *,
+        fine: FineSampling | None = None,
+        steering: Steering | None = None,
+        cache_prompt: bool = False,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -26,10 +40,13 @@ class Sequence:
         self.cached = 0  # how many tokens the target's cache holds
         self.settled = 0  # how many it has read: more, after a branch that it did not keep
         self.greedy = sampling.temperature == 0
-        self.sampler = Sampler(model, sampling, prompt)
+        self.cache_prompt = cache_prompt  # whether it may start from another's cache
+        self.sampler = Sampler(model, sampling, prompt, fine, limit)
+        self.error: Exception | None = None  # that ended it alone, while others in its pass went on
         self.tally = Tally()
         self.finish_reason: FinishReason | None = None if len(prompt) < limit else "length"
         self._model = model
+        self._steering = steering
         self._text = text
         self._limit = limit
         self._texts: list[str] = []  # one for each token of the answer
@@ -53,9 +70,20 @@ class Sequence:
         """Ready for a draft."""
         return self.prompt_length <= self.settled == len(self.tokens) - 1
 
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def draw(self, context: Context, row: int) -> int:
+        if self._steering:
+            return self._steering.draw(self.sampler, context, row, self.tokens)
+        return self.sampler.draw(context, row)
+
     def emit(self, token: int) -> None:
         self.tokens.append(token)
         piece, is_full = self._model.in_answer(token), not self.room
+        if self._steering and piece is not None:
+            piece = None if self._steering.halted else self._steering.shown.get(token, piece)
         self._texts.append(self._text.feed(piece or b"", last=piece is None or is_full))
         if piece is None or self._text.stopped:
             self.finish_reason = "stop"
@@ -66,7 +94,10 @@ class Sequence:
         """Whatever is new since the last call."""
         start, self._delivered = self._delivered, len(self._texts)
         text, tokens = "".join(self._texts[start:]), self.tokens[self.prompt_length + start :]
-        return Piece(text, tokens, self._result(), len(text) - len(self._texts[-1]) if tokens else 0)
+        drafted = len(text) - len(self._texts[-1]) if tokens else 0
+        return Piece(
+            text, tokens, self._result(), drafted, self._steering.take_logprobs() if self._steering else ()
+        )
 
     def _result(self) -> Result | None:
         if self.finish_reason is None:

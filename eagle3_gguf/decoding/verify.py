@@ -24,7 +24,7 @@ class Verified(NamedTuple):
         return self.context.logits(self.root_row + node)
 
     def draw(self, node: int) -> int:
-        return self.plan.sequence.sampler.draw(self.context, self.root_row + node)
+        return self.plan.sequence.draw(self.context, self.root_row + node)
 
     def features(self, path: list[int]) -> Rows:
         """The taps of the tokens that were read, then of the path."""
@@ -51,12 +51,13 @@ class Target:
 
     All of them hold the whole sequence between rounds, so a round touches only its own positions.
     A target `in_order` holds each token in the cell that plain decoding would give it, because attention adds
-    in the order of the cells and rounds accordingly.
+    in the order of the cells and rounds accordingly. With several slots, the kernels restore that order.
     """
 
     def __init__(self, context: TargetContext, slots: int, *, in_order: bool = False) -> None:
         self.context = context
         self._in_order = in_order
+        self.slots = slots
         self._leaves = context.lanes // slots
 
     def _lanes(self, slot: int) -> range:
@@ -65,6 +66,8 @@ class Target:
     def verify(self, plans: list[Plan]) -> list[Verified]:
         batch = Batch()
         verified = [self._add(batch, plan) for plan in plans]
+        if self.slots > 1:
+            batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
         self.context.decode(batch)
         self.context.wait()
         return verified
@@ -111,6 +114,15 @@ class Target:
             for token, depth, its_lanes in zip(tree.tokens, tree.depths, node_lanes, strict=True):
                 batch.add(token, root_position + depth, its_lanes, output=True)
         return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
+
+    def can_return_to(self, slot: int, length: int) -> bool:
+        return self.context.can_return_to(self._lanes(slot)[0], length)
+
+    def copy(self, source: int, slot: int, length: int) -> None:
+        """Make a slot hold the start of another. They share those cells."""
+        self.clear(slot)
+        for lane in self._lanes(slot):
+            self.context.share(self._lanes(source)[0], lane, 0, length)
 
     def clear(self, slot: int, kept: int = 0) -> None:
         for lane in self._lanes(slot):

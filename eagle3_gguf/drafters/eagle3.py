@@ -40,7 +40,6 @@ class Eagle3Drafter:
         self.width = width
         self._window, self._opening = window, min(_OPENING, window // 4)
         self._slots = [_Slot(range(lane, lane + width)) for lane in range(0, context.lanes, width)]
-        self._max_riders = context.batch_size // len(self._slots)
 
     def observe(self, slot: int, following: list[int], features: Rows) -> None:
         state = self._slots[slot]
@@ -81,7 +80,7 @@ class Eagle3Drafter:
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            if self.lag(slot) > self._max_riders:
+            if self.lag(slot) > self.context.batch_size // len(slots):
                 self.catch_up(slot)
         self._read({slot: self.lag(slot) for slot in slots}, output=True)
         return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}
@@ -141,6 +140,13 @@ class Eagle3Drafter:
         batch.extend(tokens[:-1], state.cached, (lane,), output=True)
         self.context.decode(batch, self.context.encode(np.array(state.features[-count - 1 : -1])))
         return [(self.context.likeliest(row), token) for row, token in enumerate(tokens[1:])]
+
+    def copy(self, source: int, slot: int) -> None:
+        self.truncate(slot, 0)
+        original, state = self._slots[source], self._slots[slot]
+        state.tokens, state.features = list(original.tokens), list(original.features)
+        state.cached, state.skipped = original.cached, original.skipped
+        self.context.share(original.lanes[0], state.lanes[0], 0, state.cached)
 
     def truncate(self, slot: int, length: int) -> None:
         state = self._slots[slot]

@@ -40,5 +40,8 @@ class Drafter(Protocol):
     def rehearse(self, slot: int, count: int) -> list[tuple[Guesses, int]]:
         """Guess at the last `count` positions of its lag, without catching up. Adds the tokens that came."""
 
+    def copy(self, source: int, slot: int) -> None:
+        """Make a slot follow what another has observed."""
+
     def truncate(self, slot: int, length: int) -> None:
         """Forget all but the first `length` positions. Observe another before drafting again."""

@@ -77,7 +77,7 @@ class Backend:
             raise not_built
 
         self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_bool, c_bool)(("e3_select", library))
-        self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_bool, c_void_p, c_void_p, c_void_p)(
+        self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_bool, c_void_p, c_void_p, c_void_p, c_void_p)(
             ("e3_run", library)
         )
         connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("e3_connect", library))

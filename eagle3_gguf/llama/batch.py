@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_gguf.kernels.ledger import Share
 from eagle3_gguf.llama.library import lib
 
 Rows = NDArray[np.float32]
@@ -21,6 +22,7 @@ class Batch:
     positions: list[int] = field(default_factory=list)
     lanes: list[Sequence[int]] = field(default_factory=list)
     outputs: list[bool] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)  # only where sequences share a cache
 
     def __len__(self) -> int:
         return len(self.tokens)

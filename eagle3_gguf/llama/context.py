@@ -11,6 +11,7 @@ import numpy as np
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.target_facts import TAPPED_ARCHITECTURES, no_taps_error
+from eagle3_gguf.kernels.ledger import Ledger
 from eagle3_gguf.llama import preflight
 from eagle3_gguf.llama.batch import Batch, BatchMemory, RowMemory, Rows
 from eagle3_gguf.llama.guesses import GuessPicker
@@ -86,6 +87,7 @@ class Context(Handle):
         self.clock: Clock = other.clock if other else Clock()
         self._memory = BatchMemory(batch_size, lanes, model.width if other else 0)
         self._cache = lib.llama_get_memory(pointer)
+        self._ledger = Ledger(lib.llama_n_ctx(pointer), lanes)
         self._all_lanes = frozenset(range(lanes))
         self._decoded: list[bool] = []  # the output flags of the last pass
 
@@ -100,15 +102,17 @@ class Context(Handle):
         self._decoded = []
         # A drafter's keys and values come before its attention, and with no outputs it needs nothing else.
         only_caches = states is not None and not batch.outputs[0]
-        self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches)
+        ledger = self._ledger.for_pass(batch.shares) if batch.shares else None
+        self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches, ledger)
         self._decoded = list(batch.outputs)
 
-    def _run(self, function: Any, batch: Any, only_caches: bool = False) -> None:
+    def _run(self, function: Any, batch: Any, only_caches: bool = False, ledger: int | None = None) -> None:
         if kernels := self.model.kernels:
             status = self.clock.call(
                 kernels.backend.run,
                 kernels.table,
                 only_caches,
+                ledger,
                 function,
                 self.pointer,
                 ctypes.addressof(batch),
@@ -135,9 +139,13 @@ class Context(Handle):
         if not (0 <= row < len(self._decoded) and self._decoded[row]):
             raise ValueError(f"row {row} of the last pass has no output")
 
-    def _logits_in_place(self, row: int) -> Rows:
+    def _logits_address(self, row: int) -> int:
         self.check_output(row)
-        return _view(_logits_at(self.pointer, row), self.model.vocabulary_size)
+        address: int = _logits_at(self.pointer, row)
+        return address
+
+    def _logits_in_place(self, row: int) -> Rows:
+        return _view(self._logits_address(row), self.model.vocabulary_size)
 
     def logits(self, row: int) -> Rows:
         return self._logits_in_place(row).copy()
@@ -152,6 +160,16 @@ class Context(Handle):
     def cached(self, lane: int) -> int:
         """How many positions a lane holds."""
         return int(lib.llama_memory_seq_pos_max(self._cache_with(lane), lane)) + 1
+
+    def can_return_to(self, lane: int, length: int) -> bool:
+        """Whether a lane could go on from its first `length` positions."""
+        if not self.model.can_roll_back:
+            return length in (0, self.cached(lane))
+        if not self.model.sliding_window:
+            return True
+        # llama.cpp recycles the cells that a sliding window has left behind.
+        oldest: int = lib.llama_memory_seq_pos_min(self._cache_with(lane), lane)
+        return oldest <= max(length - self.model.sliding_window, 0)
 
     def truncate(self, lane: int, length: int) -> None:
         if not self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, length or -1, -1):
@@ -264,8 +282,7 @@ class Eagle3Context(Context):
 
     def likeliest(self, row: int) -> list[tuple[int, float]]:
         """The first choice and any close rivals, with their probabilities, in order."""
-        self.check_output(row)
-        address = _logits_at(self.pointer, row)
+        address = self._logits_address(row)
         return self._picker.pick(_view(address, self.model.vocabulary_size), address)
 
     def states(self, rows: Sequence[int]) -> Rows:

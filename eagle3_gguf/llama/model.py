@@ -3,6 +3,7 @@
 import ctypes
 import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
@@ -75,7 +76,7 @@ class Model(Handle):
             not (lib.llama_model_has_encoder(pointer) or lib.llama_model_is_diffusion(pointer))
             and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
         )
-        self._piece_buffer = ctypes.create_string_buffer(256)
+        self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 for none
         self._in_answer: dict[int, bytes | None] = {}
 
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
@@ -106,8 +107,8 @@ class Model(Handle):
         head_size = self.header.count("attention.key_length", self.width // max(heads, 1))
         return int(4 * self.layers * kv_heads * head_size)
 
-    def tokenize(self, text: str) -> list[int]:
-        """As llama-server does a prompt: special tokens are parsed, and BOS is added where wanted."""
+    def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """By default as llama-server does a prompt: special tokens are parsed, and BOS added if wanted."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
@@ -116,20 +117,22 @@ class Model(Handle):
             ) from error
         if (self.adds_bos and self.bos < 0) or (self.adds_eos and self.eos < 0):
             raise Eagle3Error(f"{self.header.name} adds a BOS or EOS token that it lacks. Convert it again.")
-        return call_with_room_for(text, lambda: self._tokenize(data))
+        return call_with_room_for(text, lambda: self._tokenize(data, add_special, parse_special))
 
-    def _tokenize(self, data: bytes) -> list[int]:
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         count = -(len(data) + 8)
         while count < 0:
             tokens = (ctypes.c_int32 * -count)()
-            count = lib.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)
+            count = lib.llama_tokenize(
+                self._vocabulary, data, len(data), tokens, len(tokens), add_special, parse_special
+            )
         return tokens[:count]
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """A token's bytes. Control tokens have none unless `special`."""
         if not 0 <= token < self.vocabulary_size:
             return b""
-        buffer = self._piece_buffer
+        buffer = ctypes.create_string_buffer(64)
         while (
             size := lib.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, special)
         ) < 0:
@@ -144,6 +147,10 @@ class Model(Handle):
         if token not in self._in_answer:
             self._in_answer[token] = None if self.ends_answer(token) else self.piece(token)
         return self._in_answer[token]
+
+    @cached_property
+    def ending_tokens(self) -> list[int]:
+        return [token for token in range(self.vocabulary_size) if self.ends_answer(token)]
 
     def suppressed_tokens(self) -> list[int]:
         """Tokens that the model's makers say must never be sampled."""

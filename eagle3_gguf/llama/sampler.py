@@ -1,49 +1,78 @@
 """llama.cpp's samplers, chained in llama-server's order."""
 
+import ctypes
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib
 from eagle3_gguf.llama.model import Model
-from eagle3_gguf.settings import MAX_SEED, Sampling
+from eagle3_gguf.settings import MAX_CONTEXT, MAX_SEED, PENALTY_WINDOW, FineSampling, Sampling
 
-PENALTY_WINDOW = 64
+__all__ = ["PENALTY_WINDOW", "Sampler"]
+
+_MIROSTAT_ESTIMATE = 100  # tokens, as in llama-server
 
 
-def _stages(model: Model, sampling: Sampling) -> Iterator[Any]:
-    if suppressed := model.suppressed_tokens():
-        biases = (lib.llama_logit_bias * len(suppressed))(*((token, -math.inf) for token in suppressed))
-        yield lib.llama_sampler_init_logit_bias(model.vocabulary_size, len(biases), biases)
-    if sampling.repeat_penalty != 1:
-        yield lib.llama_sampler_init_penalties(
-            model.vocabulary_size, PENALTY_WINDOW, sampling.repeat_penalty, 0, 0
-        )
+def _selecting_stages(model: Model, sampling: Sampling, fine: FineSampling) -> Iterator[Any]:
     if sampling.temperature == 0:
         yield lib.llama_sampler_init_greedy()
         return
-    yield lib.llama_sampler_init_top_k(sampling.top_k)
-    yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
-    yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
+    if not fine.mirostat:
+        yield lib.llama_sampler_init_top_k(sampling.top_k)
+        if fine.typical_p < 1:
+            yield lib.llama_sampler_init_typical(fine.typical_p, 1)
+        yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
+        yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
     # Below this the division overflows, and the draw is greedy long before.
     yield lib.llama_sampler_init_temp(max(sampling.temperature, 1e-20))
-    yield lib.llama_sampler_init_dist(MAX_SEED if sampling.seed in (None, -1) else sampling.seed)
+    seed = MAX_SEED if sampling.seed in (None, -1) else sampling.seed
+    aims = (seed, fine.mirostat_tau, fine.mirostat_eta)
+    if fine.mirostat == 1:
+        yield lib.llama_sampler_init_mirostat(model.vocabulary_size, *aims, _MIROSTAT_ESTIMATE)
+    elif fine.mirostat == 2:
+        yield lib.llama_sampler_init_mirostat_v2(*aims)
+    else:
+        yield lib.llama_sampler_init_dist(seed)
+
+
+@lru_cache(maxsize=4)
+def _blank_records(count: int) -> NDArray[Any]:
+    records = np.zeros(count, [("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+    records["id"] = np.arange(count)
+    return records.view(np.uint8)  # which copies far faster
 
 
 class Sampler(Handle):
-    def __init__(self, model: Model, sampling: Sampling, prompt: Sequence[int]) -> None:
+    """`limit` bounds the prompt and the answer together."""
+
+    def __init__(
+        self, model: Model, sampling: Sampling, prompt: Sequence[int], fine: FineSampling | None = None,
+        limit: int = MAX_CONTEXT,
+    ) -> None:  # fmt: skip
         chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         super().__init__(chain, lib.llama_sampler_free)
+        fine, stages = fine or FineSampling(), []
+        if suppressed := model.suppressed_tokens():
+            biases = (lib.llama_logit_bias * len(suppressed))(*((token, -math.inf) for token in suppressed))
+            stages.append(lib.llama_sampler_init_logit_bias(model.vocabulary_size, len(biases), biases))
+        penalties = (sampling.repeat_penalty, fine.frequency_penalty, fine.presence_penalty)
+        window = limit if fine.repeat_last_n < 0 else min(fine.repeat_last_n, limit)
+        if penalises := window > 0 and penalties != (1, 0, 0):
+            stages.append(lib.llama_sampler_init_penalties(model.vocabulary_size, window, *penalties))
         # llama.cpp would first copy the whole vocabulary into records, only to search them.
-        self._takes_best = (
-            sampling.temperature == 0 and sampling.repeat_penalty == 1 and not model.suppressed_tokens()
-        )
-        for stage in _stages(model, sampling):
+        self._takes_best = sampling.temperature == 0 and not stages
+        for stage in (*stages, *_selecting_stages(model, sampling, fine)):
             lib.llama_sampler_chain_add(chain, stage)
-        for token in prompt[-PENALTY_WINDOW:]:
-            lib.llama_sampler_accept(chain, token)
+        for token in prompt[-window:] if penalises else ():
+            self.accept(token)
 
     def draw(self, context: Context, row: int) -> int:
         """Draw a token from a row of the last pass, and count it towards the penalties."""
@@ -51,3 +80,17 @@ class Sampler(Handle):
             return context.best_token(row)
         context.check_output(row)
         return int(context.clock.call(lib.llama_sampler_sample, self.pointer, context.pointer, row))
+
+    def propose(self, logits: Rows) -> int:
+        """Draw a token without counting it. At least one logit must be finite."""
+        if self._takes_best:
+            return int(logits.argmax())
+        records = _blank_records(len(logits)).copy().view(np.int32).reshape(-1, 3)
+        records.view(np.float32)[:, 1] = logits
+        data = records.ctypes.data_as(ctypes.POINTER(lib.llama_token_data))
+        candidates = lib.llama_token_data_array(data, len(logits), -1, False)
+        lib.llama_sampler_apply(self.pointer, ctypes.byref(candidates))
+        return int(candidates.data[candidates.selected].id)
+
+    def accept(self, token: int) -> None:
+        lib.llama_sampler_accept(self.pointer, token)

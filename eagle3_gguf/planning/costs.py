@@ -64,9 +64,13 @@ class CostModel:
         self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
         self._prices = self._range.verify.prices()
 
+    @property
+    def plain_seconds(self) -> float | None:
+        """Of a pass over one token, as things stand. None until a pass has been timed at this length."""
+        return self._range.verify.seconds
+
     def in_units(self, seconds: float) -> float | None:
-        """None until a pass has been timed at this context length."""
-        unit = self._range.verify.seconds
+        unit = self.plain_seconds
         return seconds / unit if unit else None
 
     def skip_pass(self) -> None:

@@ -15,6 +15,7 @@ from eagle3_gguf.planning.confidence import Confidence
 from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.resting import Rest
+from eagle3_gguf.settings import MAX_INT32
 
 _PAYBACK_ROUNDS = 32  # over which catching up must earn its cost
 _LONGEST_CHARGED_LAG = 128  # or a drafter that waits would only ever get dearer
@@ -38,10 +39,11 @@ class TreePlanner:
 
     def __init__(
         self, drafter: Drafter | None, costs: CostModel, *, lookup: bool, leaves: int, batch_size: int,
-        run: int | None = None,
+        run: int | None = None, shared_piece: int = MAX_INT32,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
         self._lookup, self._leaves, self._batch_size, self._run = lookup, leaves, batch_size, run
+        self._shared_piece = shared_piece
         self._followers: WeakKeyDictionary[Sequence, _Follower] = WeakKeyDictionary()
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._rest = Rest(drafter, costs) if drafter else None
@@ -85,7 +87,7 @@ class TreePlanner:
             self._size = size
             return plans
         self._size = None
-        return plans + plan_prompts(sequences, self._batch_size - size)
+        return plans + plan_prompts(sequences, self._batch_size - size, self._shared_piece)
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
@@ -101,7 +103,7 @@ class TreePlanner:
             depth = min(sequence.room, MAX_PASS) - 1
             candidates = Candidates(sequence.tokens[-1], follower.lookup, follower.confidence, depth)
             trees[sequence.slot] = follower.candidates = candidates
-            context, fixed = context + sequence.cached, fixed + sequence.unread + 1
+            context, fixed = max(context, sequence.cached), fixed + sequence.unread + 1
             drafts += len(candidates.tree.tokens) - 1
         costs, drafter = (
             self._costs.costs(context),

@@ -71,11 +71,20 @@ static const char *row_of(const struct e3_heads *rows, int64_t head, int64_t ind
     return rows->data + head * rows->head_stride + index * rows->stride;
 }
 
+static struct strip strip_at(const struct e3_attention *a, const struct e3_heads *cache, int64_t head,
+                             int64_t cell) {
+    static const int32_t in_order[STRIP] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                            16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    if (a->cells) return (struct strip){row_of(cache, head, 0), cache->stride, a->cells + cell};
+    return (struct strip){row_of(cache, head, cell), cache->stride, in_order};
+}
+
 // The first strip of `cells`. In llama.cpp's cache a cell's heads lie together, so this reads in order.
-static struct fetcher fetcher(const struct e3_heads *cache, struct span heads, struct span cells) {
+static struct fetcher fetcher(const struct e3_attention *a, const struct e3_heads *cache, struct span heads,
+                              struct span cells) {
     if (length(cells) <= 0) return (struct fetcher){0};
-    return (struct fetcher){row_of(cache, heads.first, cells.first), cache->stride,
-                            2 * cache->size * length(heads), 0, E3_MIN(length(cells), STRIP)};
+    return (struct fetcher){strip_at(a, cache, heads.first, cells.first), 2 * cache->size * length(heads), 0,
+                            E3_MIN(length(cells), STRIP)};
 }
 
 static void gather_queries(const struct e3_attention *a, struct block b, float *out) {
@@ -100,10 +109,9 @@ static void attend_chunk(const struct e3_attention *a, const struct workspace *w
         const int count = E3_MIN(STRIP, cells.end - cell);
         const struct span rest = {cell + count, cells.end};
         struct fetcher f =
-            length(rest) ? fetcher(&a->keys, b.heads, rest) : fetcher(&a->values, b.heads, cells);
+            length(rest) ? fetcher(a, &a->keys, b.heads, rest) : fetcher(a, &a->values, b.heads, cells);
         for (int h = 0; h < heads; h++) {
-            transpose_keys(row_of(&a->keys, b.heads.first + h, cell), a->keys.stride, count, size, w->strip,
-                           &f);
+            transpose_keys(strip_at(a, &a->keys, b.heads.first + h, cell), count, size, w->strip, &f);
             float *scores = w->scores + h * queries * CHUNK + (cell - cells.first);
             multiply(queries,
                      (struct multiplication){w->queries + h * queries * size, size, w->strip, size, count,
@@ -121,10 +129,9 @@ static void attend_chunk(const struct e3_attention *a, const struct workspace *w
     for (int64_t cell = cells.first; cell < cells.end; cell += STRIP) {
         const int count = E3_MIN(STRIP, cells.end - cell);
         const struct span rest = {cell + count, cells.end};
-        struct fetcher f = length(rest) ? fetcher(&a->values, b.heads, rest) : after;
+        struct fetcher f = length(rest) ? fetcher(a, &a->values, b.heads, rest) : after;
         for (int h = 0; h < heads; h++) {
-            gather_values(row_of(&a->values, b.heads.first + h, cell), a->values.stride, count, value_size,
-                          w->strip, &f);
+            gather_values(strip_at(a, &a->values, b.heads.first + h, cell), count, value_size, w->strip, &f);
             const float *weights = w->scores + h * queries * CHUNK + (cell - cells.first);
             multiply(queries,
                      (struct multiplication){weights, CHUNK, w->strip, count, value_size,
@@ -174,7 +181,7 @@ static void attend_by_blocks(struct e3_job *job, int thread, int threads) {
             start_merging(a, head, b.queries.first + i, w.merged + i * stride);
         for (int64_t cell = 0; cell < a->keys.length; cell += CHUNK) {
             const struct fetcher after =
-                fetcher(&a->keys, b.heads, (struct span){cell + CHUNK, a->keys.length});
+                fetcher(a, &a->keys, b.heads, (struct span){cell + CHUNK, a->keys.length});
             attend_chunk(a, &w, b, visible(a, b.queries, cell, cell + CHUNK), after, w.partials);
             for (int64_t i = 0; i < count; i++)
                 merge(w.merged + i * stride, w.partials + i * stride, a->values.size);
@@ -217,7 +224,7 @@ static void attend_by_chunks(struct e3_job *job, int thread, int threads) {
         const struct block b = {its_heads[0], queries};
         float *partials = shared_partials(job, threads) + (chunks.first + piece / parts) * chunk_floats(a);
         gather_queries(a, b, w.queries);
-        attend_chunk(a, &w, b, cells[0], fetcher(&a->keys, its_heads[1], cells[1]),
+        attend_chunk(a, &w, b, cells[0], fetcher(a, &a->keys, its_heads[1], cells[1]),
                      partials + b.heads.first * queries.end * partial_floats(a));
     }
 }

@@ -13,23 +13,34 @@
     UNROLL(6)         \
     for (int q = 0; q < queries; q++)
 
+// The keys or the values of some cells.
+struct strip {
+    const char *base;
+    size_t stride;
+    const int32_t *cells;
+};
+
+E3_INLINE const char *strip_row(struct strip strip, int index) {
+    return strip.base + strip.cells[index] * strip.stride;
+}
+
 // Rows of memory to fetch, a few lines at a time so that the arithmetic between need not wait.
 struct fetcher {
-    const char *row;
-    size_t stride, row_bytes, offset;
+    struct strip rows;
+    size_t row_bytes, offset;
     int rows_left;
 };
 
 E3_INLINE void fetch(struct fetcher *f, int lines) {
-    const char *row = f->row;
+    struct strip rows = f->rows;
     size_t offset = f->offset;
     int rows_left = f->rows_left;
     for (; lines > 0 && rows_left > 0; lines -= 2) {
-        __builtin_prefetch(row + offset, 0, 2);
-        __builtin_prefetch(row + offset + 64, 0, 2);
-        if ((offset += 128) >= f->row_bytes) offset = 0, row += f->stride, rows_left--;
+        __builtin_prefetch(strip_row(rows, 0) + offset, 0, 2);
+        __builtin_prefetch(strip_row(rows, 0) + offset + 64, 0, 2);
+        if ((offset += 128) >= f->row_bytes) offset = 0, rows.cells++, rows_left--;
     }
-    f->row = row, f->offset = offset, f->rows_left = rows_left;
+    f->rows.cells = rows.cells, f->offset = offset, f->rows_left = rows_left;
 }
 
 // Floats times halves: out[q][n] is the sum of left[q][k] * right[k][n], in the order of k. It serves for the
@@ -107,15 +118,16 @@ E3_INLINE halves zip_high(halves a, halves b) { return _mm256_unpackhi_epi16(a, 
 #endif
 
 // From a row for each cell to a row for each channel, in squares of 8.
-static void transpose_keys(const char *keys, size_t stride, int cells, int size, uint16_t *out,
-                           struct fetcher *f) {
+static void transpose_keys(struct strip keys, int cells, int size, uint16_t *out, struct fetcher *f) {
     for (int cell = 0; cell < cells; cell += 8) {
         fetch(f, size / 8);
+        const char *from[8];
+        UNROLL(8)
+        for (int i = 0; i < 8; i++) from[i] = strip_row(keys, cell + i);
         for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
             halves rows[8], zipped[8];
             UNROLL(8)
-            for (int i = 0; i < 8; i++)
-                memcpy(rows + i, keys + (cell + i) * stride + 2 * channel, sizeof(halves));
+            for (int i = 0; i < 8; i++) memcpy(rows + i, from[i] + 2 * channel, sizeof(halves));
             UNROLL(3)
             for (int round = 0; round < 3; round++) {
                 UNROLL(4)
@@ -141,13 +153,13 @@ static void transpose_keys(const char *keys, size_t stride, int cells, int size,
 }
 
 // Cells often lie a power of two apart, and then their rows push each other out of the first-level cache.
-static void gather_values(const char *values, size_t stride, int cells, int size, uint16_t *out,
-                          struct fetcher *f) {
+static void gather_values(struct strip values, int cells, int size, uint16_t *out, struct fetcher *f) {
     for (int cell = 0; cell < cells; cell++) {
         if (cell % 16 == 0) fetch(f, size / 8);
+        const char *from = strip_row(values, cell);
         for (int channel = 0; channel < size; channel += sizeof(halves) / 2) {
             halves some;
-            memcpy(&some, values + cell * stride + 2 * channel, sizeof some);
+            memcpy(&some, from + 2 * channel, sizeof some);
             memcpy(out + cell * size + channel, &some, sizeof some);
         }
     }

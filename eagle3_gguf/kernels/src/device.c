@@ -91,7 +91,8 @@ E3_EXPORT struct gg_backend_reg *e3_connect(const struct gg_functions *functions
 
 E3_EXPORT void e3_select(const struct e3_kernels *kernels, uint32_t loading_types, bool takes_embedding,
                          bool releases_source) {
-    e3_selected = (struct e3_selection){kernels, loading_types, takes_embedding, releases_source, false};
+    e3_selected =
+        (struct e3_selection){kernels, loading_types, takes_embedding, releases_source, false, NULL};
 }
 
 // Calls llama_decode or llama_encode with the kernels selected. They take a llama_batch by value.
@@ -100,9 +101,9 @@ struct batch {
     void *arrays[6];
 };
 
-E3_EXPORT int e3_run(const struct e3_kernels *kernels, bool only_caches, int (*pass)(void *, struct batch),
-                     void *context, const struct batch *batch) {
-    e3_selected = (struct e3_selection){.kernels = kernels, .only_caches = only_caches};
+E3_EXPORT int e3_run(const struct e3_kernels *kernels, bool only_caches, const struct e3_ledger *ledger,
+                     int (*pass)(void *, struct batch), void *context, const struct batch *batch) {
+    e3_selected = (struct e3_selection){.kernels = kernels, .only_caches = only_caches, .ledger = ledger};
     const int status = pass(context, *batch);
     e3_selected = (struct e3_selection){0};
     return status;

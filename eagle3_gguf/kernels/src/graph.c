@@ -54,12 +54,7 @@ bool e3_computes(const struct gg_tensor *node) {
     }
 }
 
-struct growable {
-    void *data;
-    size_t bytes;
-};
-
-static bool reserve(struct growable *block, size_t bytes) {
+bool e3_reserve(struct e3_growable *block, size_t bytes) {
     if (bytes > block->bytes) {
         free(block->data);
         block->data = aligned_alloc(64, E3_ALIGN(bytes));
@@ -74,17 +69,33 @@ struct takeover {
     struct gg_tensor stand_ins[2];
 };
 
+#define MAX_MASKS 2  // a model may have layers with a sliding window and layers without
+
 struct state {
     struct gg_backend backend;
     int threads;
-    struct growable nodes, takeovers, scratch, work;
+    struct e3_growable nodes, takeovers, scratch, work;
+    struct e3_views views[MAX_MASKS];
 };
 
 static struct e3_heads heads_of(const struct gg_tensor *t) {
     return (struct e3_heads){t->data, t->ne[1], t->ne[2], t->ne[0], t->nb[1], t->nb[2]};
 }
 
-static struct e3_plan plan(const struct gg_tensor *node, struct e3_job *job, int threads) {
+// Each sequence's own view of the cache. NULL where one product or attention serves the whole pass.
+static const struct e3_views *views_for(struct state *state, const struct gg_tensor *node) {
+    if (!e3_selected.ledger || node->op != GG_OP_FLASH_ATTN_EXT) return NULL;
+    for (struct e3_views *views = state->views; views < state->views + MAX_MASKS; views++) {
+        if (!views->mask) e3_cut_views(e3_selected.ledger, node->src[3], views);
+        if (views->mask == node->src[3]) return views->usable ? views : NULL;
+    }
+    return NULL;
+}
+
+static int jobs_for(const struct e3_views *views) { return views ? e3_selected.ledger->count : 1; }
+
+static struct e3_plan plan(const struct gg_tensor *node, const struct e3_views *views, int share,
+                           struct e3_job *job, int threads) {
     struct gg_tensor *const *src = node->src;
     atomic_init(&job->claimed, 0);
     if (node->op == GG_OP_MUL_MAT) {
@@ -95,7 +106,8 @@ static struct e3_plan plan(const struct gg_tensor *node, struct e3_job *job, int
     }
     job->attention = (struct e3_attention){heads_of(src[0]),   heads_of(src[1]), heads_of(src[2]),
                                            src[3]->data,       src[3]->nb[1],    src[4] ? src[4]->data : NULL,
-                                           parameter(node, 0), node->data};
+                                           parameter(node, 0), node->data,       NULL};
+    if (views) e3_narrow(views, share, &job->attention);
     return e3_selected.kernels->plan_attention(&job->attention, threads);
 }
 
@@ -125,9 +137,12 @@ static bool is_ours(const struct gg_tensor *node) {
 // Fills `swapped` with the graph's nodes, ours replaced.
 static bool swap_nodes(struct state *state, const struct gg_cgraph *graph, struct gg_cgraph *swapped) {
     size_t count = 0, scratch_bytes = 0;
-    for (int i = 0; i < graph->n_nodes; i++) count += is_ours(graph->nodes[i]);
-    if (!reserve(&state->nodes, (graph->n_nodes + count) * sizeof(void *))) return false;
-    if (!reserve(&state->takeovers, count * sizeof(struct takeover))) return false;
+    if (e3_selected.ledger) e3_record_places(e3_selected.ledger, graph);
+    for (int i = 0; i < MAX_MASKS; i++) state->views[i].mask = NULL;
+    for (int i = 0; i < graph->n_nodes; i++)
+        if (is_ours(graph->nodes[i])) count += jobs_for(views_for(state, graph->nodes[i]));
+    if (!e3_reserve(&state->nodes, (graph->n_nodes + 2 * count) * sizeof(void *))) return false;
+    if (!e3_reserve(&state->takeovers, count * sizeof(struct takeover))) return false;
 
     struct gg_tensor **nodes = state->nodes.data;
     struct takeover *takeovers = state->takeovers.data, *next = takeovers;
@@ -140,15 +155,17 @@ static bool swap_nodes(struct state *state, const struct gg_cgraph *graph, struc
         } else if (node->op != GG_OP_MUL_MAT && node->op != GG_OP_FLASH_ATTN_EXT) {
             nodes[size++] = stand_in(next++->stand_ins, copying(node));
         } else {
-            next->plan = plan(node, &next->job, state->threads);
-            scratch_bytes = E3_MAX(scratch_bytes, next->plan.scratch_bytes);
-            for (int step = 0; step < 2 && next->plan.steps[step]; step++)
-                nodes[size++] = stand_in(next->stand_ins + step,
-                                         (struct gg_custom_op_params){run_step, GG_N_TASKS_MAX, next});
-            next++;
+            const struct e3_views *views = views_for(state, node);
+            for (int share = 0; share < jobs_for(views); share++, next++) {
+                next->plan = plan(node, views, share, &next->job, state->threads);
+                scratch_bytes = E3_MAX(scratch_bytes, next->plan.scratch_bytes);
+                for (int step = 0; step < 2 && next->plan.steps[step]; step++)
+                    nodes[size++] = stand_in(next->stand_ins + step,
+                                             (struct gg_custom_op_params){run_step, GG_N_TASKS_MAX, next});
+            }
         }
     }
-    if (!reserve(&state->scratch, scratch_bytes)) return false;
+    if (!e3_reserve(&state->scratch, scratch_bytes)) return false;
     for (size_t i = 0; i < count; i++) takeovers[i].job.scratch = state->scratch.data;
     *swapped = *graph;
     swapped->nodes = nodes;
@@ -180,7 +197,7 @@ static int graph_compute(struct gg_backend *backend, struct gg_cgraph *graph) {
     struct gg_threadpool *pool = take_pool(state->threads);
     struct gg_cplan plan = ggml.graph_plan(&swapped, state->threads, pool);
     int status = GG_STATUS_ALLOC_FAILED;
-    if (reserve(&state->work, plan.work_size)) {
+    if (e3_reserve(&state->work, plan.work_size)) {
         plan.work_data = state->work.data;
         status = ggml.graph_compute(&swapped, &plan);
     }
@@ -196,6 +213,7 @@ static void free_backend(struct gg_backend *backend) {
     free(state->takeovers.data);
     free(state->scratch.data);
     free(state->work.data);
+    for (int i = 0; i < MAX_MASKS; i++) free(state->views[i].memory.data);
     free(state);
 }
 

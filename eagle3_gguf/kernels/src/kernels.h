@@ -80,7 +80,8 @@ struct e3_attention {
     size_t mask_stride;
     const float *sinks;  // a score for each head that takes weight and gives nothing; or NULL
     float scale;
-    float *output;  // tokens by heads by the values' size
+    float *output;         // tokens by heads by the values' size
+    const int32_t *cells;  // where each column of the mask lies among the keys and values; NULL if in order
 };
 
 // Every thread runs a job's first step, then all wait, then the second step runs if the plan has one.

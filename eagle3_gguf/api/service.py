@@ -1,0 +1,148 @@
+"""Checks a request, and makes the sequences that will answer it."""
+
+import math
+import threading
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from eagle3_gguf.api.grammars import grammar_of
+from eagle3_gguf.api.messages import Chat, ChatWriter
+from eagle3_gguf.api.replies import ChatReply, CompletionReply
+from eagle3_gguf.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, RequestError
+from eagle3_gguf.chat.parser import AnswerParser
+from eagle3_gguf.chat.reasoning import THINK
+from eagle3_gguf.chat.tools.form import CLOSING, OPENING
+from eagle3_gguf.chat.tools.llama3 import PYTHON_TAG
+from eagle3_gguf.constraints.matcher import Matcher, Vocabulary
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.steering import Hook, Steering
+from eagle3_gguf.prompting import Prompter
+from eagle3_gguf.settings import MAX_INT32, MAX_SEED, FineSampling, Sampling
+
+_MAX_BIAS = 1e6  # far past certainty, and far from overflow
+_MAX_BIASED_TEXT = 256
+
+_Settings = TypeVar("_Settings", Sampling, FineSampling)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """For whatever a request leaves out."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    fine: FineSampling = field(default_factory=FineSampling)
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    reasoning_format: str = "auto"
+
+
+def _overridden(settings: _Settings, request: Generation) -> _Settings:
+    given = {each.name: getattr(request, each.name) for each in fields(settings) if each.name != "seed"}
+    return replace(settings, **{name: value for name, value in given.items() if value is not None})
+
+
+class Service:
+    """It needs no pass of the model, so any thread may call it. Running the sequences is the caller's job."""
+
+    def __init__(self, prompter: Prompter, name: str, defaults: Defaults) -> None:
+        self.name, self.defaults = name, defaults
+        self._prompter, self._model = prompter, prompter.model
+        self._writer = ChatWriter(prompter.template, defaults.template_variables, defaults.reasoning_format)
+        self._vocabulary: Vocabulary | None = None
+        self._vocabulary_lock = threading.Lock()
+
+    def chat(self, request: ChatRequest, edit_logits: Hook | None = None) -> ChatReply:
+        if request.top_logprobs and not request.logprobs:
+            raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
+        chat = self._writer.write(request)
+        top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
+        steering = Steering(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
+        sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], steering, chat)
+        parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
+        return ChatReply(request, self.name, self._model, sequences, parsers)
+
+    def complete(
+        self, request: CompletionRequest, edit_logits: Hook | None = None, should_halt: Hook | None = None
+    ) -> CompletionReply:
+        given: Any = request.prompt
+        prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        top_logprobs = (
+            None if request.logprobs is None or request.logprobs is False else int(request.logprobs)
+        )
+        if request.best_of > request.n:
+            raise RequestError(
+                "best_of is not supported. Ask for n answers, and choose among them.", "best_of"
+            )
+        if request.echo and top_logprobs is not None:
+            raise RequestError("The prompt's logprobs are not computed. Drop echo or logprobs.", "echo")
+        if len(prompts) * request.n > MAX_CHOICES:
+            raise RequestError(f"That makes over {MAX_CHOICES} answers. Lower n, or send fewer prompts.", "n")
+        tokens = [self._prompter.tokenize(each, raw=True) if each != [] else [] for each in prompts]
+        steering = Steering(top_logprobs=top_logprobs, edit_logits=edit_logits, should_halt=should_halt)
+        sequences = self._start(request, tokens, steering, None)
+        texts = [each if isinstance(each, str) else self._prompter.detokenize(each) for each in prompts]
+        return CompletionReply(request, self.name, self._model, sequences, texts)
+
+    def _start(
+        self, request: Generation, prompts: list[list[int]], steering: Steering, chat: Chat | None
+    ) -> list[Sequence]:
+        sampling, fine = (
+            _overridden(self.defaults.sampling, request),
+            _overridden(self.defaults.fine, request),
+        )
+        seed = sampling.seed if request.seed is None else request.seed
+        limits = (
+            request.n_predict,
+            request.max_completion_tokens,
+            request.max_tokens,
+            self.defaults.max_tokens,
+        )
+        max_tokens = next((min(limit, MAX_INT32) for limit in limits if limit is not None), None)
+        stop = [request.stop] if isinstance(request.stop, str) else request.stop
+        stop = list(filter(None, self.defaults.stop if stop is None else stop))
+        matcher, bias = self._matcher(request, chat), self._bias(request)
+        steering = replace(steering, bias=bias, shown=self._markers if matcher else steering.shown)
+        return [
+            self._prompter.start(
+                tokens,
+                replace(sampling, seed=None if seed is None or seed == -1 else (seed + index) % MAX_SEED),
+                max_tokens,
+                stop,
+                cache_prompt=request.cache_prompt,
+                fine=fine,
+                steering=replace(steering, constraint=matcher.copy() if matcher else None),
+            )
+            for tokens in prompts
+            for index in range(request.n)
+        ]
+
+    def _matcher(self, request: Generation, chat: Chat | None) -> Matcher | None:
+        if (grammar := grammar_of(request, chat)) is None:
+            return None
+        with self._vocabulary_lock:
+            self._vocabulary = self._vocabulary or Vocabulary(self._model, self._markers)
+        return self._vocabulary.matcher(grammar)
+
+    def _bias(self, request: Generation) -> dict[int, float]:
+        given = request.logit_bias
+        biases: dict[int, float] = {}
+        for key, bias in given.items() if isinstance(given, dict) else given:
+            if len(str(key)) > _MAX_BIASED_TEXT:
+                raise RequestError(f"A key of logit_bias is over {_MAX_BIASED_TEXT} characters. Shorten it.")
+            if isinstance(key, int) or (isinstance(given, dict) and key.removeprefix("-").isdecimal()):
+                tokens = self._prompter.checked_ids([int(key)])
+            else:
+                tokens = self._prompter.split(key, parse_special=False)
+            biases |= dict.fromkeys(
+                tokens, -math.inf if bias is False else max(min(bias, _MAX_BIAS), -_MAX_BIAS)
+            )
+        return biases | dict.fromkeys(self._model.ending_tokens if request.ignore_eos else (), -math.inf)
+
+    @cached_property
+    def _markers(self) -> dict[int, bytes]:
+        """Control tokens print nothing, but the parser must see those that mark calls and reasoning."""
+        marks, model = self._writer.marks or THINK, self._model
+        tokens = self._prompter.split("".join((OPENING, CLOSING, PYTHON_TAG, marks.start, marks.end)))
+        return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}

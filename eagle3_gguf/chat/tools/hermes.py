@@ -1,0 +1,24 @@
+"""<tool_call>{"name": "f", "arguments": {...}}</tool_call>, as Hermes, Qwen2.5 and Qwen3 write."""
+
+from eagle3_gguf.chat.reading import Answer, Reading
+from eagle3_gguf.chat.tools.form import OPENING, TaggedForm
+from eagle3_gguf.constraints.rules import GAP, Rules, literal
+from eagle3_gguf.constraints.schema import add_schema
+
+_BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "arguments": '
+
+
+class Hermes(TaggedForm):
+    sign = r'<tool_call>\s*\{\s*"name": ?"probe"'
+
+    def _call(self, rules: Rules, name: str) -> str:
+        head = rules.terminal(f"{GAP} {literal(_BEFORE_NAME + name + _AFTER_NAME)}")
+        return f'{head} {add_schema(rules, self.tools[name])} "}}"'
+
+    def _read_call(self, answer: Answer) -> Reading[None]:
+        head, is_whole = yield from answer.collect(_AFTER_NAME)
+        if not is_whole:
+            answer.content(OPENING + head)
+            return
+        answer.call(head.partition(_BEFORE_NAME)[2])
+        yield from answer.json_object(answer.arguments)

@@ -1,0 +1,145 @@
+"""<tool_call><function=f><parameter=x>...</parameter></function></tool_call>, as Qwen3-Coder and Qwen3.5
+write. A string stands as it is, and any other value as JSON."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from eagle3_gguf.chat.reading import Answer, Reading
+from eagle3_gguf.chat.tools.form import OPENING, TaggedForm
+from eagle3_gguf.constraints.rules import GAP, Rules, literal
+from eagle3_gguf.constraints.schema import Schema, add_schema
+
+_FUNCTION, _FUNCTION_END = "<function=", "</function>"
+_PARAMETER, _PARAMETER_END = "<parameter=", "\n</parameter>\n"
+_NAME_END = ">\n"
+_DEFINITIONS = ("$defs", "definitions")
+_MAX_DEPTH = 3  # of unions and references that are looked into
+
+
+def _of(schema: Any, key: str, kind: type) -> Any:
+    """A keyword's value, or an empty one where it is missing or malformed."""
+    value = schema.get(key) if isinstance(schema, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def _options(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """Schemas of one type each, one of which a value must fit."""
+    if not isinstance(schema, dict):
+        return [{"type": "string"}]
+    if depth == _MAX_DEPTH:
+        return [schema]
+    *path, name = _of(schema, "$ref", str).split("/")
+    members = _of(schema, "anyOf", list) or _of(schema, "oneOf", list)
+    if len(path) == 2 and name in _of(root, path[1], dict):
+        members = [root[path[1]][name]]
+    elif len(_of(schema, "allOf", list)) == 1:
+        members = schema["allOf"]
+    members = members or [schema | {"type": kind} for kind in _of(schema, "type", list)]
+    found: list[Schema] = []
+    for member in members:
+        found += [option for option in _options(member, root, depth + 1) if option not in found]
+    return found or [schema]
+
+
+def _choices(option: Schema) -> list[Any]:
+    return [option["const"]] if "const" in option else _of(option, "enum", list)
+
+
+def _texts(option: Schema) -> list[str]:
+    takes_text = option.get("type", "string") == "string"
+    return [choice for choice in _choices(option) if isinstance(choice, str) and takes_text]
+
+
+def _is_free_text(option: Schema) -> bool:
+    is_structured = any(key in option for key in ("properties", "items", "$ref", "allOf", "anyOf", "oneOf"))
+    return not _choices(option) and option.get("type", None if is_structured else "string") == "string"
+
+
+def _is_always_text(option: Schema) -> bool:
+    return option.get("type") == "string" or 0 < len(_texts(option)) == len(_choices(option))
+
+
+def _value(rules: Rules, options: list[Schema], root: Schema) -> str:
+    end = literal(_PARAMETER_END)
+    if (free := next(filter(_is_free_text, options), None)) is not None:
+        most = free.get("maxLength") if len(options) == 1 else None
+        length = f"{int(_of(free, 'minLength', int))},{int(most) if isinstance(most, int) else ''}"
+        return rules.shortest(f"/(?s:.{{{length}}})/ {end}")
+    values = [literal(text + _PARAMETER_END) for option in options for text in _texts(option)]
+    others = [
+        {"enum": [each for each in _choices(option) if not isinstance(each, str)]}
+        if _texts(option)
+        else option
+        for option in options
+        if not _is_always_text(option)
+    ]
+    if others:
+        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
+        values.append(f"{add_schema(rules, definitions | {'anyOf': others})} {end}")
+    return rules.either(*values)
+
+
+class QwenXml(TaggedForm):
+    sign = r"<tool_call>\s*<function=probe>\s*<parameter="
+
+    def _parameters(self, name: str) -> dict[str, list[Schema]]:
+        root = self.tools.get(name, {})
+        required = {key: True for key in _of(root, "required", list) if isinstance(key, str)}
+        properties = _of(root, "properties", dict)
+        return {key: _options(schema, root) for key, schema in (properties | required | properties).items()}
+
+    def _call(self, rules: Rules, name: str) -> str:
+        root = self.tools[name]
+        parts = [rules.terminal(f"{GAP} {literal(_FUNCTION + name + _NAME_END)}")]
+        for key, options in self._parameters(name).items():
+            parameter = f"({literal(_PARAMETER + key + _NAME_END)} {_value(rules, options, root)})"
+            parts.append(parameter if key in _of(root, "required", list) else f"{parameter}?")
+        return " ".join([*parts, literal(_FUNCTION_END)])
+
+    def _read_call(self, answer: Answer) -> Reading[None]:
+        head, is_whole = yield from answer.collect(_NAME_END)
+        if not is_whole:
+            answer.content(OPENING + head)
+            return
+        answer.call(name := head.partition(_FUNCTION)[2])
+        answer.arguments("{")
+        parameters, separator = self._parameters(name), ""
+        while (tag := (yield from answer.opens_with(_PARAMETER, _FUNCTION_END))) == _PARAMETER:
+            key, is_whole = yield from answer.collect(_NAME_END)
+            if is_whole:
+                answer.arguments(f"{separator}{_json(key)}: ")
+                yield from _read_value(answer, parameters.get(key, []))
+                separator = ", "
+        if tag:
+            answer.arguments("}")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _read_value(answer: Answer, options: list[Schema]) -> Reading[None]:
+    if all(map(_is_always_text, options)):
+        answer.arguments('"')
+        if (yield from answer.until(_PARAMETER_END, lambda text: answer.arguments(_json(text)[1:-1]))):
+            answer.arguments('"')
+        return
+    text, _ = yield from answer.collect(_PARAMETER_END)
+    answer.arguments(text if _stands_as_json(text, options) else _json(text))
+
+
+_TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
+
+
+def _stands_as_json(text: str, options: list[Schema]) -> bool:
+    if any(text in _texts(option) for option in options):
+        return False
+    if not any(map(_is_free_text, options)):
+        return True
+    with suppress(ValueError, RecursionError):
+        _json(value := json.loads(text))
+        kinds = [str(option.get("type")) for option in options]
+        allowed = [_TYPES.get(kind) for kind in kinds] + [int] * ("number" in kinds)
+        return type(value) in allowed or ("None" in kinds and not isinstance(value, str))
+    return False

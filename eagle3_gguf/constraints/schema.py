@@ -1,0 +1,64 @@
+"""JSON schemas, read as llama-server reads them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.constraints.rules import Rules
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA_CHARACTERS = 1 << 17
+
+_OPTIONS = {
+    "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",  # bounded, or a weak model may write nothing else
+    "coerce_one_of": True,
+    "lenient": True,  # about keywords that no grammar can express, such as uniqueItems
+}
+_NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
+_COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalProperties")
+
+
+def _parts(schema: Any) -> Iterator[Schema]:
+    """The schema and all that it holds."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _parts(item)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _parts([schema.get(key) for key in _CHILDREN])
+        yield from _parts(
+            [list(each.values()) for each in map(schema.get, _NAMED_CHILDREN) if isinstance(each, dict)]
+        )
+
+
+def _merges(part: Schema) -> bool:
+    """Whether its properties may come from several places, none of which may then forbid the others'."""
+    several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
+    return several or ("properties" in part and any(key in part for key in (*_COMBINATIONS, "$ref")))
+
+
+def _close(part: Schema) -> None:
+    """Left open, an object lets a model add properties for ever."""
+    properties, required = part.get("properties"), part.get("required", [])
+    if isinstance(properties, dict) and isinstance(required, list):
+        part.setdefault("type", "object")
+        if all(isinstance(name, str) and name in properties for name in required):
+            part.setdefault("additionalProperties", False)
+
+
+def add_schema(rules: Rules, schema: Schema) -> str:
+    """Returns the name of a rule for one JSON value."""
+    if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise Eagle3Error(
+            f"A JSON schema is over the limit of {MAX_SCHEMA_CHARACTERS} characters. Simplify it."
+        )
+    parts = list(_parts(schema := json.loads(text)))
+    if any(not str(part.get("$ref", "#")).startswith("#") for part in parts):
+        raise Eagle3Error("A JSON schema has a $ref outside itself, and nothing is fetched. Put it in $defs.")
+    if not any(map(_merges, parts)):
+        for part in parts:
+            _close(part)
+    return rules.rule("%json " + json.dumps(schema | {"x-guidance": _OPTIONS}))

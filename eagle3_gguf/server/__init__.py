@@ -1,0 +1,1 @@
+"""HTTP only. `api` reads requests and writes replies, and the engine decodes."""

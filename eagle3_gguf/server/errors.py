@@ -1,0 +1,57 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import JSONResponse
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.api.requests import RequestError
+from eagle3_gguf.prompting import PromptTooLongError
+
+_RETRY = {"Retry-After": "1"}
+_KINDS: dict[int, tuple[str, dict[str, str]]] = {
+    401: ("authentication_error", {"WWW-Authenticate": "Bearer"}),
+    403: ("permission_error", {}),
+    404: ("not_found_error", {}),
+    429: ("rate_limit_error", _RETRY),
+    500: ("server_error", {}),
+    503: ("unavailable_error", _RETRY),
+}
+
+
+class Detail(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorBody(BaseModel):
+    error: Detail
+
+
+class HttpError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind, self._headers = _KINDS.get(status, ("invalid_request_error", {}))
+        message = message.encode(errors="replace").decode()
+        self._detail = Detail(message=message, type=kind, param=param, code=code)
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        if isinstance(error, HttpError):
+            return error
+        if not isinstance(error, Eagle3Error):
+            return cls(500, f"The server failed ({type(error).__name__}). Its log says where. Try again.")
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        return cls(400, str(error), param=error.param if isinstance(error, RequestError) else None, code=code)
+
+    def body(self) -> dict[str, Any]:
+        return ErrorBody(error=self._detail).model_dump()
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self._headers)

@@ -1,0 +1,65 @@
+"""Prometheus metrics, under llama-server's names where it has one."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
+
+from eagle3_gguf.decoding.sequence import Sequence
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# What each counter gains when an answer ends.
+_COUNTERS: dict[str, tuple[str, Callable[[Sequence], float]]] = {
+    "llamacpp:prompt_tokens": (
+        "Prompt tokens read.",
+        lambda each: max(min(each.settled, each.prompt_length) - each.tally.cached_tokens, 0),
+    ),
+    "llamacpp:prompt_seconds": ("Time spent on prompts.", lambda each: each.tally.prompt_seconds),
+    "llamacpp:tokens_predicted": ("Tokens generated.", lambda each: len(each.tokens) - each.prompt_length),
+    "llamacpp:tokens_predicted_seconds": ("Time spent on answers.", lambda each: each.tally.seconds),
+    "llamacpp:spec_decode_num_drafts": (
+        "Rounds that checked a draft.",
+        lambda each: each.tally.drafted_rounds,
+    ),
+    "llamacpp:spec_decode_num_draft_tokens": ("Drafted tokens checked.", lambda each: each.tally.drafted),
+    "llamacpp:spec_decode_num_accepted_tokens": (
+        "Drafted tokens accepted.",
+        lambda each: sum(each.tally.accepted_at),
+    ),
+    "eagle3:prompt_tokens_cached": (
+        "Prompt tokens found in the cache.",
+        lambda each: each.tally.cached_tokens,
+    ),
+    "eagle3:rounds": ("Rounds after the prompt, drafted or not.", lambda each: each.tally.rounds),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        self._counters = {
+            name: Counter(name, text, registry=registry) for name, (text, _) in _COUNTERS.items()
+        }
+        self._accepted_at = Counter(
+            "llamacpp:spec_decode_num_accepted_tokens_per_pos",
+            "Drafted tokens accepted at each depth, from 0.",
+            ["position"],
+            registry=registry,
+        )
+        self._answers = Counter(
+            "eagle3:answers", "Answers, by how they ended.", ["ending"], registry=registry
+        )
+        self.passes = Counter("llamacpp:n_decode", "Passes of the target.", registry=registry)
+        self.processing = Gauge("llamacpp:requests_processing", "Answers being written.", registry=registry)
+        self.deferred = Gauge("llamacpp:requests_deferred", "Answers waiting for a slot.", registry=registry)
+
+    def count(self, sequence: Sequence) -> None:
+        for name, (_, amount) in _COUNTERS.items():
+            self._counters[name].inc(amount(sequence))
+        for depth, accepted in enumerate(sequence.tally.accepted_at):
+            self._accepted_at.labels(depth).inc(accepted)
+        self._answers.labels("error" if sequence.error else sequence.finish_reason or "cancelled").inc()
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,131 @@
+"""The thread that runs the engine, and the queue of requests that it serves."""
+
+import logging
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.engine import Engine
+from eagle3_gguf.results import Piece
+from eagle3_gguf.server.errors import HttpError
+from eagle3_gguf.server.metrics import Metrics
+
+# Each wake takes a core from the engine's threads, so quick rounds go out a few at a time.
+_WAKE_SECONDS = 0.04
+
+logger = logging.getLogger(__name__)
+
+
+def log_failure(error: BaseException) -> None:
+    """Without the error's own text, which may quote a prompt."""
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    logger.warning("A request failed with %s at %s:%s.", type(error).__name__, where.filename, where.lineno)
+
+
+class Job:
+    """One request's sequences. The worker calls `wake` when there are pieces to take, or an error."""
+
+    def __init__(self, sequences: list[Sequence], wake: Callable[[], object], *, streams: bool) -> None:
+        self.indices = {sequence: index for index, sequence in enumerate(sequences)}
+        self.pieces: deque[tuple[int, Piece]] = deque()
+        self.error: Exception | None = None
+        self.cancelled = False
+        self._wake, self._streams = wake, streams
+        self._next_wake = 0.0
+
+    def deliver(self, sequence: Sequence) -> None:
+        if sequence.error:
+            self.fail(sequence.error)
+        elif sequence.ended:
+            self.pieces.append((self.indices[sequence], sequence.take_piece()))
+            self._wake()
+        elif self._streams and (piece := sequence.take_piece()).tokens:
+            self.pieces.append((self.indices[sequence], piece))
+            if (now := time.monotonic()) >= self._next_wake and piece.text:
+                self._next_wake = now + _WAKE_SECONDS
+                self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.cancelled = error, True
+        self._wake()
+
+
+class Worker:
+    """First come, first served. Use it in a `with` block."""
+
+    def __init__(self, engine: Engine, metrics: Metrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._arrivals: deque[Job] = deque()
+        self._arrived = threading.Event()
+        self._jobs: dict[Sequence, Job] = {}  # the worker's own, in order of arrival
+        self._served: list[Sequence] = []
+        self._refusing = self._closed = False
+        self._thread = threading.Thread(target=self._work, name="engine")
+        metrics.processing.set_function(self._processing)
+        metrics.deferred.set_function(
+            lambda: max(len(self._jobs) + len(self._arrivals) - self._processing(), 0)
+        )
+
+    def __enter__(self) -> "Worker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._arrived.set()
+        self._thread.join()
+
+    def submit(self, job: Job) -> None:
+        self._arrivals.append(job)
+        self._arrived.set()
+
+    def give_up(self) -> None:
+        """Fail every request, present and future."""
+        self._refusing = True
+
+    def _processing(self) -> int:
+        return sum(sequence in self._jobs for sequence in self._served)
+
+    def _work(self) -> None:
+        while not self._closed:
+            if not self._jobs:
+                self._arrived.wait()
+                self._arrived.clear()
+            while self._arrivals:
+                job = self._arrivals.popleft()
+                self._jobs |= dict.fromkeys(job.indices, job)
+            for sequence, job in list(self._jobs.items()):
+                if self._refusing and not job.cancelled:
+                    job.fail(HttpError(503, "The server is shutting down. Try again when it is back."))
+                if job.cancelled or sequence.ended:
+                    self._report(sequence)
+            if self._jobs:
+                self._round(list(self._jobs))
+
+    def _round(self, waiting: list[Sequence]) -> None:
+        try:
+            self._served = self._engine.advance(waiting)
+            self._metrics.passes.inc()
+        except Exception as error:
+            if len(waiting) > 1:  # only the one that fails alone is to blame
+                for sequence in waiting[: self._engine.parallel]:
+                    self._round([sequence])
+                return
+            log_failure(error)
+            self._served = waiting
+            waiting[0].error = HttpError(500, str(error)) if isinstance(error, Eagle3Error) else error
+        for sequence in self._served:
+            self._report(sequence)
+
+    def _report(self, sequence: Sequence) -> None:
+        job = self._jobs[sequence]
+        if job.cancelled or sequence.ended:  # first, so that a client that has its reply finds it counted
+            del self._jobs[sequence]
+            sequence.sampler.close()
+            self._metrics.count(sequence)
+        if not job.cancelled:
+            job.deliver(sequence)
