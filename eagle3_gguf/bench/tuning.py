@@ -49,7 +49,7 @@ def _spread(prompts: list[list[int]], count: int) -> list[list[int]]:
     return [prompts[(2 * index + 1) * len(prompts) // (2 * count)] for index in range(count)]
 
 
-def _fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]], max_tokens: int) -> Flags:
+def fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]], max_tokens: int) -> Flags:
     """Each heat's winner goes on to the next in a new server, since n-gram modes remember old answers."""
     winner = entrants[0]
     for first in range(1, len(entrants), _HEAT - 1):
@@ -66,14 +66,14 @@ def _fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]]
 def tune(start: Starter, prompts: list[list[int]], max_tokens: int, *, has_drafter: bool) -> Flags:
     """Settles flash attention, the drafter's length and threshold, and the n-gram mode, then the best mix."""
     sample, larger = _spread(prompts, _SAMPLE), _spread(prompts, 2 * _SAMPLE)
-    plain = _fastest(start, _ATTENTION, sample, max_tokens)
-    ngram = _fastest(start, [plain + flags for flags in _NGRAMS], sample, max_tokens)
+    plain = fastest(start, _ATTENTION, sample, max_tokens)
+    ngram = fastest(start, [plain + flags for flags in _NGRAMS], sample, max_tokens)
     finalists = [plain, ngram]
     if has_drafter:
-        eagle3 = _fastest(start, [plain + flags for flags in _EAGLE3], sample, max_tokens)
+        eagle3 = fastest(start, [plain + flags for flags in _EAGLE3], sample, max_tokens)
         finalists += [eagle3, ngram + eagle3[len(plain) :]]
-    best = _fastest(start, finalists, larger, max_tokens)
+    best = fastest(start, finalists, larger, max_tokens)
     if best == plain:
         return best
     # Passes over several tokens may favour the other kind of attention.
-    return _fastest(start, [flags + best[len(plain) :] for flags in _ATTENTION], larger, max_tokens)
+    return fastest(start, [flags + best[len(plain) :] for flags in _ATTENTION], larger, max_tokens)

@@ -34,6 +34,11 @@ class Decoder:
 
     def step(self, sequences: list[Sequence]) -> None:
         """One pass of the target, shared by unfinished sequences in different slots."""
+        for sequence in sequences:
+            if sequence.running and not sequence.tally.rounds:  # only now, so that its first token is not late
+                started = time.perf_counter()
+                self.planner.prepare(sequence, len(sequences))
+                sequence.tally.prompt_seconds += time.perf_counter() - started
         clock = self.target.context.clock
         started, clock.seconds = time.perf_counter(), 0.0
         answering = [sequence.answering for sequence in sequences]
@@ -72,8 +77,6 @@ class Decoder:
                 sequence.tally.count_guess(
                     verified.plan.first_guess == sequence.tokens[verified.root_position + 1]
                 )
-        elif tree is not None and sequence.finish_reason is None:
-            self.planner.prepare(sequence)
 
     def reusable(self, previous: Sequence, sequence: Sequence) -> int:
         """How many of the positions in the slot of `previous` would serve `sequence`."""

@@ -21,8 +21,8 @@ class Plan(NamedTuple):
 
 
 class Planner(Protocol):
-    def prepare(self, sequence: Sequence) -> None:
-        """Its prompt has been read. Do the work on it that the first draft would otherwise wait for."""
+    def prepare(self, sequence: Sequence, sharing: int) -> None:
+        """Do the work on a prompt that the first draft would wait for. So many sequences share the passes."""
 
     def plan(self, sequences: list[Sequence]) -> list[Plan]: ...
 
@@ -54,7 +54,7 @@ class ChainPlanner:
     batch_size: int
     shared_piece: int = MAX_INT32
 
-    def prepare(self, sequence: Sequence) -> None:
+    def prepare(self, sequence: Sequence, sharing: int) -> None:
         if self.drafter:
             self.drafter.catch_up(sequence.slot)
 

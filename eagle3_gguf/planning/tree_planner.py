@@ -66,10 +66,12 @@ class TreePlanner:
         follower.candidates, follower.length = None, len(sequence.tokens)
         return follower
 
-    def prepare(self, sequence: Sequence) -> None:
+    def prepare(self, sequence: Sequence, sharing: int) -> None:
         outlook = self._follow(sequence).confidence.outlook
         costs = self._costs.costs(sequence.cached, may_insist=False)._replace(reshape=0.0)
-        should_pay = pays_to_deepen(costs, [], Round(), 1 / costs.verify[1], [outlook], outlook)
+        should_pay = sharing < MAX_PASS and pays_to_deepen(
+            costs, [], Round(sharing, sharing), sharing / costs.verify[sharing], [outlook] * sharing, outlook
+        )
         if self._drafter and (should_pay or not self._drafter_tried):
             started, lag = time.perf_counter(), self._drafter.lag(sequence.slot)
             self._drafter.catch_up(sequence.slot)

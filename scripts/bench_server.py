@@ -1,0 +1,177 @@
+"""Races `eagle3-gguf serve` against llama-server, by the clock of clients that stream chat answers."""
+
+import argparse
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import llama_source
+from eagle3_gguf import Engine
+from eagle3_gguf.bench.peer import start_peer
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
+from eagle3_gguf.bench.race import SEED, Answer, Contender, Flags
+from eagle3_gguf.bench.tuning import fastest
+from eagle3_gguf.settings import AUTO_PARALLEL
+from serving import CHAT, Client, start_server
+
+CONTEXT = 4096
+WARM_UP = {"messages": [{"role": "user", "content": "Count to thirty."}], "max_tokens": 64}
+_DRAFTS = (
+    "",
+    "--spec-type ngram-mod",
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 15",
+    "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+    "--spec-type draft-eagle3",
+    "--spec-type draft-eagle3 --spec-draft-n-max 1",
+    "--spec-type draft-eagle3 --spec-draft-n-max 3 --spec-draft-p-min 0.8",
+)
+
+
+@dataclass(frozen=True)
+class Timed:
+    text: str
+    tokens: int
+    first: float  # seconds until the first text
+    seconds: float
+    engine_seconds: float  # as the server reports them
+
+
+Ask = Callable[[dict[str, Any]], Timed]
+
+
+def ask_server(client: Client, body: dict[str, Any]) -> Timed:
+    started, first, text = time.perf_counter(), 0.0, ""
+    with client.streaming(CHAT, body) as chunks:
+        for chunk in chunks:
+            text += chunk["choices"][0]["delta"].get("content") or ""
+            first = first or (time.perf_counter() - started if text else 0.0)
+    seconds, timings = time.perf_counter() - started, chunk["timings"]
+    own = (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
+    return Timed(text, timings["predicted_n"], first or seconds, seconds, own)
+
+
+def ask_engine(engine: Engine, body: dict[str, Any]) -> Timed:
+    started = time.perf_counter()
+    result = engine.generate(
+        body["messages"], cache_prompt=True, **{key: body[key] for key in body.keys() - {"messages"}}
+    )
+    seconds = time.perf_counter() - started
+    return Timed(result.text, len(result.tokens), result.stats.prompt_seconds, seconds, seconds)
+
+
+def together(ask: Ask, bodies: list[dict[str, Any]], clients: int) -> tuple[list[Timed], float]:
+    """Each client sends its next request as soon as it has an answer."""
+    with ThreadPoolExecutor(clients) as pool:
+        started = time.perf_counter()
+        return list(pool.map(ask, bodies)), time.perf_counter() - started
+
+
+def enter_peer(server: str, engine: Engine, clients: int, flags: Flags, stack: ExitStack) -> Ask:
+    files = ["-m", engine.model_path, *(["-md", engine.draft_path] if "draft-eagle3" in flags else [])]
+    sizes = ["-c", CONTEXT * clients, "-np", clients, "-t", engine.threads]
+    return partial(ask_server, Client(stack.enter_context(start_peer(server, [*files, *sizes, *flags])).port))
+
+
+def tune_peer(
+    enter: Callable[[Flags, ExitStack], Ask], bodies: list[dict[str, Any]], clients: int, has_drafter: bool
+) -> Flags:
+    def start(flags: Flags, stack: ExitStack) -> Contender:
+        ask = enter(flags, stack)
+
+        def contender(numbers: list[int], limit: int) -> Answer:
+            answers, seconds = together(
+                ask, [bodies[each] | {"max_tokens": limit} for each in numbers], clients
+            )
+            return Answer([0] * sum(each.tokens for each in answers), seconds, 0, 0)
+
+        return contender
+
+    sample = list(range(len(bodies)))[:: max(len(bodies) // 12, 1)]
+    turns = max(len(sample) // clients, 1)
+    groups, limit = [sample[turn::turns] for turn in range(turns)], bodies[0]["max_tokens"]
+    caches = ("--no-kv-unified", "--kv-unified") if clients > 1 else ("--no-kv-unified",)
+    plain = fastest(
+        start, [("-fa", mode, cache) for mode in ("on", "off") for cache in caches], groups, limit
+    )
+    drafts = [plain + tuple(each.split()) for each in _DRAFTS if has_drafter or "eagle3" not in each]
+    return fastest(start, drafts, groups, limit)
+
+
+def race(contenders: dict[str, Ask], bodies: list[dict[str, Any]], clients: int) -> None:
+    names, turns = list(contenders), len(bodies) if clients == 1 else max(len(bodies) // (2 * clients), 1)
+    answers: dict[str, list[Timed]] = {name: [] for name in names}
+    seconds = dict.fromkeys(names, 0.0)
+    for ask in contenders.values():
+        together(ask, [WARM_UP] * clients, clients)
+    for turn in range(turns):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            some, taken = together(contenders[name], bodies[turn::turns], clients)
+            answers[name] += some
+            seconds[name] += taken
+    ours = answers["ours"]
+    for name, each in answers.items():
+        tokens, writing = sum(one.tokens for one in each), sum(one.seconds - one.first for one in each)
+        overhead = sum(one.seconds for one in each) / sum(one.engine_seconds for one in each)
+        waits = sorted(1000 * one.first for one in each)
+        print(
+            f"{clients} at once, {name}: {tokens / seconds[name]:.1f} tok/s in all, "
+            f"{(tokens - len(each)) / writing:.1f} for each after its first token; first token after "
+            f"{statistics.median(waits):.0f} ms (median), {statistics.mean(waits):.0f} (mean), "
+            f"ours sooner for {sum(a.first < b.first for a, b in zip(ours, each, strict=True))}; "
+            f"client's time over its own {overhead:.3f}; "
+            f"{sum(a.text == b.text for a, b in zip(ours, each, strict=True))} of {len(each)} texts are ours",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-m", "--model")
+    parser.add_argument("-md", "--model-draft")
+    parser.add_argument("--prompts", type=Path, default=BUNDLED_PROMPTS)
+    parser.add_argument("--peer", default=str(llama_source.SERVER))
+    parser.add_argument("--peer-flags", help="use these, and skip the search for its fastest")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--temp", type=float, default=0.0)
+    parser.add_argument("-n", type=int, default=128)
+    given = parser.parse_args()
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.getLogger("eagle3_gguf.bench").setLevel(logging.INFO)
+
+    prompts = [case.prompt for case in read_prompts(given.prompts)]
+    chats = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+    bodies = [
+        {"messages": chat, "max_tokens": given.n, "temperature": given.temp, "seed": SEED} for chat in chats
+    ]
+    for clients in given.clients:
+        with ExitStack() as stack:  # all new, so that no cache holds a prompt
+            engine = stack.enter_context(
+                Engine(given.model, given.model_draft, ctx_size=CONTEXT, parallel=AUTO_PARALLEL)
+            )
+            enter = partial(enter_peer, given.peer, engine, clients)
+            if given.peer_flags is None:
+                flags = tune_peer(enter, bodies, clients, engine.draft_path is not None)
+            else:
+                flags = tuple(given.peer_flags.split())
+            files = ["-m", engine.model_path, *(["-md", engine.draft_path] if engine.draft_path else [])]
+            contenders: dict[str, Ask] = {
+                "ours": partial(ask_server, stack.enter_context(start_server(*files, "-c", CONTEXT))),
+                "ours, --no-draft": partial(
+                    ask_server, stack.enter_context(start_server(*files, "-c", CONTEXT, "--no-draft"))
+                ),
+                f"llama-server {' '.join(flags)}": enter(flags, stack),
+            }
+            if clients == 1:
+                contenders["the engine, with no HTTP"] = partial(ask_engine, engine)
+            race(contenders, bodies, clients)
+
+
+if __name__ == "__main__":
+    main()
