@@ -2,6 +2,7 @@ import os
 import signal
 from types import SimpleNamespace
 
+import openai
 import pytest
 
 import llama_source
@@ -9,6 +10,7 @@ import tiny_models
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
+from serving import start_server
 from support import FixedCosts
 
 
@@ -86,6 +88,21 @@ def plain(tiny):
 def smollm():
     with Engine(ctx_size=2048, chain=3) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with start_server(
+        "-m", tiny.target, "-md", tiny.good, "-t", 1, "-c", 1024, "--alias", "org/tiny"
+    ) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as official:
+        yield official
 
 
 @pytest.fixture(scope="session")

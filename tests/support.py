@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import json
 import math
 import os
 import subprocess
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+import tiny_models
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.decoding.tree import ROOT, Tree
@@ -114,6 +116,38 @@ def edit_gguf(source, path, fields=None, tensors=None, architecture=None, **opti
     return write_gguf(path, old_fields | (fields or {}), arrays | (tensors or {}), **options)
 
 
+def mamba(tiny, path):
+    """A recurrent model of the tiny target's width, depth and vocabulary."""
+    random, (width, inner, state, rank) = np.random.default_rng(0), (64, 128, 16, 4)
+    sizes = {"context_length": 512, "embedding_length": width, "block_count": 8, "feed_forward_length": 0}
+    sizes |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
+    sizes |= {"ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
+    layer = {
+        "attn_norm.weight": [width],
+        "ssm_in.weight": [2 * inner, width],
+        "ssm_conv1d.weight": [inner, 4],
+    }
+    layer |= {
+        "ssm_conv1d.bias": [inner],
+        "ssm_x.weight": [rank + 2 * state, inner],
+        "ssm_dt.weight": [inner, rank],
+    }
+    layer |= {
+        "ssm_dt.bias": [inner],
+        "ssm_a": [inner, state],
+        "ssm_d": [inner],
+        "ssm_out.weight": [width, inner],
+    }
+    shapes = {f"blk.{block}.{name}": shape for block in range(8) for name, shape in layer.items()}
+    shapes |= {"token_embd.weight": [tiny_models.VOCABULARY, width], "output_norm.weight": [width]}
+    tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    fields = {key: value for key, value in read_gguf(tiny.target)[0].items() if key.startswith("tokenizer.")}
+    fields |= {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in sizes.items()}
+    return write_gguf(
+        path, fields, {name: -abs(t) if name.endswith("ssm_a") else t for name, t in tensors.items()}
+    )
+
+
 def transformers_pass(folder, tokens):
     """Logits, and the input of each layer."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -154,3 +188,12 @@ def watch_plans(monkeypatch):
     seen, verify = [], Target.verify
     monkeypatch.setattr(Target, "verify", lambda self, plans: seen.extend(plans) or verify(self, plans))
     return seen
+
+
+def chat_of(text="Hi", **fields):
+    return {"model": "any", "messages": [{"role": "user", "content": text}], "temperature": 0} | fields
+
+
+def saying(text):
+    """A grammar that leaves a model nothing else to say."""
+    return f"root ::= {json.dumps(text, ensure_ascii=False)}"

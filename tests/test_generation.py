@@ -14,7 +14,7 @@ from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.decoding.verify import Verified
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
-from support import PROMPT, decode_all, edit_gguf, greedy, read_gguf, transformers_pass, write_gguf
+from support import PROMPT, decode_all, edit_gguf, greedy, mamba, transformers_pass
 
 
 def inside_an_accepted_run(engine):
@@ -252,38 +252,6 @@ def test_a_closed_engine_says_so(tiny):
     for use in (lambda: next(stream), lambda: engine.generate("Hello"), lambda: engine.generate(PROMPT)):
         with pytest.raises(Eagle3Error, match="closed"):
             use()
-
-
-def mamba(tiny, path):
-    """A recurrent model of the tiny target's width, depth and vocabulary."""
-    random, (width, inner, state, rank) = np.random.default_rng(0), (64, 128, 16, 4)
-    sizes = {"context_length": 512, "embedding_length": width, "block_count": 8, "feed_forward_length": 0}
-    sizes |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
-    sizes |= {"ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
-    layer = {
-        "attn_norm.weight": [width],
-        "ssm_in.weight": [2 * inner, width],
-        "ssm_conv1d.weight": [inner, 4],
-    }
-    layer |= {
-        "ssm_conv1d.bias": [inner],
-        "ssm_x.weight": [rank + 2 * state, inner],
-        "ssm_dt.weight": [inner, rank],
-    }
-    layer |= {
-        "ssm_dt.bias": [inner],
-        "ssm_a": [inner, state],
-        "ssm_d": [inner],
-        "ssm_out.weight": [width, inner],
-    }
-    shapes = {f"blk.{block}.{name}": shape for block in range(8) for name, shape in layer.items()}
-    shapes |= {"token_embd.weight": [tiny_models.VOCABULARY, width], "output_norm.weight": [width]}
-    tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
-    fields = {key: value for key, value in read_gguf(tiny.target)[0].items() if key.startswith("tokenizer.")}
-    fields |= {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in sizes.items()}
-    return write_gguf(
-        path, fields, {name: -abs(t) if name.endswith("ssm_a") else t for name, t in tensors.items()}
-    )
 
 
 def test_a_target_that_cannot_roll_back_decodes_plainly_and_says_so(tiny, tmp_path, caplog):

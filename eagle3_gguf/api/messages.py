@@ -33,9 +33,11 @@ def _function(call: Call) -> dict[str, Any]:
     return {"name": call.name, "arguments": arguments}
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: Message, separator: str) -> Turn:
     content = message.content or ""
-    text = content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+    text = (
+        content if isinstance(content, str) else separator.join(part.text or part.refusal for part in content)
+    )
     turn = message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     if calls := message.tool_calls or (message.function_call and [ToolCall(function=message.function_call)]):
         turn["tool_calls"] = [
@@ -84,7 +86,8 @@ class ChatWriter:
 
     def write(self, request: ChatRequest) -> Chat:
         callable_tools, variables = _callable(request), self._variables_of(request)
-        turns, tools = list(map(_turn, request.messages)), [tool.model_dump() for tool in request.tools]
+        turns = [_turn(message, self._template.part_separator) for message in request.messages]
+        tools = [tool.model_dump() for tool in request.tools]
         continued = turns[-1]["content"] if continues(turns) else ""
         if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             if self._own_form is None:

@@ -180,7 +180,9 @@ class Generation(Model):
 
 
 class ChatRequest(Generation):
-    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[Message] = Field(
+        min_length=1, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]
+    )
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None

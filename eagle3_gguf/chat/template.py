@@ -1,6 +1,7 @@
 """Jinja chat templates, rendered in a sandbox and with the variables that llama-server gives them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -146,6 +147,12 @@ class ChatTemplate:
         return _PROBE not in self._probe("user", as_parts=False) and _PROBE in self._probe(
             "user", as_parts=True
         )
+
+    @cached_property
+    def part_separator(self) -> str:
+        """Between the parts of a message. A template that reads parts itself runs them together."""
+        as_parts = self._probe("user", as_parts=True)
+        return "" if _PROBE in as_parts and not re.search(r"['\"]type['\"]", as_parts) else "\n"
 
     @cached_property
     def _takes_system_role(self) -> bool:

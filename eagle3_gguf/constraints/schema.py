@@ -14,6 +14,7 @@ MAX_SCHEMA_CHARACTERS = 1 << 17
 _OPTIONS = {
     "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",  # bounded, or a weak model may write nothing else
     "coerce_one_of": True,
+    "json_allow_general_unicode_escapes": True,
     "lenient": True,  # about keywords that no grammar can express, such as uniqueItems
 }
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")

@@ -35,7 +35,9 @@ class Decoder:
     def step(self, sequences: list[Sequence]) -> None:
         """One pass of the target, shared by unfinished sequences in different slots."""
         for sequence in sequences:
-            if sequence.running and not sequence.tally.rounds:  # only now, so that its first token is not late
+            if (
+                sequence.running and not sequence.tally.rounds
+            ):  # only now, so that its first token is not late
                 started = time.perf_counter()
                 self.planner.prepare(sequence, len(sequences))
                 sequence.tally.prompt_seconds += time.perf_counter() - started

@@ -83,7 +83,7 @@ class Sequence:
         self.tokens.append(token)
         piece, is_full = self._model.in_answer(token), not self.room
         if self._steering and piece is not None:
-            piece = None if self._steering.halted else self._steering.shown.get(token, piece)
+            piece = self._steering.shown.get(token, piece)
         self._texts.append(self._text.feed(piece or b"", last=piece is None or is_full))
         if piece is None or self._text.stopped:
             self.finish_reason = "stop"

@@ -49,7 +49,6 @@ class Steering:
     should_halt: Hook | None = None
 
     def __post_init__(self) -> None:
-        self.halted = False
         self._logprobs: list[Logprob] = []
         self._biased = np.array(list(self.bias), np.intp)
         self._biases = np.array(list(self.bias.values()), np.float32)
@@ -60,6 +59,8 @@ class Steering:
         if not self._needs_logits:
             return sampler.draw(context, row)
         original = context.logits(row)
+        if self.should_halt and self.should_halt(np.array(tokens, np.int32), original):
+            return context.model.ending_tokens[0]
         logits = original.copy()
         logits[self._biased] += self._biases
         if self.edit_logits:
@@ -74,8 +75,6 @@ class Steering:
         sampler.accept(token)
         if self.top_logprobs is not None:
             self._logprobs.append(_logprob(original, token, self.top_logprobs))
-        if self.should_halt:
-            self.halted = bool(self.should_halt(np.array(tokens, np.int32), original))
         return token
 
     def take_logprobs(self) -> tuple[Logprob, ...]:

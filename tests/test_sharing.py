@@ -1,0 +1,216 @@
+"""Several sequences in one engine: their passes, their cache, and their failures."""
+
+import numpy as np
+import pytest
+
+import tiny_models
+from eagle3_convert import convert_target
+from eagle3_gguf import Engine
+from eagle3_gguf.decoding.steering import Steering
+from eagle3_gguf.decoding.verify import Target
+from eagle3_gguf.kernels.ledger import Ledger
+from eagle3_gguf.loading import CPU_SHARED_PIECE
+from eagle3_gguf.models import convert
+from eagle3_gguf.settings import Sampling
+from support import PROMPT, edit_gguf, greedy, mamba, watch_plans
+
+
+def start(engine, prompt, max_tokens=20, **options):
+    return engine.prompter.start(
+        prompt, Sampling(temperature=0), max_tokens, None, cache_prompt=True, **options
+    )
+
+
+def finish(engine, sequences):
+    while waiting := [each for each in sequences if not each.ended]:
+        engine.advance(waiting)
+    return [each.tokens[each.prompt_length :] for each in sequences]
+
+
+def text_of(seed, length):
+    return np.random.default_rng(seed).integers(3, 259, length).tolist()
+
+
+def crowd(engine, seed, steering=lambda: None, count=14):
+    """Related requests that come, go and are cancelled at random. Returns them all."""
+    random, everyone, waiting = np.random.default_rng(seed), [], []
+    while len(everyone) < count or waiting:
+        if len(everyone) < count and (not waiting or random.random() < 0.3):
+            earlier = everyone[random.integers(len(everyone))].tokens if everyone else PROMPT
+            kept = earlier[: random.choice([0, len(earlier), random.integers(len(earlier))])][:200]
+            prompt = kept + text_of(random, random.choice([1, 30, 150])) * (not kept or random.random() < 0.8)
+            everyone.append(start(engine, prompt, int(random.integers(1, 90)), steering=steering()))
+            waiting.append(everyone[-1])
+        engine.advance(waiting)
+        waiting = [each for each in waiting if not each.ended and random.random() > 0.01]
+    return everyone
+
+
+def assert_as_alone(sequences, plain):
+    for each in sequences:
+        prompt, answer = each.tokens[: each.prompt_length], each.tokens[each.prompt_length :]
+        assert each.error is None
+        assert answer == greedy(plain, prompt, max_tokens=len(answer)).tokens
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"parallel": -1},
+        {"parallel": 1},
+        {"parallel": 3, "chain": 3, "batch_size": 1},
+        {"parallel": 5, "stock_kernels": True},
+    ],
+    ids=str,
+)
+def test_any_crowd_gets_the_answers_that_each_would_get_alone(tiny, plain, options, seed):
+    with Engine(tiny.target, tiny.good, ctx_size=400, threads=1, draft_window=64, **options) as engine:
+        sequences = crowd(engine, seed)
+    assert_as_alone(sequences, plain)
+    assert sum(each.tally.cached_tokens for each in sequences) > 50
+    assert sum(sum(each.tally.accepted_at) for each in sequences) > 50
+
+
+def test_on_our_kernels_a_crowd_changes_no_bit_of_the_logits(tiny, tmp_path, monkeypatch):
+    convert(f"{tiny.folder}:Q8_0", None, target := tmp_path / "q8.gguf", None)
+
+    def differing():
+        with Engine(target, tiny.good, ctx_size=400, threads=2, parallel=-1) as engine:
+            sequences, count = crowd(engine, 5, lambda: Steering(top_logprobs=3)), 0
+        with Engine(target, no_draft=True, threads=1) as engine:
+            for each in sequences:
+                piece = each.take_piece()
+                steering = Steering(top_logprobs=3)
+                finish(
+                    engine,
+                    [start(engine, each.tokens[: each.prompt_length], len(piece.tokens), steering=steering)],
+                )
+                count += piece.logprobs != steering.take_logprobs()
+        return count
+
+    assert differing() == 0
+    monkeypatch.setattr(Ledger, "for_pass", lambda *_: None)
+    assert differing() > 0
+
+
+def test_a_wrong_ledger_still_gives_right_answers(tiny, plain, monkeypatch):
+    honest = Ledger.for_pass
+    monkeypatch.setattr(
+        Ledger, "for_pass", lambda self, shares: honest(self, [(n, at // 2) for n, at in shares])
+    )
+    with Engine(tiny.target, tiny.good, ctx_size=400, threads=1, parallel=4) as engine:
+        assert_as_alone(crowd(engine, 0), plain)
+
+
+def sliding(tiny, path):
+    """A Gemma 3, most of whose layers see only the last 16 positions."""
+    convert_target(
+        tiny_models.target(qwen3=True).save(path.parent / "qwen3"), path.parent / "qwen3.gguf", "f32"
+    )
+    names = [f"blk.{block}.post_{part}_norm.weight" for block in range(8) for part in ("attention", "ffw")]
+    norms = dict.fromkeys(names, np.full(64, 3, np.float32))
+    return edit_gguf(
+        path.parent / "qwen3.gguf", path, {"gemma3.attention.sliding_window": 16}, norms, "gemma3"
+    )
+
+
+@pytest.mark.parametrize("make", [sliding, mamba])
+def test_so_do_targets_whose_cache_forgets(tiny, tmp_path, make):
+    target = make(tiny, tmp_path / "target.gguf")
+    with (
+        Engine(target, ctx_size=400, threads=1, parallel=3) as engine,
+        Engine(target, no_draft=True, threads=1) as alone,
+    ):
+        assert engine.prompter.model.sliding_window or not engine.prompter.model.can_roll_back
+        assert_as_alone(crowd(engine, 1, count=30), alone)
+
+
+@pytest.fixture
+def shared(tiny):
+    with Engine(tiny.target, tiny.good, ctx_size=700, threads=1, parallel=-1) as engine:
+        yield engine
+
+
+def test_a_long_prompt_is_read_in_pieces_while_others_go_on(shared, monkeypatch):
+    running, long, short = (
+        start(shared, PROMPT, 600),
+        start(shared, text_of(0, 600)),
+        start(shared, text_of(1, 9)),
+    )
+    shared.advance([running])
+    plans = watch_plans(monkeypatch)
+    shared.advance([running, long, short])
+    assert short.answering
+    while not long.answering:
+        before = len(running.tokens)
+        shared.advance([running, long])
+        assert len(running.tokens) > before
+    assert max(plan.size for plan in plans) == CPU_SHARED_PIECE
+
+
+def test_equal_prompts_are_read_once_and_draft_alike(tiny):
+    with Engine(tiny.target, tiny.good, threads=1, parallel=4, chain=3) as engine:
+        sequences = [start(engine, text_of(0, 300), 40) for _ in range(3)]
+        first, *others = finish(engine, sequences)
+    assert others == [first, first]
+    assert [each.tally.cached_tokens for each in sequences] == [0, 299, 299]
+    assert sequences[0].tally.accepted_at == sequences[1].tally.accepted_at == sequences[2].tally.accepted_at
+
+
+@pytest.mark.parametrize("parallel", [1, -1])
+def test_a_follow_up_survives_other_requests_and_drafts_as_from_the_start(tiny, drafting, parallel):
+    system = text_of(0, 60)
+    with Engine(tiny.target, tiny.good, threads=1, parallel=parallel, chain=4) as engine:
+        first = greedy(engine, system + PROMPT, cache_prompt=True)
+        for other in (text_of(1, 90), system + text_of(2, 9), *[PROMPT] * 10):
+            greedy(engine, other, max_tokens=5, cache_prompt=True)
+        prompt = [*system, *PROMPT, *first.tokens, 7, 8, 9]
+        result, fresh = greedy(engine, prompt, cache_prompt=True), greedy(drafting, prompt)
+    assert len(prompt) - result.stats.cached_tokens == 4
+    assert (result.tokens, result.stats.acceptance_by_depth) == (
+        fresh.tokens,
+        fresh.stats.acceptance_by_depth,
+    )
+
+
+def test_a_full_cache_takes_the_end_of_the_oldest_text(shared):
+    texts = [text_of(seed, 550) for seed in range(3)]
+    for text in texts:
+        greedy(shared, text, max_tokens=1, cache_prompt=True)
+    cached = [
+        greedy(shared, text, max_tokens=1, cache_prompt=True).stats.cached_tokens for text in texts[::-1]
+    ]
+    assert cached == [549, 549, 1400 - 2 * 550]
+
+
+def test_answers_that_outgrow_the_cache_take_turns(shared, plain):
+    sequences, served = [start(shared, text_of(seed, 20), 600) for seed in range(4)], []
+    while waiting := [each for each in sequences if not each.ended]:
+        served.append((len(shared.advance(waiting)), len(waiting)))
+    assert {(4, 4), (3, 4), (2, 4)} <= set(served)
+    assert_as_alone(sequences, plain)
+
+
+def test_one_sequences_failure_ends_it_alone(shared, plain):
+    def fail(tokens, logits):
+        return logits if len(tokens) < 20 else 1 / 0
+
+    sequences = [
+        start(shared, PROMPT, 40, steering=Steering(edit_logits=edit)) for edit in (None, fail, None)
+    ]
+    finish(shared, sequences)
+    assert isinstance(sequences.pop(1).error, ZeroDivisionError)
+    assert_as_alone(sequences, plain)
+
+
+def test_after_a_failed_pass_all_can_go_on(shared, plain, monkeypatch):
+    sequences, verify = [start(shared, text_of(seed, 20), 40) for seed in range(3)], Target.verify
+    for _ in range(3):
+        shared.advance(sequences)
+    with monkeypatch.context() as patch:
+        patch.setattr(Target, "verify", lambda *arguments: verify(*arguments) and 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            shared.advance(sequences)
+    finish(shared, sequences)
+    assert_as_alone(sequences, plain)
