@@ -143,7 +143,7 @@ def test_a_constrained_draw_keeps_the_models_odds(planned):
         ("root ::= <[5]>", "names a token"),
         ("root ::= [z-a]", "can't be used"),
         ('root ::= "a"{3,2}', "can't be used"),
-        ("root ::= root", "can't go on"),
+        ("root ::= root", "no token fits"),
         ("root ::= " + "(" * 999, "nests over"),
         ('root ::= "a"' + "+" * 9999, "over the limit"),
         ("root ::= " + '"a" ' * 99999, "over the limit"),
@@ -164,8 +164,9 @@ def test_a_bad_grammar_is_explained(plain, grammar, phrase):
         ({"type": "colour"}, "can't be used"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "can't be used"),
         ({"description": "x" * 200_000}, "over the limit"),
+        ({"properties": {str(index): {} for index in range(401)}}, "over the limit"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_schema_is_explained(plain, schema, phrase):
     with pytest.raises(Eagle3Error, match=phrase):
@@ -184,6 +185,13 @@ def test_grammars_that_explode_elsewhere_are_answered(plain):
             "Hi", grammar=grammar, max_tokens=50, logit_bias={plain.tokenize("x", raw=True)[0]: 100}
         )
         assert set(reply["choices"][0]["text"]) == {"x"}
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(plain):
+    links = {str(index): {"anyOf": [{"$ref": f"#/$defs/{index + 1}"}, {"const": 1}]} for index in range(2000)}
+    wanted = {"type": "json_object", "schema": {"$ref": "#/$defs/0", "$defs": links | {"2000": {"const": 1}}}}
+    with pytest.raises(Eagle3Error, match="simplify it"):
+        plain.create_chat_completion([{"role": "user", "content": "Hi"}], response_format=wanted)
 
 
 def test_a_grammar_and_a_bias_that_leave_nothing_are_explained(planned):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.deep_stack import call_on_deep_stack
 from eagle3_gguf.llama.model import Model
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
@@ -44,9 +45,14 @@ class Vocabulary:
         wrapper = llguidance.TokenizerWrapper(_Tokens(model, shown))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=self._endings)
 
-    def matcher(self, grammar: str) -> "Matcher":
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
         source = llguidance.LLMatcher.grammar_from_lark(grammar)
         native = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        native.compute_bitmask()  # so that a grammar that can't start fails now, and not in a shared pass
+        return native
+
+    def matcher(self, grammar: str) -> "Matcher":
+        native = call_on_deep_stack(lambda: self._compile(grammar))
         if native.is_error():
             raise Eagle3Error(
                 f"The schema or grammar can't be used: {_cause(native)}. Correct or simplify it."
@@ -56,7 +62,7 @@ class Vocabulary:
 
 def _cause(native: Any) -> str:
     """Without the place in our own grammar, which the user has never seen."""
-    first: str = native.get_error().partition("\n")[0]
+    first: str = native.get_error().partition("\n")[0].replace("NoExtensionBias", "no token fits it")
     return (first.partition("): ")[2] if first.startswith("at ") else first)[:300].rstrip(".: ")
 
 

@@ -10,6 +10,7 @@ from eagle3_gguf.constraints.rules import Rules
 Schema = dict[str, Any]
 
 MAX_SCHEMA_CHARACTERS = 1 << 17
+MAX_PROPERTIES = 400  # of one object
 
 _OPTIONS = {
     "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",  # bounded, or a weak model may write nothing else
@@ -59,6 +60,10 @@ def add_schema(rules: Rules, schema: Schema) -> str:
     parts = list(_parts(schema := json.loads(text)))
     if any(not str(part.get("$ref", "#")).startswith("#") for part in parts):
         raise Eagle3Error("A JSON schema has a $ref outside itself, and nothing is fetched. Put it in $defs.")
+    if any(isinstance(each := part.get("properties"), dict) and len(each) > MAX_PROPERTIES for part in parts):
+        raise Eagle3Error(
+            f"An object in a JSON schema is over the limit of {MAX_PROPERTIES} properties. Split it."
+        )
     if not any(map(_merges, parts)):
         for part in parts:
             _close(part)

@@ -1,4 +1,4 @@
-"""Room for llama.cpp's tokenizers, some of whose patterns recurse once for each character of a word."""
+"""Room for native code that recurses once for each character of a word, or each link of a schema."""
 
 import re
 import threading
@@ -25,11 +25,15 @@ def call_with_room_for(text: str, tokenize: Callable[[], _Result]) -> _Result:
             f"The prompt has an unbroken run of {longest} characters, and the limit is {MAX_RUN}. "
             "Break it into lines or words."
         )
+    return call_on_deep_stack(tokenize)
+
+
+def call_on_deep_stack(function: Callable[[], _Result]) -> _Result:
     with ThreadPoolExecutor(1) as pool:
         with _lock:  # the setting is the whole process's
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                result = pool.submit(tokenize)
+                result = pool.submit(function)
             finally:
                 threading.stack_size(usual)
         return result.result()
