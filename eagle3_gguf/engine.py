@@ -4,23 +4,21 @@ import logging
 import threading
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import read_text
 from eagle3_convert.sources import ModelArgument
-from eagle3_gguf import settings
+from eagle3_gguf import settings, sizing
 from eagle3_gguf.api.llama_style import LlamaStyle
-from eagle3_gguf.decoding.scheduler import Capacity, Scheduler
+from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.loading import (
-    choose_batch_size,
-    choose_context_size,
     load_pair,
     make_decoder,
     make_tree_decoder,
@@ -31,8 +29,6 @@ from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.prompting import Prompt, Prompter
 from eagle3_gguf.results import Piece, Result
 from eagle3_gguf.settings import Sampling, check_optional
-
-__all__ = ["Engine", "Prompt"]
 
 logger = logging.getLogger(__name__)
 
@@ -86,20 +82,27 @@ class Engine(LlamaStyle):
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         self.chain = chain  # None leaves it to the planner
         self.draft_window = draft_window or settings.DEFAULT_DRAFT_WINDOW
-        capacity = Capacity.of(parallel)
-        self.parallel = capacity.parallel
         with ExitStack() as stack:
             pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
-            self.ctx_size = choose_context_size(pair.target, ctx_size, capacity.contexts)
+            capacity = sizing.choose_capacity(pair.target, pair.taps, parallel)
+            self.parallel = capacity.parallel
+            self.ctx_size = sizing.choose_context_size(pair.target, ctx_size, capacity.contexts)
+            if sizing.wants_small_cache(pair.target, capacity.contexts * self.ctx_size):
+                logger.info(
+                    "Memory is short, so sliding-window layers keep only their window, and drafts are chains"
+                )
+                pair = replace(pair, small_cache=True)
             sizes = {
                 "context_size": self.ctx_size,
                 "threads": self.threads,
                 "window": self.draft_window,
-                "batch_size": choose_batch_size(batch_size, capacity, chain or 0),
+                "batch_size": sizing.choose_batch_size(
+                    pair.target, pair.taps, batch_size, capacity, chain or 0
+                ),
                 **asdict(capacity),
             }
             self._saved_costs: SavedCosts | None = None
-            if chain or no_draft or not pair.target.can_roll_back or (no_lookup and not pair.drafter):
+            if chain or no_draft or (no_lookup and not pair.drafter):
                 decoder = make_decoder(pair, depth=chain or 0, **sizes)
             else:
                 self._saved_costs = costs = saved_costs(pair, self.threads, self.n_gpu_layers)

@@ -1,29 +1,28 @@
 """Loads a target and its drafter, and wires them into a decoder."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.wiring import Wiring
 from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.planner import ChainPlanner
-from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.drafters.eagle3 import Eagle3Drafter, lanes_for_a_slot
 from eagle3_gguf.kernels.backend import ATTENTION_CHUNK, LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.llama import PINNED_VERSION, preflight
 from eagle3_gguf.llama.context import MAX_LANES, Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
-from eagle3_gguf.memory import available_memory
 from eagle3_gguf.models import Models, cache_folder
 from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.planning.tree_planner import TreePlanner
-from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.sizing import TARGET_BATCH, most_in_a_chain_pass
 
-TARGET_BATCH, MAX_TARGET_BATCH = 512, 4096
+# A recurrent target keeps a copy of its state for each draft that it can take back.
+RECURRENT_DEPTH = 4
 # How much of a prompt a pass reads while other sequences wait for their tokens.
 CPU_SHARED_PIECE, GPU_SHARED_PIECE = 64, 256
 # The drafter's graph fills a whole vocabulary of logits for every row, wanted or not.
@@ -32,25 +31,20 @@ DRAFTER_BATCH = 64
 CPU_LEAVES, CPU_WIDTH = 4, 3
 GPU_LEAVES, GPU_WIDTH = 16, 6
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Pair:
     target: Model
     drafter: Model | None
+    small_cache: bool = False  # the target's layers with a sliding window keep only that
+
+    @property
+    def taps(self) -> list[int]:
+        return preflight.drafter_taps(self.drafter.header) if self.drafter else []
 
 
 def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
     target = stack.enter_context(Model(models.target_file(), gpu_layers, stock_kernels=stock_kernels))
-    if models.drafter is not None and not target.can_roll_back:
-        logger.warning(
-            "%s (%s) keeps a recurrent state that can't roll back after a rejected draft, so it decodes "
-            "plainly, without the drafter.",
-            models.target.argument,
-            target.header.architecture,
-        )
-        return Pair(target, None)
     if (drafter_path := models.drafter_file()) is None:
         return Pair(target, None)
     drafter = stack.enter_context(Model(drafter_path, gpu_layers, stock_kernels=stock_kernels))
@@ -58,33 +52,26 @@ def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernel
     return Pair(target, drafter)
 
 
-def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> int:
-    """None is a modest default, and 0 is the trained length. The cache must hold that many `contexts`."""
-    size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
-    # The system grants such a cache and then kills the process that fills it.
-    if not model.offloaded and model.can_roll_back and contexts * size > DEFAULT_CONTEXT:
-        needed, available = contexts * size * model.cache_bytes_per_token, available_memory()
-        if needed > available:
-            raise Eagle3Error(
-                f"A context of {contexts * size} tokens needs about {needed / 1e9:.0f} GB, and "
-                f"{available / 1e9:.0f} GB is available. Lower -c{' or -np' * (contexts > 1)}."
-            )
-    if size > model.trained_context:
-        logger.warning(
-            "The model was trained on %d tokens; past that its answers decay.", model.trained_context
-        )
-    return size
-
-
-def choose_batch_size(asked: int | None, capacity: Capacity, chain: int) -> int:
-    """Whatever is asked, a pass has room for every sequence's drafts and for a piece of a prompt."""
-    least = max(capacity.slots, capacity.parallel * (chain + 1) + 2 * MAX_PASS)
-    return max(min(asked or TARGET_BATCH, MAX_TARGET_BATCH), least)
+def make_drafter(
+    model: Model, target: TargetContext, *, slots: int, positions: int, drafts: int, window: int,
+    threads: int, width: int = 1, batch_size: int = DRAFTER_BATCH,
+) -> Eagle3Drafter:  # fmt: skip
+    """For so many settled `positions` in each slot."""
+    lanes = slots * lanes_for_a_slot(width, Wiring.read(model.header).sliding_window)
+    context = Eagle3Context(
+        model,
+        target,
+        cells=slots * (positions + max(drafts, width * MAX_DEPTH)),
+        lanes=lanes,
+        batch_size=max(min(DRAFTER_BATCH, batch_size), lanes),
+        threads=threads,
+    )
+    return Eagle3Drafter(context, width=width, window=window)
 
 
 def _make_parts(
     pair: Pair, *, context_size: int, drafts: int, leaves: int, width: int, window: int, threads: int,
-    slots: int, batch_size: int, contexts: int | None, parallel: int | None,
+    slots: int, batch_size: int, contexts: int | None, parallel: int | None, undo_depth: int,
 ) -> tuple[TargetContext, Eagle3Drafter | None]:  # fmt: skip
     """For trees of so many drafts and leaves, drafted `width` at a time. They close with their models.
 
@@ -98,19 +85,16 @@ def _make_parts(
         batch_size=batch_size,
         outputs=parallel * (drafts + 1),
         threads=threads,
-        taps=preflight.drafter_taps(pair.drafter.header) if pair.drafter else (),
+        taps=pair.taps,
+        undo_depth=0 if pair.target.can_roll_back else undo_depth,
+        small_cache=pair.small_cache,
     )
     if pair.drafter is None:
         return target, None
-    context = Eagle3Context(
-        pair.drafter,
-        target,
-        cells=slots * (min(window, context_size) + max(drafts, width * MAX_DEPTH)),
-        lanes=slots * width,
-        batch_size=max(min(DRAFTER_BATCH, batch_size), slots * width),
-        threads=threads,
-    )
-    return target, Eagle3Drafter(context, width=width, window=window)
+    return target, make_drafter(
+        pair.drafter, target, slots=slots, positions=min(window, context_size), drafts=drafts, window=window,
+        threads=threads, width=width, batch_size=batch_size,
+    )  # fmt: skip
 
 
 def _shared_piece(pair: Pair) -> int:
@@ -125,8 +109,9 @@ def make_decoder(
     """For chains of a fixed depth, or with no drafter for plain decoding."""
     depth = depth if pair.drafter else 0
     target, drafter = _make_parts(
-        pair, context_size=context_size, drafts=depth, leaves=1, width=1, window=window, threads=threads,
-        slots=slots, batch_size=batch_size, contexts=contexts, parallel=parallel,
+        pair, context_size=context_size, drafts=most_in_a_chain_pass(pair.target, depth), leaves=1, width=1,
+        window=window, threads=threads, slots=slots, batch_size=batch_size, contexts=contexts,
+        parallel=parallel, undo_depth=depth,
     )  # fmt: skip
     return Decoder(
         Target(target, slots), drafter, ChainPlanner(drafter, depth, batch_size, _shared_piece(pair))
@@ -140,11 +125,13 @@ def make_tree_decoder(
 ) -> Decoder:  # fmt: skip
     """For drafts sized by `costs`."""
     leaves, width = (GPU_LEAVES, GPU_WIDTH) if pair.target.offloaded else (CPU_LEAVES, CPU_WIDTH)
+    branches = branches and pair.target.can_roll_back and not pair.small_cache
     leaves = min(leaves, min(MAX_LANES, batch_size) // slots) if branches and pair.drafter else 1
-    width = min(width, leaves)
+    width = min(width, leaves, MAX_LANES // slots - 1)  # a sliding window takes one more
     target, drafter = _make_parts(
         pair, context_size=context_size, drafts=MAX_PASS - 1, leaves=leaves, width=width, window=window,
         threads=threads, slots=slots, batch_size=batch_size, contexts=contexts, parallel=parallel,
+        undo_depth=RECURRENT_DEPTH,
     )  # fmt: skip
     # Only there can the answer be plain decoding's to the bit, so only there is the order worth its cost.
     in_order = pair.target.kernels is not None
@@ -157,6 +144,7 @@ def make_tree_decoder(
         batch_size=batch_size,
         run=run,
         shared_piece=_shared_piece(pair),
+        max_depth=MAX_PASS - 1 if pair.target.can_roll_back else RECURRENT_DEPTH,
     )
     return Decoder(Target(target, slots, in_order=in_order), drafter, planner)
 

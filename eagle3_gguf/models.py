@@ -11,6 +11,8 @@ from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.drafter import find_target
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.outputs import atomic_output, scratch_file
+from eagle3_convert.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.rewiring import rewire
 from eagle3_convert.sources import (
     Checkpoint,
     Gguf,
@@ -26,7 +28,8 @@ from eagle3_gguf.llama.preflight import check_target
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
 
-_CACHE_VERSION = 1  # raise it when the converter's output changes
+# Raise one when the converter's output changes: for all models, or for drafters alone.
+_CACHE_VERSION, _DRAFTER_CACHE_VERSION = 1, 2
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +74,7 @@ class Models:
             return drafter.fetch() if drafter else None
         return _cached(
             drafter,
-            target.fingerprint(),
+            f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
             lambda output: _write(drafter, target, output, _quantisation(drafter)),
         )
 
@@ -83,21 +86,42 @@ class Converted:
 
 
 def convert(
-    source: ModelArgument, target: ModelArgument | None, output: ModelArgument | None, outtype: str | None
+    source: ModelArgument,
+    target: ModelArgument | None,
+    output: ModelArgument | None,
+    outtype: str | None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Converted:
     """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
-    checkpoint = require_checkpoint(locate(source, drafter=target is not None))
+    found = locate(source, drafter=target is not None or bool(overrides))
+    if overrides and not names_a_drafter(found):
+        raise Eagle3Error(
+            f"{overrides.flags()[0]} is for drafters, and {found.argument} is not one. Drop it."
+        )
+    if overrides and isinstance(found, Gguf):
+        if outtype:
+            raise Eagle3Error(f"{found.argument} is a GGUF, which keeps its type. Drop --outtype.")
+        paired = None if target is None else locate(target)
+        path = _output_path(output, f"{Path(found.file).stem[:60]}-fixed.gguf", found, paired)
+        rewire(found.fetch(), path, overrides)
+        return Converted(path, paired)
+    checkpoint = require_checkpoint(found)
     paired = find_target(checkpoint, target) if target is not None or names_a_drafter(checkpoint) else None
     if outtype and checkpoint.quantisation not in (None, outtype.upper()):
         raise Eagle3Error(f"{checkpoint.argument} and --outtype {outtype} ask for different types. Drop one.")
     quantisation = outtype.upper() if outtype else _quantisation(checkpoint)
-    is_folder = not output or os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep))
-    output = Path(output or ".", default_file_name(checkpoint, quantisation) if is_folder else "")
-    inputs = checkpoint.local_files() + (paired.local_files() if paired else [])
-    if os.path.isfile(output) and any(output.samefile(path) for path in inputs):
+    path = _output_path(output, default_file_name(checkpoint, quantisation), checkpoint, paired)
+    _write(checkpoint, paired, path, quantisation, overrides)
+    return Converted(path, paired)
+
+
+def _output_path(given: ModelArgument | None, default_name: str, *inputs: Source | None) -> Path:
+    is_folder = not given or os.path.isdir(given) or os.fspath(given).endswith(("/", os.sep))
+    output = Path(given or ".", default_name if is_folder else "")
+    files = [path for source in inputs if source for path in source.local_files()]
+    if os.path.isfile(output) and any(output.samefile(path) for path in files):
         raise Eagle3Error(f"{output} is one of the inputs and would be lost. Choose another name with -o.")
-    _write(checkpoint, paired, output, quantisation)
-    return Converted(output, paired)
+    return output
 
 
 def cache_folder() -> Path:
@@ -132,9 +156,15 @@ def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], Non
     return path
 
 
-def _write(checkpoint: Checkpoint, target: Source | None, output: Path, quantisation: str) -> None:
+def _write(
+    checkpoint: Checkpoint,
+    target: Source | None,
+    output: Path,
+    quantisation: str,
+    overrides: Overrides = NO_OVERRIDES,
+) -> None:
     if target is not None:
-        convert_drafter(checkpoint, target, output, quantisation)
+        convert_drafter(checkpoint, target, output, quantisation, overrides)
     elif quantisation.lower() in OUTPUT_TYPES:
         convert_target(checkpoint, output, quantisation)
     else:

@@ -13,10 +13,11 @@ from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
 from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.loading import TARGET_BATCH, load_pair, make_decoder
+from eagle3_gguf.loading import load_pair, make_decoder
 from eagle3_gguf.models import Models
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
 from eagle3_gguf.settings import Sampling
+from eagle3_gguf.sizing import TARGET_BATCH
 
 DEPTH = 4
 

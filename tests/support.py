@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-import tiny_models
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.decoding.tree import ROOT, Tree
@@ -116,44 +115,27 @@ def edit_gguf(source, path, fields=None, tensors=None, architecture=None, **opti
     return write_gguf(path, old_fields | (fields or {}), arrays | (tensors or {}), **options)
 
 
-def mamba(tiny, path):
-    """A recurrent model of the tiny target's width, depth and vocabulary."""
-    random, (width, inner, state, rank) = np.random.default_rng(0), (64, 128, 16, 4)
-    sizes = {"context_length": 512, "embedding_length": width, "block_count": 8, "feed_forward_length": 0}
-    sizes |= {"attention.head_count": 0, "attention.layer_norm_rms_epsilon": 1e-5, "ssm.conv_kernel": 4}
-    sizes |= {"ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
-    layer = {
-        "attn_norm.weight": [width],
-        "ssm_in.weight": [2 * inner, width],
-        "ssm_conv1d.weight": [inner, 4],
+def arithmetic_of(path):
+    """All of a GGUF but its notes on where it came from."""
+    fields, tensors = read_gguf(path)
+    kept = {
+        key: each
+        for key, each in fields.items()
+        if key not in ("general.name", "eagle3.dialect", "eagle3.tap_rule")
     }
-    layer |= {
-        "ssm_conv1d.bias": [inner],
-        "ssm_x.weight": [rank + 2 * state, inner],
-        "ssm_dt.weight": [inner, rank],
+    return kept, {
+        name: (each.tensor_type, each.data.shape, each.data.tobytes()) for name, each in tensors.items()
     }
-    layer |= {
-        "ssm_dt.bias": [inner],
-        "ssm_a": [inner, state],
-        "ssm_d": [inner],
-        "ssm_out.weight": [width, inner],
-    }
-    shapes = {f"blk.{block}.{name}": shape for block in range(8) for name, shape in layer.items()}
-    shapes |= {"token_embd.weight": [tiny_models.VOCABULARY, width], "output_norm.weight": [width]}
-    tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
-    fields = {key: value for key, value in read_gguf(tiny.target)[0].items() if key.startswith("tokenizer.")}
-    fields |= {"general.architecture": "mamba"} | {f"mamba.{key}": value for key, value in sizes.items()}
-    return write_gguf(
-        path, fields, {name: -abs(t) if name.endswith("ssm_a") else t for name, t in tensors.items()}
-    )
 
 
 def transformers_pass(folder, tokens):
-    """Logits, and the input of each layer."""
+    """Logits, and the input of each layer and of the final norm."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    last = []  # transformers gives that state only after the final norm
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0]))
     with torch.no_grad():
         output = model(torch.tensor([tokens]), output_hidden_states=True)
-    return output.logits[0].numpy(), [state[0].numpy() for state in output.hidden_states]
+    return output.logits[0].numpy(), [state[0].numpy() for state in (*output.hidden_states[:-1], *last)]
 
 
 def decode_all(context, tokens, start=0, lane=0):

@@ -13,7 +13,6 @@ import time
 import pytest
 
 import tiny_models
-from eagle3_convert import convert_target
 from support import COMMAND, assert_refused, edit_gguf, read_gguf, run_cli
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17356688\n"
@@ -190,12 +189,6 @@ class TestBadInput:
         for source in (tiny.folder, tiny.target):
             assert_refused(run_cli("convert", source, "--target", tiny.good_folder, cwd=tmp_path), "swapped")
         assert not os.listdir(tmp_path)
-
-    def test_a_target_with_no_taps(self, generate, tmp_path):
-        convert_target(tiny_models.target(head_dim=16).save(tmp_path), tmp_path / "llama.gguf")
-        target = edit_gguf(tmp_path / "llama.gguf", tmp_path / "qwen2.gguf", architecture="qwen2")
-        assert_refused(generate("Hi", model=target), "qwen2", "no taps", "without a drafter")
-        assert generate("Hi", "--no-draft", model=target).returncode == 0
 
     def test_a_model_newer_than_the_engine(self, tiny, generate, tmp_path):
         newer = edit_gguf(tiny.target, tmp_path / "a.gguf", architecture="llama9")

@@ -13,7 +13,7 @@ from safetensors.torch import save_file as save_torch
 
 import tiny_models
 from eagle3_convert import convert_drafter, writer
-from support import read_gguf
+from support import arithmetic_of, read_gguf
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_a_target_gguf_and_a_folder_without_weights_give_the_same_file(tiny, che
 def test_the_config_may_name_the_target(tiny, checkpoint, tmp_path):
     verifier = {"verifier": {"name_or_path": str(tiny.folder)}}
     folder = tiny_models.as_speculators(checkpoint, speculators_config=verifier).save(tmp_path / "random")
-    assert convert(folder, None).read_bytes() == tiny.random.read_bytes()
+    assert arithmetic_of(convert(folder, None)) == arithmetic_of(tiny.random)
 
 
 @pytest.mark.parametrize("layout", ["shards", "bin", "old bin", "bin shards"])
@@ -108,13 +108,14 @@ def test_matrices_are_q8_0_by_default_where_their_rows_allow(tiny, tmp_path):
         {"draft_vocab_size": None, "rope_scaling": None, "target_hidden_size": None, "eagle_config": None},
         {"attention_bias": False, "tie_word_embeddings": True, "model_type": "qwen2", "pretraining_tp": 1},
         {"rope_scaling": {"rope_type": "default"}},
+        {"use_qk_norm": True, "attention_bias": True, "mlp_bias": True, "num_experts": 8, "bias": True},
         {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]},
         {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]},
     ],
 )
 def test_settings_that_change_nothing_are_accepted(tiny, tmp_path, settings):
     folder = tiny_models.drafter(tiny.model, **settings).save(tmp_path / "random")
-    assert convert(folder, tiny.target).read_bytes() == tiny.random.read_bytes()
+    assert arithmetic_of(convert(folder, tiny.target)) == arithmetic_of(tiny.random)
 
 
 @pytest.mark.parametrize(

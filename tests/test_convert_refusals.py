@@ -4,16 +4,18 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+import fuzz_readers
 import tiny_models
 from eagle3_convert import Eagle3Error, convert_drafter, convert_target
 from eagle3_convert.gguf_header import parse_header, read_header
-from support import edit_gguf
 
 
 @pytest.fixture
@@ -55,12 +57,45 @@ def test_each_faulty_tensor_is_named(checkpoint, refused, name):
         refused(checkpoint, name, phrase)
 
 
-def test_extra_tensors_are_named(checkpoint, refused):
-    checkpoint.tensors |= {
-        "fc.bias": np.ones(64, np.float32),
-        "midlayer.self_attn.q_norm.weight": np.ones(64),
-    }
-    refused(checkpoint, "fc.bias is unexpected", "q_norm.weight is unexpected")
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("surplus.weight", "surplus.weight is unexpected"),
+        ("midlayer.self_attn.q_norm.weight", "q/k norms"),
+        ("midlayer.self_attn.k_proj.bias", "an attention bias"),
+        ("midlayer.mlp.up_proj.bias", "an MLP bias"),
+        ("midlayer.self_attn.kv_b_proj.weight", "MLA"),
+        ("midlayer.mlp.experts.0.up_proj.weight", "mixture of experts"),
+        ("layers.1.input_layernorm.weight", "several layers"),
+        ("mask_hidden", "P-EAGLE"),
+        ("fc.weight_scale_2", "NVFP4"),
+        ("fc_norm.0.weight", "fc_norm.1.weight is missing"),
+        ("draft_id_to_target_id", "under two names"),
+    ],
+)
+def test_tensors_that_the_graph_has_no_place_for_are_named(checkpoint, refused, name, phrase):
+    checkpoint.tensors[name] = np.ones(64, np.float32)
+    refused(checkpoint, phrase)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "phrase"),
+    [
+        ("PEagleDraftModel", "P-EAGLE"),
+        ("Eagle3DeepseekV2ForCausalLM", "MLA"),
+        ("DFlashDraftModel", "DFlash"),
+        ("Qwen3DSparkModel", "DSpark"),
+        ("EagleSpeculator", "EAGLE-1 or EAGLE-2"),
+    ],
+)
+def test_other_kinds_of_drafter_are_named(checkpoint, refused, architecture, phrase):
+    checkpoint.config["architectures"] = [architecture]
+    refused(checkpoint, phrase)
+
+
+def test_taps_that_disagree_with_the_width_of_fc(checkpoint, refused):
+    checkpoint.tensors["fc.weight"] = np.ones((64, 256), np.float32)
+    refused(checkpoint, "takes 4 taps", "there are 3", "--taps")
 
 
 def test_a_value_too_large_for_halves_is_named(checkpoint, refused):
@@ -111,26 +146,15 @@ def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
         ("architectures", ["LlamaForCausalLMEagle4"]),
         ("num_hidden_layers", 2),
         ("hidden_act", "gelu"),
-        ("attention_bias", True),
-        ("mlp_bias", True),
-        ("use_qk_norm", True),
-        ("norm_before_fc", True),
-        ("fc_norm", True),
-        ("norm_output", True),
         ("use_aux_hidden_state", False),
         ("parallel_drafting", True),
-        ("partial_rotary_factor", 0.5),
-        ("rotary_pct", 0.25),
+        ("partial_rotary_factor", 0.05),
         ("norm_type", "layernorm"),
-        ("sliding_window", 2048),
-        ("layer_types", ["sliding_attention"]),
+        ("layer_types", ["linear_attention"]),
         ("final_logit_softcapping", 30.0),
         ("kv_lora_rank", 512),
-        ("quantization_config", {"quant_method": "fp8"}),
-        ("rope_scaling", {"type": "yarn", "factor": 4}),
-        ("rope_scaling", {"type": "dynamic", "factor": 2}),
-        ("rope_scaling", {"rope_type": "default", "mrope_section": [8, 12, 12]}),
-        ("rope_parameters", {"full_attention": {"rope_theta": 1e6}}),
+        ("rope_scaling", {"type": "longrope", "factor": 2}),
+        ("rope_parameters", {"other_attention": {"rope_theta": 1e6}}),
         ("eagle_aux_hidden_state_layer_ids", [1, 2, 3, 4]),
         ("eagle_aux_hidden_state_layer_ids", [3, 4, 5]),
     ],
@@ -141,15 +165,15 @@ def test_impossible_and_unhandled_settings_are_named(checkpoint, refused, key, v
 
 
 def test_nested_settings_are_checked_too(tiny, checkpoint, refused):
-    refused(tiny_models.drafter(tiny.model, eagle_config={"norm_before_fc": True}), "norm_before_fc")
-    refused(tiny_models.as_speculators(checkpoint, norm_output=True), "norm_output")
-    for key, value in (("hidden_act", "gelu"), ("sliding_window", 2048), ("model_type", "qwen3")):
+    refused(tiny_models.drafter(tiny.model, eagle_config={"use_last_layernorm": False}), "use_last_layernorm")
+    refused(tiny_models.as_speculators(checkpoint, norm_output="yes"), "norm_output")
+    for key, value in (("hidden_act", "gelu"), ("model_type", "gemma")):
         refused(tiny_models.as_speculators(tiny_models.drafter(tiny.model, **{key: value})), key)
 
 
-def test_taps_that_contradict_each_other_or_follow_the_last_layer(tiny, refused):
+def test_taps_that_contradict_each_other_or_pass_the_last_layer(tiny, refused):
     nested = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}}
-    refused(tiny_models.drafter(tiny.model, **nested), "output of the last layer")
+    refused(tiny_models.drafter(tiny.model, eagle_aux_hidden_state_layer_ids=[2, 4, 9]), "layers 0 to 7")
     refused(
         tiny_models.drafter(tiny.model, eagle_aux_hidden_state_layer_ids=[2, 3, 4], **nested), "contradicts"
     )
@@ -159,13 +183,14 @@ def test_what_cannot_be_borrowed_must_be_there(tiny, refused):
     narrow = {"hidden_size": 32, "target_hidden_size": 64}
     refused(tiny_models.drafter(tiny.model, **narrow), "no embed_tokens.weight", "cannot borrow")
     refused(tiny_models.drafter(tiny.model, embedding=True, head=False, **narrow), "no lm_head.weight")
-    tied = tiny_models.drafter(tiny.model, embedding=True, head=False, tie_word_embeddings=True)
-    refused(tied, "tie_word_embeddings")
 
 
 def test_an_earlier_eagle_is_recognised(checkpoint, refused):
     checkpoint.config["architectures"] = ["LlamaForCausalLM"]
     checkpoint.tensors = {name.replace("midlayer", "layers.0"): t for name, t in checkpoint.tensors.items()}
+    checkpoint.tensors["fc.weight"] = checkpoint.tensors["fc.weight"][:, :128]
+    for name in ("layers.0.hidden_norm.weight", "norm.weight", "lm_head.weight", "d2t", "t2d"):
+        del checkpoint.tensors[name]
     refused(checkpoint, "EAGLE-1")
 
 
@@ -175,15 +200,10 @@ def test_an_earlier_eagle_is_recognised(checkpoint, refused):
         ({"hidden_size": 96}, "hidden size of 64, not 96"),
         ({"vocab_size": 320}, "vocabulary of 288 tokens, not 320"),
         ({"num_hidden_layers": 2}, "layers 0 to 1"),
-        ({"model_type": "qwen2"}, "no taps"),
     ],
 )
 def test_the_wrong_target(checkpoint, refused, tmp_path, settings, phrase):
     refused(checkpoint, phrase, target=tiny_models.target(**settings).save(tmp_path / "target"))
-
-
-def test_a_target_gguf_with_no_taps(tiny, checkpoint, refused, tmp_path):
-    refused(checkpoint, "no taps", target=edit_gguf(tiny.target, tmp_path / "t.gguf", architecture="qwen2"))
 
 
 class RunsCode:
@@ -280,3 +300,11 @@ def test_a_mutated_gguf_header_parses_or_is_refused(tiny):
         except Eagle3Error:
             refusals += 1
     assert 100 < refusals < 1400
+
+
+def test_damaged_drafters_work_or_are_refused_and_never_abort():
+    done = subprocess.run(
+        [sys.executable, fuzz_readers.__file__, "--count", "300"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-20:] + done.stderr
+    assert min(json.loads(done.stdout.splitlines()[-1]).values()) > 100

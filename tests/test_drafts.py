@@ -246,12 +246,12 @@ def test_taps_and_logits_equal_those_of_transformers(tmp_path, settings):
     convert_target(tiny_models.target(**settings).save(tmp_path), tmp_path / "target.gguf", "f32")
     logits, states = transformers_pass(tmp_path, PROMPT)
     with Model(tmp_path / "target.gguf") as model:
-        context = TargetContext(model, cells=64, outputs=64, taps=range(8))
+        context = TargetContext(model, cells=64, outputs=64, taps=range(9))
         assert relative_error(decode_all(context, PROMPT), logits) < TOLERANCE
-        taps = np.split(context.features(range(len(PROMPT))), 8, axis=1)
+        taps = np.split(context.features(range(len(PROMPT))), 9, axis=1)
     for layer, tap in enumerate(taps):
         assert relative_error(tap, states[layer]) < TOLERANCE
-        assert relative_error(tap, states[layer + 1]) > 5 * TOLERANCE
+        assert relative_error(tap, states[layer - 1]) > 5 * TOLERANCE
 
 
 class TestTheComparisonCatches:

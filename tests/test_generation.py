@@ -14,7 +14,7 @@ from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.decoding.verify import Verified
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
-from support import PROMPT, decode_all, edit_gguf, greedy, mamba, transformers_pass
+from support import PROMPT, decode_all, edit_gguf, greedy, transformers_pass
 
 
 def inside_an_accepted_run(engine):
@@ -252,22 +252,6 @@ def test_a_closed_engine_says_so(tiny):
     for use in (lambda: next(stream), lambda: engine.generate("Hello"), lambda: engine.generate(PROMPT)):
         with pytest.raises(Eagle3Error, match="closed"):
             use()
-
-
-def test_a_target_that_cannot_roll_back_decodes_plainly_and_says_so(tiny, tmp_path, caplog):
-    target = mamba(tiny, tmp_path / "mamba.gguf")
-    with Engine(target, tiny.good, threads=1) as engine, Engine(target, threads=1) as alone:
-        first, again = greedy(engine, max_tokens=10), greedy(engine, max_tokens=10)
-        assert first.tokens == again.tokens == greedy(alone, max_tokens=10).tokens
-        for prompt, cached in (([*PROMPT, *first.tokens, 7], len(PROMPT) + 9), (PROMPT, 0)):
-            result = greedy(engine, prompt, max_tokens=10, cache_prompt=True)
-            assert (result.tokens, result.stats.cached_tokens) == (
-                greedy(alone, prompt, max_tokens=10).tokens,
-                cached,
-            )
-    assert (len(first.tokens), first.stats.draft_n) == (10, 0)
-    (record,) = caplog.records
-    assert "decodes plainly" in record.message
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import tiny_models
 from eagle3_convert import convert_target
-from support import assert_refused, edit_gguf, read_gguf, run_cli
+from support import arithmetic_of, assert_refused, edit_gguf, read_gguf, run_cli
 
 
 def commit_of(files):
@@ -215,3 +215,15 @@ def test_a_download_that_is_cut_can_be_tried_again(hub):
     assert not list(hub.cache.glob("*.*"))
     hub.cut.clear()
     assert answer(hub.generate("-m", "org/target"))["tokens"]
+
+
+def test_a_drafter_in_a_subfolder(hub, tiny, tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny.random_folder.iterdir()}
+    hub.repos["org/one"] = {f"full/{name}": data for name, data in files.items()}
+    hub.repos["org/two"] = hub.repos["org/one"] | {"small/config.json": b"{}"}
+    arguments = ["--target", tiny.target, "--outtype", "f32", "-o", tmp_path]
+    assert_refused(run_cli("convert", "org/two", *arguments, env=hub.env), "org/two/full, org/two/small")
+    assert_refused(run_cli("convert", "org/two/large", *arguments, env=hub.env), "no checkpoint in large/")
+    for source, name in (("org/one", "one-full"), ("org/two/full", "two-full")):
+        assert run_cli("convert", source, *arguments, env=hub.env).returncode == 0
+        assert arithmetic_of(tmp_path / f"{name}-F32.gguf") == arithmetic_of(tiny.random)

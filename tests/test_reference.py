@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import (
     LlamaRMSNorm,
     LlamaRotaryEmbedding,
 )
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
 
@@ -33,6 +34,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
 PATH = [7, 0, 31]
 
 
@@ -47,7 +49,8 @@ class Drafter(torch.nn.Module):
         self.rotary = LlamaRotaryEmbedding(config)
         self.embed_tokens = torch.nn.Embedding(VOCAB, HIDDEN)
         self.fc = torch.nn.Linear(3 * TARGET_HIDDEN, HIDDEN, bias=False)
-        attention = LlamaAttention(config, layer_idx=0)
+        config.layer_types = ["full_attention"]
+        attention = (Qwen3Attention if layer.get("qk_norm") else LlamaAttention)(config, layer_idx=0)
         for name in ("q_proj", "k_proj", "v_proj"):
             width = getattr(attention, name).out_features
             setattr(attention, name, torch.nn.Linear(2 * HIDDEN, width, bias=config.attention_bias))
@@ -102,6 +105,12 @@ def assert_close(actual, expected):
         pytest.param({"rope_parameters": {**LLAMA3, "rope_theta": 500.0}}, id="llama3-parameters"),
         pytest.param({"head_dim": None, "num_key_value_heads": 4}, id="implied-head-dim"),
         pytest.param({"attention_bias": True}, id="bias"),
+        pytest.param({"mlp_bias": True}, id="mlp-bias"),
+        pytest.param({"qk_norm": True}, id="qk-norm"),
+        pytest.param({"rope_scaling": YARN}, id="yarn"),
+        pytest.param({"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}}, id="yarn-mscale"),
+        pytest.param({"rope_scaling": YARN | {"truncate": False, "beta_fast": 2.0}}, id="yarn-untruncated"),
+        pytest.param({"rope_scaling": YARN | {"attention_factor": 1.5}}, id="yarn-attention-factor"),
     ],
 )
 def test_rollout_matches_transformers(tmp_path, prompt, settings):
@@ -156,8 +165,8 @@ def test_target_tensor_is_only_a_fallback(tmp_path, prompt, name, argument):
 @pytest.mark.parametrize("section", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 def test_other_rope_scaling_is_refused(tmp_path, section, key):
-    folder = save(tmp_path, Drafter().state_dict(), LAYER | {section: {key: "yarn", "factor": 4.0}})
-    with pytest.raises(ValueError, match="yarn"):
+    folder = save(tmp_path, Drafter().state_dict(), LAYER | {section: {key: "longrope", "factor": 4.0}})
+    with pytest.raises(ValueError, match="longrope"):
         Eagle3Reference(folder)
 
 

@@ -102,7 +102,12 @@ def test_logprobs_are_the_models_own_at_drafted_positions_too(client, plain, tin
 
 
 def test_biases_and_limits(client, server, plain):
-    (x,) = plain.tokenize("x", raw=True)
+    (x,), (first,) = plain.tokenize("x", raw=True), greedy(plain, "Hi", max_tokens=1).tokens
+    assert (
+        content(client, logit_bias={first: 0})
+        == content(client)
+        != content(client, logit_bias={first: False})
+    )
     assert content(client, logit_bias={str(x): 100}) == content(client, logit_bias=[["x", 100]]) == "x" * 30
     assert content(client, logit_bias={str(tiny_models.EOS): 100}) == content(client, max_tokens=0) == ""
     assert content(

@@ -107,7 +107,7 @@ def test_a_request_that_breaks_the_pass_harms_no_other(tiny, plain, monkeypatch,
 
     monkeypatch.setattr(Target, "verify", fail_on_poison)
     with Engine(tiny.target, tiny.good, threads=1, parallel=3) as engine, Worker(engine, Metrics()) as worker:
-        jobs = [submit(worker, engine, prompt, 200) for prompt in (PROMPT, [66], [9], [10])]
+        jobs = [submit(worker, engine, prompt, 200) for prompt in (PROMPT, [66] * 900, [9] * 1500, [10])]
         assert all(done.wait(60) for *_, done in jobs)
     assert isinstance(jobs.pop(1)[0].error, RuntimeError)
     for job, sequence, _ in jobs:

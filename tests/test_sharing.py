@@ -1,56 +1,15 @@
 """Several sequences in one engine: their passes, their cache, and their failures."""
 
-import numpy as np
 import pytest
 
-import tiny_models
-from eagle3_convert import convert_target
+from crowds import assert_as_alone, crowd, finish, start, text_of
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.steering import Steering
 from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.kernels.ledger import Ledger
 from eagle3_gguf.loading import CPU_SHARED_PIECE
 from eagle3_gguf.models import convert
-from eagle3_gguf.settings import Sampling
-from support import PROMPT, edit_gguf, greedy, mamba, watch_plans
-
-
-def start(engine, prompt, max_tokens=20, **options):
-    return engine.prompter.start(
-        prompt, Sampling(temperature=0), max_tokens, None, cache_prompt=True, **options
-    )
-
-
-def finish(engine, sequences):
-    while waiting := [each for each in sequences if not each.ended]:
-        engine.advance(waiting)
-    return [each.tokens[each.prompt_length :] for each in sequences]
-
-
-def text_of(seed, length):
-    return np.random.default_rng(seed).integers(3, 259, length).tolist()
-
-
-def crowd(engine, seed, steering=lambda: None, count=14):
-    """Related requests that come, go and are cancelled at random. Returns them all."""
-    random, everyone, waiting = np.random.default_rng(seed), [], []
-    while len(everyone) < count or waiting:
-        if len(everyone) < count and (not waiting or random.random() < 0.3):
-            earlier = everyone[random.integers(len(everyone))].tokens if everyone else PROMPT
-            kept = earlier[: random.choice([0, len(earlier), random.integers(len(earlier))])][:200]
-            prompt = kept + text_of(random, random.choice([1, 30, 150])) * (not kept or random.random() < 0.8)
-            everyone.append(start(engine, prompt, int(random.integers(1, 90)), steering=steering()))
-            waiting.append(everyone[-1])
-        engine.advance(waiting)
-        waiting = [each for each in waiting if not each.ended and random.random() > 0.01]
-    return everyone
-
-
-def assert_as_alone(sequences, plain):
-    for each in sequences:
-        prompt, answer = each.tokens[: each.prompt_length], each.tokens[each.prompt_length :]
-        assert each.error is None
-        assert answer == greedy(plain, prompt, max_tokens=len(answer)).tokens
+from support import PROMPT, greedy, watch_plans
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -101,29 +60,6 @@ def test_a_wrong_ledger_still_gives_right_answers(tiny, plain, monkeypatch):
     )
     with Engine(tiny.target, tiny.good, ctx_size=400, threads=1, parallel=4) as engine:
         assert_as_alone(crowd(engine, 0), plain)
-
-
-def sliding(tiny, path):
-    """A Gemma 3, most of whose layers see only the last 16 positions."""
-    convert_target(
-        tiny_models.target(qwen3=True).save(path.parent / "qwen3"), path.parent / "qwen3.gguf", "f32"
-    )
-    names = [f"blk.{block}.post_{part}_norm.weight" for block in range(8) for part in ("attention", "ffw")]
-    norms = dict.fromkeys(names, np.full(64, 3, np.float32))
-    return edit_gguf(
-        path.parent / "qwen3.gguf", path, {"gemma3.attention.sliding_window": 16}, norms, "gemma3"
-    )
-
-
-@pytest.mark.parametrize("make", [sliding, mamba])
-def test_so_do_targets_whose_cache_forgets(tiny, tmp_path, make):
-    target = make(tiny, tmp_path / "target.gguf")
-    with (
-        Engine(target, ctx_size=400, threads=1, parallel=3) as engine,
-        Engine(target, no_draft=True, threads=1) as alone,
-    ):
-        assert engine.prompter.model.sliding_window or not engine.prompter.model.can_roll_back
-        assert_as_alone(crowd(engine, 1, count=30), alone)
 
 
 @pytest.fixture

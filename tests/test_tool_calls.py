@@ -132,7 +132,7 @@ def test_any_answer_passes_the_grammar_and_is_read_back_however_it_is_cut(plain,
                 {"text": text} | {key: each for key, each in optional.items() if random.random() < 0.5}
             )
         thinks = template == OPEN_XML or (template == HERMES and random.random() < 0.5)
-        reasoning = "I might use <tool_call> or <think>." * thinks
+        reasoning = f"I might use {'<tool_call>' * (template == HERMES)} or <think>." * thinks
         content = "" if calls and template == LLAMA else random.choice(["", "1 < 2 <tool", '{"name": "Bob"}'])
         answer = (
             "<think>\n" * (thinks and template == HERMES) + f"{reasoning}\n</think>\n\n" * thinks + content
@@ -145,6 +145,32 @@ def test_any_answer_passes_the_grammar_and_is_read_back_however_it_is_cut(plain,
         assert [(name, json.loads(text)) for name, text in found[2]] == [("write", each) for each in calls]
         cut_short = answer[: random.integers(len(answer) + 1)]
         assert parse(chat, cut_short, random) == parse(chat, cut_short)
+
+
+def test_in_the_xml_form_a_call_ends_reasoning_and_takes_any_order(plain, source):
+    request, chat = prepared(source(OPEN_XML), tools=[WRITE])
+    answer = "Let me see.\n" + written(XML, {"tags": [], "count": 2, "text": "x"})
+    assert accepts(plain, request, chat, answer)
+    assert parse(chat, answer, np.random.default_rng(0)) == (
+        "Let me see.",
+        "",
+        [["write", '{"tags": [], "count": 2, "text": "x"}']],
+    )
+
+
+@pytest.mark.parametrize("template", [HERMES, XML])
+@pytest.mark.parametrize("spare", [0, 9])
+def test_references_are_followed_and_optional_parameters_may_come_last(plain, source, template, spare):
+    properties = {f"spare{index}": {"type": "null"} for index in range(spare)}
+    properties |= {
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/all/properties/text"}},
+        "text": {"enum": ["x", "y"]},
+    }
+    parameters = {"$ref": "#/$defs/all", "$defs": {"all": {"properties": properties, "required": ["text"]}}}
+    both = prepared(source(template), tools=[{"function": {"name": "write", "parameters": parameters}}])
+    assert accepts(plain, *both, written(template, {"text": "x", "tags": ["y"]}))
+    assert not accepts(plain, *both, written(template, {"text": "x", "tags": ["z"]}))
+    assert not accepts(plain, *both, written(template, {"tags": []}))
 
 
 @pytest.mark.parametrize("template", [HERMES, XML, LLAMA])

@@ -2,6 +2,7 @@
 
 from eagle3_convert.drafter import convert_drafter
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.overrides import Overrides
 from eagle3_convert.target import convert_target
 
-__all__ = ["Eagle3Error", "convert_drafter", "convert_target"]
+__all__ = ["Eagle3Error", "Overrides", "convert_drafter", "convert_target"]

@@ -29,7 +29,10 @@ class Config:
 
     def overlaid(self, key: str) -> "Config":
         """These settings with those of a section on top."""
-        inner = {name: value for name, value in self.section(key).values.items() if value is not None}
+        return self.with_values(self.section(key))
+
+    def with_values(self, other: "Config") -> "Config":
+        inner = {name: value for name, value in other.values.items() if value is not None}
         return Config(self.values | inner, self.origin)
 
     def count(self, key: str, default: int | None = None) -> int:

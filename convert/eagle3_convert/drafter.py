@@ -1,40 +1,34 @@
 """An EAGLE-3 checkpoint as an `eagle3` GGUF."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_convert import metadata
-from eagle3_convert.config import Config
-from eagle3_convert.dialects import TAP_COUNT, Dialect, choose_taps, find_dialect, named_target
+from eagle3_convert.dialects import TAP_COUNT, named_target
 from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
+from eagle3_convert.drafter_checkpoint import (
+    EMBEDDING,
+    FC_BIAS,
+    INPUT_NORM,
+    DrafterCheckpoint,
+    settings_of,
+    tap_norm,
+)
+from eagle3_convert.drafter_tensors import folded
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.layer import Layer, refuse_settings
 from eagle3_convert.manifest import Entry, check_manifest
-from eagle3_convert.rope import DEFAULT_BASE
+from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
+from eagle3_convert.taps import GIVEN, Taps, read_taps, usual_taps
 from eagle3_convert.target_facts import TargetFacts, check_roles
-from eagle3_convert.weights import Weight, open_weights
+from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
 
-_EMBEDDING = "embed_tokens.weight"
-_REMEDY = "Use a drafter that was trained without it."
-# Variants of EAGLE-3, each with the values that mean the original.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "num_hidden_layers": (1,),
-    "bias": (False,),
-    "fc_bias": (False,),
-    "fc_norm": (False,),
-    "norm_before_fc": (False,),
-    "norm_output": (False,),
-    "num_aux_hidden_states": (TAP_COUNT,),
-    "use_aux_hidden_state": (True,),
-    "use_input_layernorm_in_first_layer": (True,),
-    "use_last_layernorm": (True,),
-    "use_mtp_layernorm": (False,),
-    "parallel_draft_step": (1,),
-    "parallel_drafting": (False,),
-}
+_FC = "fc.weight"
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +38,33 @@ def convert_drafter(
     target: ModelArgument | Source | None,
     output: ModelArgument,
     outtype: str = DEFAULT_OUTPUT_TYPE,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> None:
     """Write the drafter `source` to `output`. Without `target`, use the one that its config names."""
     outtype = check_output_type(outtype)
     checkpoint = require_checkpoint(locate(source, drafter=True))
     target = find_target(checkpoint, target)
     check_roles(target, checkpoint, "--target", "SOURCE")
-    write_gguf(_plan(checkpoint, target), Path(output), outtype)
+    settings_of(checkpoint)
+    facts, drafter = TargetFacts.read(target), DrafterCheckpoint.read(checkpoint, overrides)
+    taps = (
+        read_taps(checkpoint.config, drafter.dialect, facts.layers)
+        if overrides.taps is None
+        else Taps(tuple(overrides.taps), GIVEN)
+    )
+    conversion, wiring = plan(drafter, taps, facts)
+
+    logger.info(
+        "%s's layout. It taps the inputs of layers %s: %s.",
+        drafter.dialect.name,
+        list(taps.layers),
+        taps.rule,
+    )
+    if doubts := drafter.doubts + doubts_about(taps, facts.layers):
+        logger.warning("%s `eagle3-gguf check` measures which is right.", " ".join(doubts))
+    write_gguf(replace(conversion, name=checkpoint.name), Path(output), outtype)
+    if trouble := wiring.trouble_in_llama_server():
+        logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
 
 
 def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> Source:
@@ -69,98 +83,125 @@ def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> S
         ) from error
 
 
-def _plan(checkpoint: Checkpoint, target_source: Source) -> Conversion:
-    name = checkpoint.argument
-    dialect = find_dialect(checkpoint.config)
-    config = checkpoint.config.overlaid("transformer_layer_config").overlaid("eagle_config")
-    for section in (checkpoint.config, config):
-        refuse_settings(section, _NEUTRAL_VALUES, _REMEDY)
-    if config.section("transformer_layer_config").get("model_type", "llama") != "llama":
-        # speculators builds the layer of that model type, q/k norms and all.
-        raise config.unsupported("model_type", "Use a drafter with a Llama layer.")
-    layer = Layer.read(config, _REMEDY)
+def doubts_about(taps: Taps, target_layers: int) -> list[str]:
+    usual = usual_taps(target_layers)
+    if taps.rule != GIVEN and any(taps.layers == tuple(tap + shift for tap in usual) for shift in (-1, 1)):
+        return [
+            f"Its taps are one off the usual {list(usual)}, so it may count layers otherwise; see --taps."
+        ]
+    return []
 
-    target = TargetFacts.read(target_source)
-    taps = choose_taps(checkpoint.config, dialect, target.layers)
-    vocabulary_size = config.count("vocab_size", len(target.tokens))
-    weights = open_weights(checkpoint)
-    _check_layout(weights, dialect, name)
-    target_width = _expected_target_width(config, layer, weights)
-    target.check_fit(name, width=target_width, vocabulary_size=vocabulary_size, taps=taps)
 
+def plan(drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None) -> tuple[Conversion, Wiring]:
+    """With no `target` it checks all that it can, but the conversion is not one to write."""
+    name, config, layer, weights = drafter.name, drafter.config, drafter.layer, dict(drafter.weights)
+    layers = taps.layers or (0,) * TAP_COUNT
+    width = _target_width(drafter, taps, len(layers), target)
+    vocabulary_size = config.count("vocab_size", len(target.tokens) if target else None)
+    if target:
+        target.check_fit(name, width=width, vocabulary_size=vocabulary_size, taps=list(layers))
+    if drafter.ties_head:
+        weights[HEAD] = weights[EMBEDDING]
     draft_ids = read_draft_ids(weights, vocabulary_size, name)
     head_rows = vocabulary_size if draft_ids is None else len(draft_ids)
-    _check_borrowing(config, weights, layer.width == target.width, head_rows, name)
-    entries = _entries(dialect, layer, target.width) + [
-        entry
-        for entry in (
-            Entry(_EMBEDDING, "token_embd.weight", (vocabulary_size, layer.width)),
-            Entry(HEAD, "output.weight", (head_rows, layer.width)),
-        )
-        if entry.source in weights
-    ]
-    check_manifest(entries, {key: weight for key, weight in weights.items() if key not in MAPS}, name)
+    _check_borrowing(drafter, set(weights), layer.width == width, head_rows)
 
-    if dialect.trains_at_default_rope_base and layer.rope.base != DEFAULT_BASE:
-        logger.warning(
-            "%s's trainer can ignore rope_theta. The config's %g is written; setting it to %g may raise "
-            "acceptance.",
-            dialect.name, layer.rope.base, DEFAULT_BASE,
-        )  # fmt: skip
+    prefix, features = drafter.dialect.layer_prefix, len(layers) * width
+    optional = [
+        Entry(EMBEDDING, "token_embd.weight", (vocabulary_size, layer.width)),
+        Entry(HEAD, "output.weight", (head_rows, layer.width)),
+    ]
+    entries = [
+        Entry(f"{prefix}hidden_norm.weight", "blk.0.attn_norm_2.weight", (layer.width,)),
+        *layer.entries(prefix, 0, input_width=2 * layer.width, interleave=True),
+        Entry("norm.weight", "output_norm.weight", (layer.width,)),
+        *(entry for entry in optional if entry.source in weights),
+    ]
+    norms = _feature_norms(drafter, len(layers), width)
+    bias = [Entry(FC_BIAS, "", (layer.width,))] if FC_BIAS in weights else []
+    expected = [Entry(_FC, _FC, (layer.width, features)), *entries, *norms, *bias]
+    check_manifest(expected, {key: weight for key, weight in weights.items() if key not in MAPS}, name)
+
+    graph_norms = INPUT_NORM in weights and len(layers) == TAP_COUNT
+    wiring = Wiring(
+        layers,
+        width,
+        None if graph_norms or not norms else "all_taps" if INPUT_NORM in weights else "each_tap",
+        tuple(_finite(drafter, bias).tolist()),
+        drafter.norm_output,
+        drafter.sliding_window,
+        target is not None and Wiring.misreads_last_tap(layers, target.layers, target.architecture),
+    )
+    gains = _finite(drafter, norms) if wiring.feature_norm else None
+    weights[_FC] = folded(weights[_FC], gains, TAP_COUNT * wiring.graph_width)
+    entries = [Entry(_FC, _FC, weights[_FC].shape), *entries, *(norms if graph_norms else ())]
 
     settings = {
         "block_count": metadata.count(1),
         "vocab_size": metadata.count(vocabulary_size),
         **layer.metadata(),
-        "target_layers": metadata.integers(taps),
-        "extract_layers": metadata.integers(taps),  # the name that llama.cpp's messages give it
-        "target_hidden_size": metadata.count(target.width),
-        "target_block_count": metadata.count(target.layers),
-        "norm_before_residual": metadata.flag(config.flag("norm_before_residual")),
+        **wiring.metadata(),
+        **({"target_block_count": metadata.count(target.layers)} if target else {}),
+        "norm_before_residual": metadata.flag(drafter.norm_before_residual),
+        **({"norm_before_fc": metadata.flag(True)} if graph_norms else {}),
+        "dialect": metadata.text(drafter.dialect.name),
+        "tap_rule": metadata.text(taps.rule),
     }
     derived = layer.derived_tensors() | ({} if draft_ids is None else {"d2t": draft_ids})
-    return Conversion(checkpoint.name, "eagle3", settings, target.tokenizer, entries, weights, derived)
+    tokenizer = target.tokenizer if target else {}
+    return Conversion(name, "eagle3", settings, tokenizer, entries, weights, derived), wiring
 
 
-def _entries(dialect: Dialect, layer: Layer, target_width: int) -> list[Entry]:
-    return [
-        Entry("fc.weight", "fc.weight", (layer.width, TAP_COUNT * target_width)),
-        Entry(f"{dialect.layer_prefix}hidden_norm.weight", "blk.0.attn_norm_2.weight", (layer.width,)),
-        *layer.entries(dialect.layer_prefix, 0, input_width=2 * layer.width, interleave=True),
-        Entry("norm.weight", "output_norm.weight", (layer.width,)),
-    ]
-
-
-def _check_layout(weights: dict[str, Weight], dialect: Dialect, name: str) -> None:
-    if not any(key.startswith(dialect.layer_prefix) for key in weights):
-        raise Eagle3Error(
-            f"{name} has a {dialect.name} config but no {dialect.layer_prefix}* tensors, so it is an EAGLE-1 "
-            "or EAGLE-2 drafter, or another trainer's export. Use an EAGLE-3 drafter in a supported layout."
-        )
-
-
-def _expected_target_width(config: Config, layer: Layer, weights: dict[str, Weight]) -> int:
-    if config.get("target_hidden_size") is not None:
-        return config.count("target_hidden_size")
-    # Only a drafter with its own embedding can differ in width, and then fc tells by how much.
-    fc = weights.get("fc.weight")
-    if _EMBEDDING in weights and fc and len(fc.shape) == 2 and fc.shape[1] % TAP_COUNT == 0:
-        return fc.shape[1] // TAP_COUNT
-    return layer.width
-
-
-def _check_borrowing(
-    config: Config, weights: dict[str, Weight], same_width: bool, head_rows: int, name: str
-) -> None:
-    """A missing embedding or head is the target's at run time, which only some drafters can live with."""
-    if config.count("draft_vocab_size", head_rows) != head_rows:
-        found = f"{HEAD} has {head_rows} rows" if HEAD in weights else f"{HEAD} and d2t are missing"
-        raise Eagle3Error(f"{config.describe('draft_vocab_size')}, but {found}. Use the complete checkpoint.")
-    if HEAD not in weights and _EMBEDDING in weights and config.flag("tie_word_embeddings"):
-        raise config.unsupported("tie_word_embeddings", f"Save a copy of the embedding as {HEAD}.")
-    for key in (_EMBEDDING, HEAD):
-        if key not in weights and not same_width:
+def _feature_norms(drafter: DrafterCheckpoint, taps: int, width: int) -> list[Entry]:
+    if INPUT_NORM in drafter.weights:
+        if tap_norm(0) in drafter.weights:
             raise Eagle3Error(
-                f"{name} has no {key} and cannot borrow the target's, whose hidden size differs. "
+                f"{drafter.name} has both norm_before_fc and fc_norm, in an unknown order. Use another drafter."
+            )
+        return [Entry(INPUT_NORM, "enc.output_norm.weight", (taps * width,))]
+    has_any = any(key.startswith("fc_norm.") for key in drafter.weights)
+    return [Entry(tap_norm(index), "", (width,)) for index in range(taps) if has_any]
+
+
+def _finite(drafter: DrafterCheckpoint, vectors: list[Entry]) -> NDArray[np.float32]:
+    """Side by side."""
+    values = [drafter.weights[entry.source].read() for entry in vectors]
+    for entry, vector in zip(vectors, values, strict=True):
+        if not np.isfinite(vector).all():
+            raise Eagle3Error(f"{entry.source} in {drafter.name} holds non-finite values. Download it again.")
+    return np.concatenate([np.zeros(0, np.float32), *values])
+
+
+def _target_width(drafter: DrafterCheckpoint, taps: Taps, count: int, target: TargetFacts | None) -> int:
+    """As the drafter expects it."""
+    config, fc = drafter.config, drafter.weights.get(_FC)
+    columns = fc.shape[1] if fc and len(fc.shape) == 2 else 0
+    if config.get("target_hidden_size") is not None:
+        width = config.count("target_hidden_size")
+    elif EMBEDDING not in drafter.weights:
+        width = drafter.layer.width
+    # Only a drafter with its own embedding can differ in width, and then fc tells by how much.
+    elif target and target.width == drafter.layer.width and columns % target.width == 0:
+        width = target.width
+    else:
+        width = columns // count if columns and columns % count == 0 else drafter.layer.width
+    if columns and columns % width == 0 and columns // width != count:
+        raise Eagle3Error(
+            f"fc.weight in {drafter.name} takes {columns // width} taps of width {width}, but there are "
+            f"{count} ({taps.rule}). Give the right layer inputs with --taps."
+        )
+    return width
+
+
+def _check_borrowing(drafter: DrafterCheckpoint, tensors: set[str], same_width: bool, head_rows: int) -> None:
+    """A missing embedding or head is the target's at run time, which only some drafters can live with."""
+    config = drafter.config
+    if config.count("draft_vocab_size", head_rows) != head_rows:
+        found = f"{HEAD} has {head_rows} rows" if HEAD in drafter.weights else f"{HEAD} and d2t are missing"
+        raise Eagle3Error(f"{config.describe('draft_vocab_size')}, but {found}. Use the complete checkpoint.")
+    for key in (EMBEDDING, HEAD):
+        if key not in tensors and not same_width:
+            raise Eagle3Error(
+                f"{drafter.name} has no {key} and cannot borrow the target's, whose hidden size differs. "
                 "Use the complete checkpoint."
             )

@@ -20,6 +20,7 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256 * MIB
 MAX_ENTRIES = 1 << 16
 MAX_ARRAY_LENGTH = 1 << 22
+MAX_ITEMS = 1 << 23  # in all arrays together
 
 _SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _BLOCK_SIZES = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
@@ -88,6 +89,7 @@ class _Cursor:
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
         self.offset = 0
+        self._items_left = MAX_ITEMS
 
     def take(self, size: int) -> bytes:
         start, self.offset = self.offset, self.offset + size
@@ -123,7 +125,9 @@ class _Cursor:
         if kind != GGUFValueType.ARRAY:
             return GGUFValue(self.values(kind, 1)[0], kind)
         item_kind = GGUFValueType(self.integer(4))
-        return GGUFValue(self.values(item_kind, self.count(8, MAX_ARRAY_LENGTH)), kind, item_kind)
+        count = self.count(8, min(MAX_ARRAY_LENGTH, self._items_left))
+        self._items_left -= count
+        return GGUFValue(self.values(item_kind, count), kind, item_kind)
 
 
 def _parse(cursor: _Cursor, name: str) -> GgufHeader:

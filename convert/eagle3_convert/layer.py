@@ -15,14 +15,6 @@ MAX_HEAD_SIZE = 4096
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "hidden_activation": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "qkv_bias": (False,),
-    "use_qk_norm": (False,),
-    "qk_norm": (False,),
-    "partial_rotary_factor": (1,),
-    "rotary_pct": (1,),
-    "rotary_dim": (),
     "use_rotary_pos_emb": (True,),
     "norm_type": ("rms", "rmsnorm", "rms_norm"),
     "scale_emb": (1,),
@@ -44,6 +36,17 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (),
     "kv_lora_rank": (),
     "q_lora_rank": (),
+}
+# In a drafter these are supported, or are settled by its tensors, since configs keep leftovers.
+_NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "qkv_bias": (False,),
+    "use_qk_norm": (False,),
+    "qk_norm": (False,),
+    "partial_rotary_factor": (1,),
+    "rotary_pct": (1,),
+    "rotary_dim": (),
     "num_experts": (0,),
     "num_local_experts": (0,),
     "n_routed_experts": (0,),
@@ -57,13 +60,15 @@ def refuse_settings(config: Config, neutral_values: dict[str, tuple[Any, ...]], 
             raise config.unsupported(key, remedy)
 
 
-def _refuse_sliding_window(config: Config, remedy: str) -> None:
+def sliding_window(config: Config, remedy: str) -> int:
+    """0 for none."""
     # A window size alone means little: configs inherit one from the target and switch it off.
     if isinstance(kinds := config.get("layer_types"), list):
-        if any(kind != "full_attention" for kind in kinds):
+        if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
             raise config.unsupported("layer_types", remedy)
-    elif config.get("sliding_window") and config.get("use_sliding_window", True):
-        raise config.unsupported("sliding_window", remedy)
+        return config.count("sliding_window") if "sliding_attention" in kinds else 0
+    is_active = config.get("sliding_window") and config.get("use_sliding_window", True)
+    return config.count("sliding_window") if is_active else 0
 
 
 @dataclass(frozen=True)
@@ -78,10 +83,15 @@ class Layer:
     rope: Rope
 
     @classmethod
-    def read(cls, config: Config, remedy: str) -> "Layer":
+    def read(
+        cls, config: Config, remedy: str, *, for_drafter: bool = False, rope_base: float | None = None
+    ) -> "Layer":
         """`remedy` is what to tell the user about a setting that is not supported."""
         refuse_settings(config, _NEUTRAL_VALUES, remedy)
-        _refuse_sliding_window(config, remedy)
+        if not for_drafter:
+            refuse_settings(config, _NEUTRAL_IN_TARGETS, remedy)
+            if sliding_window(config, remedy):
+                raise config.unsupported("sliding_window", remedy)
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads = config.count("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -99,7 +109,7 @@ class Layer:
             head_size=head_size,
             norm_epsilon=config.number("rms_norm_eps", 1e-6),
             context_length=config.count("max_position_embeddings", 2048),
-            rope=Rope.read(config, head_size, remedy),
+            rope=Rope.read(config, head_size, remedy, for_drafter=for_drafter, base=rope_base),
         )
 
     def metadata(self) -> Metadata:
@@ -113,7 +123,7 @@ class Layer:
             "attention.key_length": metadata.count(self.head_size),
             "attention.value_length": metadata.count(self.head_size),
             "attention.layer_norm_rms_epsilon": metadata.number(self.norm_epsilon),
-            "rope.dimension_count": metadata.count(self.head_size),
+            "rope.dimension_count": metadata.count(self.rope.rotated or self.head_size),
             **self.rope.metadata(),
         }
 
@@ -122,7 +132,13 @@ class Layer:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         rotary = self.head_size if interleave else None
         return [
-            Entry(f"{prefix}{source}.weight", f"blk.{block}.{name}.weight", shape, rotary_head)
+            Entry(
+                f"{prefix}{source}.weight",
+                f"blk.{block}.{name}.weight",
+                shape,
+                rotary_head,
+                self.rope.rotated,
+            )
             for source, name, shape, rotary_head in (
                 ("input_layernorm", "attn_norm", (self.width,), None),
                 ("self_attn.q_proj", "attn_q", (queries, input_width), rotary),

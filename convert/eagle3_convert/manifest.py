@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.weights import FLOAT_TYPES, Weight
+from eagle3_convert.weights import FLOAT_TYPES, FP8_TYPES, Weight
 
 _MAX_PROBLEMS_SHOWN = 8
 
@@ -15,6 +15,7 @@ class Entry:
     name: str  # its name in the GGUF
     shape: tuple[int, ...]
     rotary_head: int | None = None  # the head size, for q and k rows that must be interleaved
+    rotated: int | None = None  # of a head's rows, if not all
 
 
 def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpoint: str) -> None:
@@ -26,7 +27,7 @@ def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpo
             problems.append(f"{entry.source} is missing")
         elif weight.shape != entry.shape:
             problems.append(f"{entry.source} has shape {list(weight.shape)} instead of {list(entry.shape)}")
-        elif weight.type not in FLOAT_TYPES:
+        elif weight.type not in (*FLOAT_TYPES, *FP8_TYPES):
             problems.append(f"{entry.source} has type {weight.type} instead of {', '.join(FLOAT_TYPES)}")
     problems += [f"{name} is unexpected" for name in sorted(weights.keys() - {e.source for e in entries})]
     if len(problems) > _MAX_PROBLEMS_SHOWN:
@@ -34,5 +35,5 @@ def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpo
     if problems:
         raise Eagle3Error(
             f"The tensors of {checkpoint} do not match its config.json: {'; '.join(problems)}. "
-            "Use a complete, unquantised checkpoint with its own config.json."
+            "Use a complete checkpoint with its own config.json."
         )

@@ -25,5 +25,9 @@ def integers(values: Sequence[int]) -> GGUFValue:
     return GGUFValue(list(values), GGUFValueType.ARRAY, GGUFValueType.INT32)
 
 
+def numbers(values: Sequence[float]) -> GGUFValue:
+    return GGUFValue(list(values), GGUFValueType.ARRAY, GGUFValueType.FLOAT32)
+
+
 def texts(values: Sequence[str]) -> GGUFValue:
     return GGUFValue([value.encode() for value in values], GGUFValueType.ARRAY, GGUFValueType.STRING)

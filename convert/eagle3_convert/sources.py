@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 ModelArgument = str | os.PathLike[str]
 
 _NAME_PART = r"\w([\w.-]*\w)?"
-_REPO_ID = re.compile(f"{_NAME_PART}/{_NAME_PART}", re.ASCII)
+_REPO_ID = re.compile(f"(?P<id>{_NAME_PART}/{_NAME_PART})(?P<subfolder>(/{_NAME_PART})*)/?", re.ASCII)
 _CHECKPOINT_FILE = re.compile(r"(config|tokenizer.*|.*\.index)\.json|.*\.(safetensors|bin|jinja)")
 _DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in the order that llama.cpp's -hf tries them
 _NEVER_MODELS = ("mmproj", "imatrix")
@@ -57,18 +57,23 @@ class Checkpoint:
     argument: str
     place: "Path | Repository"
     quantisation: str | None = None  # what followed the colon, in capitals
+    subfolder: str = ""  # of a repository, ending in a slash
 
     @property
     def name(self) -> str:
-        return self.place.resolve().name if isinstance(self.place, Path) else self.place.id.split("/")[1]
+        if isinstance(self.place, Path):
+            return self.place.resolve().name
+        return "-".join(f"{self.place.id}/{self.subfolder}".strip("/").split("/")[1:])
 
     def has(self, name: str) -> bool:
-        return (
-            os.path.lexists(self.place / name) if isinstance(self.place, Path) else name in self.place.files
-        )
+        if isinstance(self.place, Path):
+            return os.path.lexists(self.place / name)
+        return self.subfolder + name in self.place.files
 
     def fetch(self, name: str) -> Path:
-        return self.place / name if isinstance(self.place, Path) else self.place.download(name)
+        return (
+            self.place / name if isinstance(self.place, Path) else self.place.download(self.subfolder + name)
+        )
 
     def lacks(self, message: str) -> Eagle3Error:
         return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
@@ -86,7 +91,7 @@ class Checkpoint:
         """Text that changes whenever the checkpoint does."""
         if isinstance(self.place, Path):
             return "\n".join(map(_file_fingerprint, self.local_files()))
-        return f"{self.place.id}@{self.place.commit}"
+        return f"{self.place.id}@{self.place.commit}{self.subfolder}"
 
 
 Source = Gguf | Checkpoint
@@ -113,8 +118,10 @@ def locate(argument: "ModelArgument | Source", *, drafter: bool = False) -> Sour
         if path.endswith((".safetensors", ".json")):
             raise Eagle3Error(f"{text} is one file of a checkpoint. Pass its folder instead.")
         return Gguf(text, path)
-    if _REPO_ID.fullmatch(name) and not name.lower().endswith(".gguf") and "--" not in name:
-        return _locate_repository(text, name, tag.upper() or None, drafter)
+    found = _REPO_ID.fullmatch(name)
+    is_mistyped_path = found and found["subfolder"] and os.path.isdir(name.partition("/")[0])
+    if found and not is_mistyped_path and not name.lower().endswith(".gguf") and "--" not in name:
+        return _locate_repository(text, found["id"], found["subfolder"][1:], tag.upper() or None, drafter)
     raise Eagle3Error(
         f"Cannot find the model {text!r}. Pass a GGUF file, a checkpoint folder, or a Hugging Face id "
         "such as org/name or org/name:Q4_K_M."
@@ -133,17 +140,33 @@ def require_checkpoint(source: Source) -> Checkpoint:
 def _locate_folder(argument: str, folder: Path, tag: str | None) -> Checkpoint:
     checkpoint = Checkpoint(argument, folder, tag)
     if not checkpoint.has("config.json"):
+        if inside := sorted(path.parent.name for path in folder.glob("*/config.json")):
+            return Checkpoint(argument, folder / _only_subfolder(str(folder), inside), tag)
         raise Eagle3Error(
             f"{folder} has no config.json. Pass the folder that holds the checkpoint, or a GGUF file itself."
         )
     return checkpoint
 
 
-def _locate_repository(argument: str, repo_id: str, tag: str | None, drafter: bool) -> Source:
+def _only_subfolder(place: str, names: list[str]) -> str:
+    if len(names) > 1:
+        choices = ", ".join(f"{place}/{name}" for name in names[:10])
+        raise Eagle3Error(
+            f"{place} has no config.json, but holds several checkpoints. Pass one of: {choices}."
+        )
+    return names[0]
+
+
+def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | None, drafter: bool) -> Source:
     from eagle3_convert.hub import Repository  # slow to import, and local files don't need it
 
     repository = Repository.find(repo_id)
     ggufs = _model_files(repository.files, drafter)
+    inside = [name.rpartition("/")[0] for name in repository.files if name.endswith("/config.json")]
+    if subfolder and subfolder not in inside:
+        raise repository.lacks(f"{repo_id} has no checkpoint in {subfolder}/. Check the name.")
+    if subfolder or (inside and not ggufs and not _has_weights_at_its_root(repository)):
+        return Checkpoint(argument, repository, tag, f"{subfolder or _only_subfolder(repo_id, inside)}/")
     if tag and (file := _with_tag(ggufs, tag)):
         return Gguf(argument, file, repository)
     if "config.json" in repository.files and (repository.has(".safetensors", ".bin") or not ggufs):
@@ -156,6 +179,10 @@ def _locate_repository(argument: str, repo_id: str, tag: str | None, drafter: bo
         )
     preferred = (_with_tag(ggufs, tag) for tag in _DEFAULT_QUANTISATIONS)
     return Gguf(argument, next(filter(None, preferred), ggufs[0]), repository)
+
+
+def _has_weights_at_its_root(repository: "Repository") -> bool:
+    return any("/" not in name and name.endswith((".safetensors", ".bin")) for name in repository.files)
 
 
 def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:

@@ -9,7 +9,7 @@ from eagle3_convert.layer import Layer
 from eagle3_convert.manifest import Entry, check_manifest
 from eagle3_convert.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.tokenizer import PASS_A_GGUF, read_tokenizer
-from eagle3_convert.weights import open_weights
+from eagle3_convert.weights import FP8_TYPES, open_weights
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
 
 MAX_LAYERS = 512  # llama.cpp aborts past this
@@ -49,6 +49,8 @@ def _plan(checkpoint: Checkpoint) -> Conversion:
     tokenizer = read_tokenizer(checkpoint, vocabulary_size)
     weights = open_weights(checkpoint)
 
+    if quantised := [name for name, weight in weights.items() if weight.type in FP8_TYPES]:
+        raise Eagle3Error(f"{quantised[0]} in {checkpoint.argument} is FP8. {PASS_A_GGUF}")
     entries = [Entry("model.embed_tokens.weight", "token_embd.weight", (vocabulary_size, layer.width))]
     for block in range(blocks):
         entries += _block_entries(family, layer, block)

@@ -9,7 +9,7 @@ from eagle3_convert.sources import Gguf, Source
 from eagle3_convert.tokenizer import read_tokenizer
 
 DRAFTER_ARCHITECTURES = ("eagle3", "dflash")
-# The graphs of the pinned llama.cpp that expose their layers' inputs. Asking any other aborts the process.
+# The graphs of the pinned llama.cpp that expose their layers' inputs. Others need the callback.
 TAPPED_ARCHITECTURES = frozenset(
     """
     bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granitehybrid granitemoe
@@ -18,15 +18,19 @@ TAPPED_ARCHITECTURES = frozenset(
     nemotron_h_moe qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1
     """.split()  # noqa: SIM905
 )
-# A checkpoint doesn't name its GGUF architecture, so only the well-known cases are caught before loading.
-_UNTAPPED_MODEL_TYPES = ("qwen2", "gemma2", "gemma3", "gemma3_text", "phi3", "smollm3", "deepseek_v2")
+# A checkpoint doesn't name its GGUF architecture. These are the ones that matter to llama-server.
+_ARCHITECTURES = {
+    "gpt_oss": "gpt-oss",
+    "gemma3_text": "gemma3",
+    "deepseek_v2": "deepseek2",
+    **{name: name for name in ("qwen2", "gemma2", "gemma3", "phi3", "smollm3", "llama4")},
+}
 
 
 def no_taps_error(name: str, architecture: str) -> Eagle3Error:
     return Eagle3Error(
-        f"{name} has the architecture {architecture!r}, for which the pinned llama.cpp has no taps (layer "
-        "inputs) to feed an EAGLE-3 drafter, or which is newer than that engine. Run it without a drafter, "
-        "or use a Llama or Qwen3 target."
+        f"{name} has the architecture {architecture!r}, whose graph in the pinned llama.cpp has no taps "
+        "(layer inputs) where this drafter needs them. Run it without a drafter."
     )
 
 
@@ -58,21 +62,21 @@ class TargetFacts:
     width: int
     layers: int
     tokenizer: Metadata
+    architecture: str = ""  # empty if it is not known
 
     @classmethod
     def read(cls, source: Source) -> "TargetFacts":
         if isinstance(source, Gguf):
             return cls.from_header(source.header)
         config = source.config.overlaid("text_config")
-        if config.get("model_type") in _UNTAPPED_MODEL_TYPES:
-            raise no_taps_error(source.argument, config.get("model_type"))
         width, layers = config.count("hidden_size"), config.count("num_hidden_layers")
-        return cls(source.argument, width, layers, read_tokenizer(source, config.count("vocab_size")))
+        tokenizer = read_tokenizer(source, config.count("vocab_size"))
+        return cls(
+            source.argument, width, layers, tokenizer, _ARCHITECTURES.get(str(config.get("model_type")), "")
+        )
 
     @classmethod
     def from_header(cls, header: GgufHeader) -> "TargetFacts":
-        if header.architecture not in TAPPED_ARCHITECTURES:
-            raise no_taps_error(header.name, header.architecture)
         header_tokens(header)
         return cls(
             header.name,
@@ -83,6 +87,7 @@ class TargetFacts:
                 for key, entry in header.metadata.items()
                 if key.startswith("tokenizer.") and entry.value != []  # GGUFWriter refuses empty arrays
             },
+            header.architecture,
         )
 
     @property
@@ -104,12 +109,7 @@ class TargetFacts:
             raise self.mismatch(
                 drafter, f"it expects a vocabulary of {vocabulary_size} tokens, not {len(self.tokens)}"
             )
-        if min(taps) >= 0 and max(taps) == self.layers:
-            raise Eagle3Error(
-                f"The drafter {drafter} taps the output of the last layer of {self.name}, which is not "
-                "supported, or it is for another target. Use a drafter whose taps are all layer inputs."
-            )
-        if not all(0 <= tap < self.layers for tap in taps):
+        if not all(0 <= tap <= self.layers for tap in taps):
             raise self.mismatch(
                 drafter,
                 f"it taps the inputs of layers {taps}, and the target has layers 0 to {self.layers - 1}",

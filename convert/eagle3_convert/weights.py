@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
+FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # Safetensors' name for a type, then NumPy's storage for it and torch's name.
@@ -30,6 +31,8 @@ _TYPES = {
     "F32": ("<f4", "float32"),
     "F16": ("<f2", "float16"),
     "BF16": ("<u2", "bfloat16"),
+    "F8_E4M3": ("u1", "float8_e4m3fn"),
+    "F8_E5M2": ("u1", "float8_e5m2"),
     "I64": ("<i8", "int64"),
     "I32": ("<i4", "int32"),
     "U8": ("u1", "uint8"),
@@ -46,6 +49,20 @@ class Weight:
 
     def read(self) -> NDArray[Any]:
         return self.read_rows(0, self.shape[0])
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(_TYPES.get(self.type, ("u1",))[0]).itemsize
+
+
+def _fp8_values(kind: str) -> NDArray[np.float32]:
+    """Of each byte."""
+    codes = np.arange(256, dtype=np.uint16)
+    if kind == "F8_E5M2":  # the top of a half
+        return (codes << 8).view(np.float16).astype(np.float32)
+    # Moved into a half's fields, its exponent lacks 8 of the half's bias.
+    values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
+    return np.where(codes & 0x7F == 0x7F, np.float32("nan"), values).astype(np.float32)
 
 
 def open_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
@@ -106,6 +123,8 @@ def _read_safetensors_rows(tensor: LocalTensor, start: int, stop: int) -> NDArra
     with open_input(tensor.data_range.filename) as file:
         file.seek(tensor.data_range.offset + start * row_bytes)
         rows = np.frombuffer(file.read((stop - start) * row_bytes), storage).reshape(-1, *tensor.shape[1:])
+    if tensor.dtype in FP8_TYPES:
+        return np.asarray(_fp8_values(tensor.dtype)[rows])
     if tensor.dtype == "BF16":
         return np.asarray(rows.astype(np.uint32) << 16).view(np.float32)
     return rows.astype(np.float32, copy=False) if tensor.dtype in FLOAT_TYPES else rows
@@ -142,5 +161,5 @@ def _open_pickle(path: Path) -> dict[str, Weight]:
 
 
 def _read_torch_rows(tensor: "torch.Tensor", start: int, stop: int) -> NDArray[Any]:
-    rows = tensor.detach()[start:stop]
+    rows = (tensor.detach() if tensor.dim() else tensor.detach()[None])[start:stop]
     return (rows.float() if rows.is_floating_point() else rows).contiguous().numpy()

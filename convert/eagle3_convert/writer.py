@@ -74,7 +74,7 @@ def write_gguf(conversion: Conversion, output: Path, outtype: str) -> None:
     progress = Progress(console=console, transient=True, disable=not console.is_terminal)
     with atomic_output(output, sum(sizes)) as partial:
         logger.info("Converting %s to %s", conversion.name, outtype.upper())
-        _write_header(writer, partial)
+        write_header(writer, partial)
         with partial.open("ab") as file, progress:
             task = progress.add_task("Tensors", total=sum(sizes))
             writer.write_padding(file, file.tell())
@@ -97,7 +97,7 @@ def _metadata(conversion: Conversion, file_type: int) -> Metadata:
     }
 
 
-def _write_header(writer: GGUFWriter, path: Path) -> None:
+def write_header(writer: GGUFWriter, path: Path) -> None:
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -135,10 +135,17 @@ def _encode(entry: Entry, weight: Weight, kind: TensorType, checkpoint: str) -> 
                 "Convert with --outtype bf16 or f32."
             )
         if entry.rotary_head:
-            rows = interleave_rotary_rows(rows, entry.rotary_head)
+            rows = _interleave(rows, entry.rotary_head, entry.rotated or entry.rotary_head)
         with np.errstate(all="ignore"):  # the inverse of a vanishing scale overflows, harmlessly
             encoded = quantize(rows, kind)
         yield encoded.tobytes()
+
+
+def _interleave(rows: NDArray[np.float32], head_size: int, rotated: int) -> NDArray[np.float32]:
+    heads = rows.reshape(-1, head_size, rows.shape[-1])
+    return np.concatenate(
+        [interleave_rotary_rows(heads[:, :rotated], rotated), heads[:, rotated:]], 1
+    ).reshape(rows.shape)
 
 
 def interleave_rotary_rows(rows: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from eagle3_gguf.api.messages import Chat
 from eagle3_gguf.api.requests import Generation, RequestError
 from eagle3_gguf.chat.reasoning import Reasoning
+from eagle3_gguf.chat.tools.form import TaggedForm
 from eagle3_gguf.constraints.gbnf import add_gbnf
 from eagle3_gguf.constraints.rules import Rules
 from eagle3_gguf.constraints.schema import Schema, add_schema
@@ -45,4 +46,7 @@ def grammar_of(request: Generation, chat: Chat | None) -> str | None:
         answer = add_schema(rules, schema)
     else:
         return None
-    return rules.grammar(reasoning.before(rules, answer))
+    start = reasoning.before(rules, answer)
+    if isinstance(form, TaggedForm) and (thought := reasoning.until_call(rules)):
+        start += f" | {thought} {form.after_opening(rules)}"
+    return rules.grammar(start)

@@ -22,6 +22,7 @@ def _request(kind: type[_Request], arguments: Json) -> _Request:
     limit, grammar = arguments["max_tokens"], arguments["grammar"]
     changes = {
         "max_tokens": None if isinstance(limit, int) and limit <= 0 else limit,
+        "top_logprobs": arguments.get("top_logprobs") if arguments["logprobs"] else None,
         "mirostat": arguments["mirostat_mode"],
         "grammar": getattr(grammar, "_grammar", grammar),  # a LlamaGrammar only holds its text
         "logit_bias": {

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,9 @@ from eagle3_gguf.api.requests import Call, ChatRequest, Message, NamedTool, Requ
 from eagle3_gguf.chat.reasoning import Reasoning, marks_of
 from eagle3_gguf.chat.template import ChatTemplate, continues
 from eagle3_gguf.chat.tools.choosing import Turn, form_of, spell_out
-from eagle3_gguf.chat.tools.form import Form
+from eagle3_gguf.chat.tools.form import OPENING, Form
 from eagle3_gguf.chat.tools.hermes import Hermes
+from eagle3_gguf.chat.tools.qwen_xml import QwenXml
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -104,4 +105,6 @@ class ChatWriter:
         wanted = bool(self._own_form) if request.parallel_tool_calls is None else request.parallel_tool_calls
         parallel = wanted and not isinstance(request.tool_choice, NamedTool)
         form = (self._own_form or Hermes)(callable_tools, parallel)
+        if isinstance(form, QwenXml):
+            reasoning = replace(reasoning, call_opening=OPENING)
         return Chat(prompt, reasoning, form, must_call=request.tool_choice != "auto")

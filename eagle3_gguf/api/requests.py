@@ -17,7 +17,7 @@ _Item = TypeVar("_Item")
 # Millions of wrong items would otherwise each get an error.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Object = dict[str, Any]
-Bias = Literal[False] | Annotated[float, Field(allow_inf_nan=False)]
+Bias = StrictBool | Annotated[float, Field(allow_inf_nan=False)]
 
 # llama-server's samplers that we lack, and the values that turn them off.
 _LACKING = {"dry_multiplier": (0,), "xtc_probability": (0,), "dynatemp_range": (0,), "top_n_sigma": (-1, 0)}
@@ -89,7 +89,7 @@ class Message(Model):
 
     @model_validator(mode="after")
     def _says_something(self) -> "Message":
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise ValueError(f"A message from {self.role} has no content. Give it some text.")
         return self
 

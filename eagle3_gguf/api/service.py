@@ -99,7 +99,9 @@ class Service:
             request.max_tokens,
             self.defaults.max_tokens,
         )
-        max_tokens = next((min(limit, MAX_INT32) for limit in limits if limit is not None), None)
+        max_tokens = next(
+            (min(limit, MAX_INT32) for limit in limits if limit is not None and limit != -1), None
+        )
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         stop = list(filter(None, self.defaults.stop if stop is None else stop))
         matcher, bias = self._matcher(request, chat), self._bias(request)

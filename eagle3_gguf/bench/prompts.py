@@ -8,6 +8,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import parse_json_object, read_text
 
 BUNDLED_PROMPTS = Path(__file__).parents[1] / "data" / "bench-prompts.jsonl"
+EDIT_PROMPTS = BUNDLED_PROMPTS.with_name("edit-prompts.jsonl")
 
 # Spec-Bench counts these MT-Bench categories as one task.
 _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")

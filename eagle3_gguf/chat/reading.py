@@ -58,19 +58,23 @@ class Answer:
             yield
         self.unread = self.unread.lstrip()
 
-    def until(self, marker: str, sink: Sink, *, trim: bool = False) -> Reading[bool]:
-        """Pass on the text before `marker`, and say whether that came. `trim` drops white space before it."""
-        while (at := self.unread.find(marker)) < 0 and not self.ended:
-            starts = range(max(len(self.unread) - len(marker), 0), len(self.unread) + 1)
-            safe = self.unread[: next(start for start in starts if marker.startswith(self.unread[start:]))]
-            sink(self.take(len(safe.rstrip() if trim else safe)))
+    def until(self, marker: str, sink: Sink, *, trim: bool = False, or_before: str = "") -> Reading[bool]:
+        """Pass on the text before `marker`, and say whether that came. `trim` drops white space before it.
+
+        `or_before` is another marker to stop at, which stays unread.
+        """
+        markers = (marker, or_before) if or_before else (marker,)
+        while (
+            not (found := [at for each in markers if (at := self.unread.find(each)) >= 0]) and not self.ended
+        ):
+            starts = range(max(len(self.unread) - max(map(len, markers)), 0), len(self.unread) + 1)
+            held = next(at for at in starts if any(each.startswith(self.unread[at:]) for each in markers))
+            sink(self.take(len(self.unread[:held].rstrip()) if trim else held))
             yield
-        if at < 0:
-            sink(self.take(len(self.unread)))
-            return False
-        before = self.take(at + len(marker))[:at]
-        sink(before.rstrip() if trim else before)
-        return True
+        before = self.take(min(found, default=len(self.unread)))
+        sink(before.rstrip() if trim and found else before)
+        self.unread = self.unread.removeprefix(marker)
+        return bool(found)
 
     def collect(self, marker: str) -> Reading[tuple[str, bool]]:
         """The same, all at once."""

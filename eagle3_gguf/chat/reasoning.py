@@ -38,6 +38,7 @@ class Reasoning:
     is_open: bool = False  # the prompt has started it
     is_expected: bool = False  # so a grammar must leave room for it
     inline: bool = False  # it stays in the content, with its marks
+    call_opening: str = ""  # ends it too, in models that may call a tool without closing it
 
     @classmethod
     def after(cls, prompt: str, continued: str, marks: Marks | None, *, inline: bool) -> "Reasoning":
@@ -56,6 +57,13 @@ class Reasoning:
         whole, direct = rules.shortest(f"{GAP} {literal(self.marks.start)} {thought}"), self.marks.direct
         return f"{whole} {GAP} {answer} | {literal(direct) if direct else ''} {answer}"
 
+    def until_call(self, rules: Rules) -> str | None:
+        """A rule for reasoning that a call ends, with the call's opening."""
+        if not self.call_opening or not (self.is_open or self.is_expected):
+            return None
+        start = "" if self.is_open else f"{GAP} {literal(self.marks.start)}"
+        return rules.shortest(f"{start} {ANYTHING} {literal(self.call_opening)}")
+
     def free_text(self, rules: Rules) -> str:
         """A terminal for any answer, which must not swallow the reasoning."""
         if self.is_open or not self.is_expected:
@@ -69,9 +77,9 @@ class Reasoning:
             return
         if self.inline:
             answer.content("" if self.is_open else start)
-            if (yield from answer.until(end, answer.content)):
+            if (yield from answer.until(end, answer.content, or_before=self.call_opening)):
                 answer.content(end)
             return
         yield from answer.skip_space()
-        yield from answer.until(end, answer.reasoning, trim=True)
+        yield from answer.until(end, answer.reasoning, trim=True, or_before=self.call_opening)
         yield from answer.skip_space()

@@ -6,7 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from eagle3_convert.gguf_header import read_header
+from eagle3_convert.overrides import Overrides
 from eagle3_convert.sources import Gguf
+from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
+from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import OUTPUT_TYPES
 from eagle3_gguf import models
 
@@ -32,20 +36,48 @@ def convert(
     outtype: Annotated[
         str | None, Option(metavar="|".join(OUTPUT_TYPES), help="The type of the weights. [default: q8_0]")
     ] = None,
+    taps: Annotated[
+        str | None,
+        Option(metavar="A,B,C", help="The layers whose inputs feed the drafter, in place of its own."),
+    ] = None,
+    rope_base: Annotated[float | None, Option(help="The drafter's RoPE base, in place of its own.")] = None,
+    norm_before_residual: Annotated[
+        bool | None, Option(help="Whether its residual takes the normed state.", show_default=False)
+    ] = None,
+    norm_output: Annotated[
+        bool | None, Option(help="Whether each depth takes the last one's normed state.", show_default=False)
+    ] = None,
 ) -> None:
-    """Convert an EAGLE-3 drafter, or a Llama or Qwen3 target, to GGUF."""
-    converted = models.convert(source, target, output, outtype)
+    """Convert an EAGLE-3 drafter, or a Llama or Qwen3 target, to GGUF.
+
+    With --taps, --rope-base or a norm flag, SOURCE may be a drafter's GGUF, to copy with that change.
+    """
+    overrides = Overrides(_layers(taps), rope_base, norm_before_residual, norm_output)
+    converted = models.convert(source, target, output, outtype, overrides)
     print(f"Wrote {converted.output} ({converted.output.stat().st_size / 1e6:.1f} MB). Run it with:\n")
     for command in _commands(converted):
         print(f"  {shlex.join(command)}")
 
 
+def _layers(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = text.strip("[]() ").replace(",", " ").split()
+    return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
+
+
 def _commands(converted: models.Converted) -> list[list[str]]:
     output, target = os.fspath(converted.output), converted.target
     prompt = "Why is the sky blue?"
+    header = read_header(converted.output)
+    if target is None and header.architecture == "eagle3":
+        return [["eagle3-gguf", "generate", "-m", "TARGET", "-md", output, prompt]]
     if target is None:
         return [["eagle3-gguf", "generate", "-m", output, prompt], ["llama-server", "-m", output]]
     ours = ["eagle3-gguf", "generate", "-m", target.argument, "-md", output, prompt]
+    is_tapped = not isinstance(target, Gguf) or target.header.architecture in TAPPED_ARCHITECTURES
+    if Wiring.read(header).host_steps or not is_tapped:
+        return [ours]
     drafting = ["-md", output, "--spec-type", "draft-eagle3"]
     if isinstance(target, Gguf):
         return [ours, ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting]]

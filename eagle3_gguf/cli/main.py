@@ -13,8 +13,10 @@ import typer
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.cli.bench import bench
 from eagle3_gguf.cli.chat import chat
+from eagle3_gguf.cli.check import check
 from eagle3_gguf.cli.convert import convert
 from eagle3_gguf.cli.generate import generate
+from eagle3_gguf.cli.inspect import inspect
 from eagle3_gguf.cli.pasted import PastedCommand
 from eagle3_gguf.cli.serve import serve
 from eagle3_gguf.settings import ENDING_SIGNALS
@@ -26,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (convert, generate, chat, bench):
+for command in (convert, inspect, check, generate, chat, bench):
     app.command()(command)
 app.command(cls=PastedCommand)(serve)
 

@@ -42,6 +42,13 @@ def _merges(part: Schema) -> bool:
     return several or ("properties" in part and any(key in part for key in (*_COMBINATIONS, "$ref")))
 
 
+def _put_required_first(part: Schema) -> None:
+    """The order is fixed, and a model that starts with what it must give can then still add the rest."""
+    properties, required = part.get("properties"), part.get("required")
+    if isinstance(properties, dict) and isinstance(required, list):
+        part["properties"] = dict(sorted(properties.items(), key=lambda item: item[0] not in required))
+
+
 def _close(part: Schema) -> None:
     """Left open, an object lets a model add properties for ever."""
     properties, required = part.get("properties"), part.get("required", [])
@@ -64,7 +71,9 @@ def add_schema(rules: Rules, schema: Schema) -> str:
         raise Eagle3Error(
             f"An object in a JSON schema is over the limit of {MAX_PROPERTIES} properties. Split it."
         )
-    if not any(map(_merges, parts)):
-        for part in parts:
+    may_close = not any(map(_merges, parts))
+    for part in parts:
+        _put_required_first(part)
+        if may_close:
             _close(part)
     return rules.rule("%json " + json.dumps(schema | {"x-guidance": _OPTIONS}))

@@ -9,6 +9,9 @@ from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.protocol import Drafter
 
+# Tokens at the end of a prompt that the next turn's may not share, such as an opened <think>.
+_REWRITTEN = 8
+
 
 def accept(verified: Verified) -> list[int]:
     """Draw from the target at each node, and follow the child that matches. Returns the nodes drawn at.
@@ -66,9 +69,9 @@ class Decoder:
         except Exception as error:  # from its grammar or its caller's hooks, so the others may go on
             sequence.error = error
             return
-        kept = path[: self.target.keepable(path)]
-        verified.keep(kept)
-        sequence.cached += verified.plan.reading + len(kept)
+        sequence.cached += self.target.settle(verified, path)
+        if tree is None and sequence.cached == sequence.pause:
+            self.target.mark(sequence.slot)
         seen, sequence.settled = sequence.settled, start + verified.plan.reading + len(path)
         if self.drafter:
             following = sequence.tokens[seen + 1 : sequence.settled + 1]
@@ -85,8 +88,7 @@ class Decoder:
         # One less: the drafter pairs each position with the token after it, and the last needs logits. A
         # sequence that is answering would draft at once, for which the drafter needs one more to read.
         shared = shared_length(previous.tokens, sequence.tokens) - 1 - sequence.answering
-        kept = min(max(shared, 0), previous.cached)
-        return kept if self.target.can_return_to(previous.slot, kept) else 0
+        return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
     def restart(self, sequence: Sequence, previous: Sequence | None = None) -> None:
         """Give a sequence its slot, holding what starts both it and `previous`, which may be in another."""
@@ -95,6 +97,8 @@ class Decoder:
             self.target.copy(previous.slot, sequence.slot, kept)
             if self.drafter:
                 self.drafter.copy(previous.slot, sequence.slot)
+        if sequence.cache_prompt and sequence.is_recurrent:
+            sequence.pause = max(sequence.prompt_length - _REWRITTEN, 0)
         if not sequence.answering:
             sequence.tally.cached_tokens = kept
         sequence.cached = sequence.settled = kept
@@ -102,7 +106,7 @@ class Decoder:
 
     def cut_back(self, sequence: Sequence, length: int) -> None:
         """Free its cells past `length`, or all if it must be. It can still go on, by reading again."""
-        kept = length if self.target.can_return_to(sequence.slot, length) else 0
+        kept = self.target.nearest(sequence.slot, length)
         sequence.cached = sequence.settled = kept
         self.clear(sequence.slot, kept)
 

@@ -8,6 +8,19 @@ from eagle3_gguf.decoding.tree import Tree
 from eagle3_gguf.drafters.protocol import Drafter
 from eagle3_gguf.settings import MAX_INT32
 
+# Past this many tokens to read again, a pass has no drafts, or a run of rejections could pile them up.
+MAX_UNREAD = 8
+
+
+def most_drafts(sequence: Sequence, limit: int, sharing: int) -> int:
+    """For one of so many sequences in a pass."""
+    # llama.cpp splits a recurrent pass wherever lengths differ, and a later part moves the states of an
+    # earlier one without the copies that would take its drafts back.
+    if sequence.unread > MAX_UNREAD or (sharing > 1 and sequence.is_recurrent):
+        return 0
+    # A round always emits one token beyond its accepted drafts, and that one needs room too.
+    return min(limit, sequence.room - 1)
+
 
 class Plan(NamedTuple):
     sequence: Sequence
@@ -38,7 +51,10 @@ def plan_prompts(sequences: list[Sequence], free: int, shared_piece: int = MAX_I
         free = min(free, shared_piece)
     plans = []
     for sequence in reading:
-        if free > 0:
+        if free > 0 and sequence.cached < sequence.pause:
+            plans.append(Plan(sequence, min(sequence.pause - sequence.cached, free), None))
+            free -= plans[-1].reading
+        elif free > 0:
             tree = Tree(sequence.tokens[-1:]) if sequence.unread < free else None
             plans.append(Plan(sequence, min(sequence.unread, free), tree))
             free = min(free, shared_piece) - sequence.unread - 1
@@ -60,8 +76,7 @@ class ChainPlanner:
 
     def plan(self, sequences: list[Sequence]) -> list[Plan]:
         running = [sequence for sequence in sequences if sequence.running]
-        # A round always emits one token beyond its accepted drafts, and that one needs room too.
-        depths = {sequence.slot: min(self.depth, sequence.room - 1) for sequence in running}
+        depths = {sequence.slot: most_drafts(sequence, self.depth, len(sequences)) for sequence in running}
         wanted = {slot: depth for slot, depth in depths.items() if depth > 0}
         drafts = self.drafter.propose(wanted) if self.drafter and wanted else {}
         trees = [drafts.get(sequence.slot, Tree(sequence.tokens[-1:])) for sequence in running]

@@ -35,6 +35,7 @@ class Scheduler:
         self._seated: dict[int, Sequence] = {}  # by slot, the longest unused first
         self._last: list[Sequence] = []
         self._in_doubt = False
+        self._can_copy = decoder.target.context.can_share
 
     def step(self, waiting: list[Sequence]) -> list[Sequence]:
         """One round for as many as fit, from the first on. Returns them."""
@@ -67,21 +68,16 @@ class Scheduler:
             free -= len(sequence.tokens)
             if free < (0 if sequence in self._last else min(sequence.room, _HEADROOM)):
                 break
-            if self._is_seated(sequence) or not any(_saves_reading(other, sequence) for other in chosen):
+            may_wait = self._can_copy and not self._is_seated(sequence)
+            if not (may_wait and any(_saves_reading(other, sequence) for other in chosen)):
                 chosen.append(sequence)
         return chosen
 
     def _seat(self, sequence: Sequence, chosen: list[Sequence]) -> None:
-        can_copy = self._decoder.target.context.model.can_roll_back
-        sources = [each for each in self._seated.values() if can_copy or each not in chosen]
+        sources = [each for each in self._seated.values() if self._can_copy or each not in chosen]
         reusable = {each: self._decoder.reusable(each, sequence) for each in sources if sequence.cache_prompt}
         source = max(reusable, key=lambda each: (reusable[each], each not in chosen), default=None)
-        # A follow-up or a retry replaces the text that it continues. Any other leaves it for its own.
-        if (
-            source
-            and source not in chosen
-            and reusable[source] >= max(min(source.cached, source.prompt_length - 1), 1)
-        ):
+        if source and source not in chosen and self._replaces(source, reusable[source]):
             slot = source.slot
         else:
             empty = [slot for slot in range(self._decoder.target.slots) if slot not in self._seated]
@@ -89,8 +85,15 @@ class Scheduler:
                 empty[0] if empty else next(slot for slot, each in self._seated.items() if each not in chosen)
             )
         sequence.slot = slot
-        self._decoder.restart(sequence, source)
+        self._decoder.restart(
+            sequence, source if self._can_copy or (source and source.slot == slot) else None
+        )
         self._seated[slot] = sequence
+
+    def _replaces(self, source: Sequence, kept: int) -> bool:
+        """A follow-up or a retry replaces the text that it continues. Any other leaves it for its own."""
+        whole = min(source.cached, source.prompt_length - 1)
+        return kept > 0 and kept >= (whole if self._can_copy else min(whole, source.prompt_length // 2))
 
     def _make_room(self, chosen: list[Sequence]) -> None:
         """Idle texts lose their ends, since only a start can be reused. A shared cell counts twice."""

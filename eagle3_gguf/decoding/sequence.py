@@ -39,6 +39,8 @@ class Sequence:
         self.slot = slot  # which share of the caches is its own
         self.cached = 0  # how many tokens the target's cache holds
         self.settled = 0  # how many it has read: more, after a branch that it did not keep
+        self.pause = 0  # where a piece of its prompt must end, for a recurrent state to be saved
+        self.is_recurrent = not model.can_roll_back
         self.greedy = sampling.temperature == 0
         self.cache_prompt = cache_prompt  # whether it may start from another's cache
         self.sampler = Sampler(model, sampling, prompt, fine, limit)

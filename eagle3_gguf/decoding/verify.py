@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eagle3_gguf.decoding.planner import Plan
 from eagle3_gguf.decoding.tree import ROOT
@@ -46,6 +46,11 @@ class Verified(NamedTuple):
                 self.context.share(holders[0], lane, self.root_position + 1, end)
 
 
+class _Saved(NamedTuple):
+    length: int
+    state: Any
+
+
 class Target:
     """Each slot owns a fixed run of lanes, one for each leaf that a tree may have.
 
@@ -59,6 +64,9 @@ class Target:
         self._in_order = in_order
         self.slots = slots
         self._leaves = context.lanes // slots
+        # Copies of recurrent states, by slot: from before a pass with drafts, and from the end of a prompt.
+        self._before: dict[int, _Saved] = {}
+        self._marks: dict[int, _Saved] = {}
 
     def _lanes(self, slot: int) -> range:
         return range(slot * self._leaves, (slot + 1) * self._leaves)
@@ -66,11 +74,23 @@ class Target:
     def verify(self, plans: list[Plan]) -> list[Verified]:
         batch = Batch()
         verified = [self._add(batch, plan) for plan in plans]
+        if not self.context.model.can_roll_back:
+            risky = [plan for plan in plans if plan.tree and len(plan.tree) > self.context.undo_depth + 1]
+            self._before = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in risky}
         if self.slots > 1:
             batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
         self.context.decode(batch)
         self.context.wait()
         return verified
+
+    def settle(self, verified: Verified, path: list[int]) -> int:
+        """Take back the drafts that are not on `path`. Returns how many positions the slot has gained."""
+        slot = verified.plan.sequence.slot
+        if slot in self._before and len(path) < len(verified.node_lanes):
+            self._restore(slot, self._before[slot])
+            return 0
+        verified.keep(kept := path[: self.keepable(path)])
+        return verified.plan.reading + len(kept)
 
     def keepable(self, path: list[int]) -> int:
         """How much of a path may stay. Past a fork off the spine it would leave holes, so the next pass reads
@@ -115,8 +135,23 @@ class Target:
                 batch.add(token, root_position + depth, its_lanes, output=True)
         return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
 
-    def can_return_to(self, slot: int, length: int) -> bool:
-        return self.context.can_return_to(self._lanes(slot)[0], length)
+    def _save(self, slot: int) -> _Saved:
+        lane = self._lanes(slot)[0]
+        return _Saved(self.context.cached(lane), self.context.save_state(lane))
+
+    def _restore(self, slot: int, saved: _Saved) -> None:
+        self.context.restore_state(lane := self._lanes(slot)[0], saved.state)
+        self.context.truncate(lane, saved.length)
+
+    def mark(self, slot: int) -> None:
+        """Make this a point that a recurrent state can return to, in place of the last."""
+        self._marks[slot] = self._save(slot)
+
+    def nearest(self, slot: int, length: int) -> int:
+        """The most positions, up to `length`, that a slot could go on from."""
+        if self.context.can_return_to(self._lanes(slot)[0], length):
+            return length
+        return mark.length if (mark := self._marks.get(slot)) and mark.length <= length else 0
 
     def copy(self, source: int, slot: int, length: int) -> None:
         """Make a slot hold the start of another. They share those cells."""
@@ -125,5 +160,9 @@ class Target:
             self.context.share(self._lanes(source)[0], lane, 0, length)
 
     def clear(self, slot: int, kept: int = 0) -> None:
+        if (mark := self._marks.get(slot)) and mark.length > kept:
+            del self._marks[slot]
+        elif mark and mark.length == kept:
+            self._restore(slot, mark)
         for lane in self._lanes(slot):
             self.context.truncate(lane, kept)

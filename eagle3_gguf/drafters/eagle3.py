@@ -1,5 +1,6 @@
 """The EAGLE-3 drafter: position p pairs the target's features at p with the token at p + 1."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,7 @@ _OPENING = 32  # positions. Attention leans on the start of a text, and drafts s
 @dataclass
 class _Slot:
     lanes: range  # the first holds the settled positions, and the others only branches
+    keeper: int | None = None  # a lane for the settled positions, while a sliding window hides some
     # The window. What is not yet cached rides in the pass that drafts the first token, which saves a pass.
     tokens: list[int] = field(default_factory=list)
     features: list[Rows] = field(default_factory=list)
@@ -26,6 +28,10 @@ class _Slot:
     used: set[int] = field(default_factory=set)
     depth: int = 0
     frontier: list[tuple[int, int]] = field(default_factory=list)
+
+
+def lanes_for_a_slot(width: int, sliding_window: int) -> int:
+    return width + bool(sliding_window)
 
 
 class Eagle3Drafter:
@@ -39,7 +45,11 @@ class Eagle3Drafter:
         self.context = context
         self.width = width
         self._window, self._opening = window, min(_OPENING, window // 4)
-        self._slots = [_Slot(range(lane, lane + width)) for lane in range(0, context.lanes, width)]
+        self._sliding = sliding = context.wiring.sliding_window
+        self._slots = [
+            _Slot(range(lane, lane + width), lane + width if sliding else None)
+            for lane in range(0, context.lanes, lanes_for_a_slot(width, sliding))
+        ]
 
     def observe(self, slot: int, following: list[int], features: Rows) -> None:
         state = self._slots[slot]
@@ -71,16 +81,27 @@ class Eagle3Drafter:
             state = self._slots[slot]
             self._drop_tree(state)
             start, lane = state.cached, state.lanes[0]
+            if output:
+                self._slide(state, [lane], start + count - 1)
             batch.extend(state.tokens[start : start + count], start, (lane,), output=output)
             features += state.features[start : start + count]
             state.cached, state.depth, state.frontier = start + count, 0, [(len(batch) - 1, lane)]
         self.context.decode(batch, self.context.encode(np.array(features)))
 
+    def _slide(self, state: _Slot, lanes: Collection[int], position: int) -> None:
+        """Hide what a sliding window has left by `position`. One layer's keys don't depend on the window, so
+        only rows with outputs need it."""
+        if state.keeper is not None and position >= self._sliding:
+            state.used.add(state.keeper)
+            self.context.share(state.lanes[0], state.keeper, 0, state.cached)
+            for lane in lanes:
+                self.context.forget_before(lane, position - self._sliding + 1)
+
     def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            if self.lag(slot) > self.context.batch_size // len(slots):
+            if self.lag(slot) > min(self.context.batch_size // len(slots), self._sliding or math.inf):
                 self.catch_up(slot)
         self._read({slot: self.lag(slot) for slot in slots}, output=True)
         return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}
@@ -89,7 +110,9 @@ class Eagle3Drafter:
         batch, parent_rows = Batch(), []
         for slot, its_steps in steps.items():
             state, frontier = self._slots[slot], []
-            lanes = self._branch(state, [state.frontier[parent][1] for parent, _ in its_steps])
+            parents = [state.frontier[parent][1] for parent, _ in its_steps]
+            self._slide(state, set(parents), state.cached + state.depth)
+            lanes = self._branch(state, parents)
             for (parent, token), lane in zip(its_steps, lanes, strict=True):
                 parent_rows.append(state.frontier[parent][0])
                 frontier.append((len(batch), lane))
@@ -115,6 +138,8 @@ class Eagle3Drafter:
         return lanes
 
     def _drop_tree(self, state: _Slot) -> None:
+        if state.keeper is not None and state.keeper in state.used:
+            self.context.share(state.keeper, state.lanes[0], 0, state.cached)
         for lane in state.used:
             self.context.truncate(lane, state.cached if lane == state.lanes[0] else 0)
         state.used.clear()
@@ -144,6 +169,7 @@ class Eagle3Drafter:
     def copy(self, source: int, slot: int) -> None:
         self.truncate(slot, 0)
         original, state = self._slots[source], self._slots[slot]
+        self._drop_tree(original)
         state.tokens, state.features = list(original.tokens), list(original.features)
         state.cached, state.skipped = original.cached, original.skipped
         self.context.share(original.lanes[0], state.lanes[0], 0, state.cached)

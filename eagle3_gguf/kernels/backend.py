@@ -26,6 +26,7 @@ _FUNCTIONS = (
     "threadpool_new",
     "threadpool_free",
 )
+_NOT_BUILT = "ours were not compiled; install a C compiler and reinstall eagle3-gguf"
 _LIKELIEST = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p)
 
 
@@ -48,13 +49,17 @@ def _open(name: str) -> ctypes.CDLL | None:
     return library
 
 
+def open_backend_library() -> ctypes.CDLL:
+    if (library := _open("backend")) is None:
+        raise UnavailableError(_NOT_BUILT)
+    return library
+
+
 class Backend:
     """The process needs only one. Once registered it stays, and does nothing unless selected."""
 
     def __init__(self) -> None:
-        not_built = UnavailableError("ours were not compiled; install a C compiler and reinstall eagle3-gguf")
-        if (library := _open("backend")) is None:
-            raise not_built
+        library = open_backend_library()
         if (ours := library.e3_api_version()) != (theirs := ggml.backend_api_version()):
             raise UnavailableError(
                 f"ours speak version {ours} of ggml's backend interface, and this engine {theirs}"
@@ -74,7 +79,7 @@ class Backend:
             if (variant := _open(name))
         }
         if not self.variants:
-            raise not_built
+            raise UnavailableError(_NOT_BUILT)
 
         self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_bool, c_bool)(("e3_select", library))
         self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_bool, c_void_p, c_void_p, c_void_p, c_void_p)(

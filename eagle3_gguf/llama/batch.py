@@ -57,7 +57,7 @@ class RowMemory:
             self.native.embd = self._rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
     def fill(self, rows: Rows) -> Any:
-        self._rows[: len(rows)] = rows
+        self._rows[: len(rows), : rows.shape[1]] = rows  # any further columns stay zero
         self.native.n_tokens = len(rows)
         return self.native
 

@@ -4,22 +4,27 @@ import ctypes
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from eagle3_convert.dialects import TAP_COUNT
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.target_facts import TAPPED_ARCHITECTURES, no_taps_error
 from eagle3_gguf.kernels.ledger import Ledger
 from eagle3_gguf.llama import preflight
 from eagle3_gguf.llama.batch import Batch, BatchMemory, RowMemory, Rows
+from eagle3_gguf.llama.catcher import Catcher
 from eagle3_gguf.llama.guesses import GuessPicker
 from eagle3_gguf.llama.handle import Handle
+from eagle3_gguf.llama.host_steps import HostSteps
 from eagle3_gguf.llama.library import lib, logging_call, take_error
 from eagle3_gguf.llama.model import Model
 
 MAX_LANES = 256
+_STATE_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 def _giving_address(function: Any) -> Any:
@@ -57,6 +62,7 @@ class Context(Handle):
     def __init__(
         self, model: Model, *, cells: int, lanes: int, batch_size: int, outputs: int, threads: int,
         other: "Context | None" = None, flash_attention: bool | None = None,
+        catcher: Catcher | None = None, undo_depth: int = 0, small_cache: bool = False,
     ) -> None:  # fmt: skip
         if not 1 <= lanes <= min(MAX_LANES, batch_size):
             raise ValueError(f"{lanes} lanes: there can be 1 to {MAX_LANES}, and no more than the batch size")
@@ -71,6 +77,11 @@ class Context(Handle):
         params.n_threads = params.n_threads_batch = threads
         params.embeddings = False
         params.ctx_other = other.pointer if other else None
+        params.n_rs_seq = undo_depth
+        params.swa_full = not small_cache
+        if catcher:
+            params.cb_eval = ctypes.cast(catcher.callback, lib.ggml_backend_sched_eval_callback)
+            params.cb_eval_user_data = catcher.address
         if flash_attention is not None:
             params.flash_attn_type = int(flash_attention)
         elif model.kernels:
@@ -84,6 +95,10 @@ class Context(Handle):
                     f"{take_error()}. Lower -c or -ngl."
                 )
             super().__init__(pointer, lib.llama_free, [model, other] if other else [model])
+        # A small cache recycles only the cells that one lane holds alone.
+        self.can_share = model.can_roll_back and not small_cache
+        # Drafts that a recurrent state can take back without a saved copy. Only some architectures can.
+        self.undo_depth: int = lib.llama_n_rs_seq(pointer)
         self.clock: Clock = other.clock if other else Clock()
         self._memory = BatchMemory(batch_size, lanes, model.width if other else 0)
         self._cache = lib.llama_get_memory(pointer)
@@ -169,25 +184,58 @@ class Context(Handle):
             return True
         # llama.cpp recycles the cells that a sliding window has left behind.
         oldest: int = lib.llama_memory_seq_pos_min(self._cache_with(lane), lane)
-        return oldest <= max(length - self.model.sliding_window, 0)
+        return oldest <= max(length - self.model.sliding_window + 1, 0)
 
     def truncate(self, lane: int, length: int) -> None:
         if not self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, length or -1, -1):
             raise ValueError("this cache can't roll back")
 
+    def forget_before(self, lane: int, start: int) -> None:
+        self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, 0, start)
+
+    def save_state(self, lane: int) -> "ctypes.Array[ctypes.c_uint8]":
+        """A lane's recurrent state, without its attention's cache."""
+        self._check_lanes((lane,))
+        size: int = lib.llama_state_seq_get_size_ext(self.pointer, lane, _STATE_ONLY)
+        state = (ctypes.c_uint8 * size)()
+        if not self.clock.call(
+            lib.llama_state_seq_get_data_ext, self.pointer, state, len(state), lane, _STATE_ONLY
+        ):
+            raise Eagle3Error(f"llama.cpp cannot save the state of {self.model.header.name}. Use --no-draft.")
+        return state
+
+    def restore_state(self, lane: int, state: "ctypes.Array[ctypes.c_uint8]") -> None:
+        """Then truncate the lane to the length that it had."""
+        self._check_lanes((lane,))
+        if not self.clock.call(
+            lib.llama_state_seq_set_data_ext, self.pointer, state, len(state), lane, _STATE_ONLY
+        ):
+            raise Eagle3Error(
+                f"llama.cpp cannot restore the state of {self.model.header.name}. Use --no-draft."
+            )
+
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
         """Add a range of one lane's positions to another. No data moves."""
-        if not self.model.can_roll_back:
+        if not self.can_share:
             raise ValueError("this cache can't share part of a lane")
         self.clock.call(
             lib.llama_memory_seq_cp, self._cache_with(source, destination), source, destination, start, stop
         )
 
 
+def taps_to_catch(model: Model, taps: Sequence[int]) -> list[int]:
+    """Those that its graph does not offer. Asking for one of them would abort the process."""
+    has_taps = model.header.architecture in TAPPED_ARCHITECTURES
+    return [tap for tap in taps if not has_taps or tap == model.layers]
+
+
 class TargetContext(Context):
+    """A tap is a layer's input, or for the number of layers, the last one's output."""
+
     def __init__(
         self, model: Model, *, cells: int, lanes: int = 1, batch_size: int = 512, outputs: int = 1,
-        threads: int = 1, taps: Sequence[int] = (), flash_attention: bool | None = None,
+        threads: int = 1, taps: Sequence[int] = (), flash_attention: bool | None = None, undo_depth: int = 0,
+        small_cache: bool = False,
     ) -> None:  # fmt: skip
         header = model.header
         if not model.generates_text:
@@ -195,21 +243,25 @@ class TargetContext(Context):
                 f"{header.name} ({header.architecture}) does not generate text token by token. "
                 "Pass a causal language model with -m."
             )
-        if taps and header.architecture not in TAPPED_ARCHITECTURES:
-            raise no_taps_error(header.name, header.architecture)
-        if not all(0 <= tap < model.layers for tap in taps):
-            raise ValueError(f"taps run from 0 to {model.layers - 1}")
+        if not all(0 <= tap <= model.layers for tap in taps):
+            raise ValueError(f"taps run from 0 to {model.layers}")
+        self.taps, caught = tuple(taps), taps_to_catch(model, taps)
+        self._catcher = Catcher(caught, batch_size, model.width) if caught else None
+        # The last layer runs only for the rows that want logits.
+        self._wants_all_rows = model.layers in taps
         super().__init__(
             model,
             cells=cells,
             lanes=lanes,
             batch_size=batch_size,
-            outputs=outputs,
+            outputs=batch_size if self._wants_all_rows else outputs,
             threads=threads,
             flash_attention=flash_attention,
+            catcher=self._catcher,
+            undo_depth=undo_depth,
+            small_cache=small_cache,
         )
-        self.taps = tuple(taps)
-        for tap in taps:
+        for tap in set(taps) - set(caught):
             lib.llama_set_embeddings_layer_inp(self.pointer, tap, True)
         with logging_call():  # the first pass sizes the buffers and pages the weights in
             started = time.perf_counter()
@@ -220,15 +272,24 @@ class TargetContext(Context):
         self._decoded = []
 
     def decode(self, batch: Batch) -> None:
-        self._decode(batch, None)
+        if self._catcher is None:
+            return self._decode(batch, None)
+        self._catcher.start_pass()
+        self._decode(replace(batch, outputs=[True] * len(batch)) if self._wants_all_rows else batch, None)
+        if not self._catcher.has_caught(len(batch)):
+            raise no_taps_error(self.model.header.name, self.model.header.architecture)
+
+    def _tapped(self, tap: int, size: int) -> Rows:
+        if self._catcher and tap in self._catcher:
+            return self._catcher.rows(tap, size)
+        return _view(_tap_at(self.pointer, tap), size, self.model.width)
 
     def features(self, rows: Sequence[int]) -> Rows:
         """The taps side by side, for some rows of the last pass."""
-        size, width = len(self._decoded), self.model.width
+        size = len(self._decoded)
         if not size or not self.taps:
             raise ValueError("features need taps and a finished pass")
-        layers = [_view(_tap_at(self.pointer, tap), size, width) for tap in self.taps]
-        features = np.concatenate(layers, axis=1)
+        features = np.concatenate([self._tapped(tap, size) for tap in self.taps], axis=1)
         return features if list(rows) == list(range(size)) else features.take(rows, axis=0)
 
 
@@ -251,8 +312,10 @@ class Eagle3Context(Context):
             threads=threads,
             other=target,
         )
-        self.feature_width = len(preflight.drafter_taps(model.header)) * target.model.width
-        self._features = RowMemory(batch_size, self.feature_width)
+        self._host = HostSteps(model)
+        self.wiring = self._host.wiring
+        self.feature_width = len(self.wiring.taps) * target.model.width
+        self._features = RowMemory(batch_size, TAP_COUNT * self.wiring.graph_width)
         lib.llama_set_embeddings_nextn(self.pointer, True, True)
         with logging_call():
             self.decode(
@@ -269,8 +332,8 @@ class Eagle3Context(Context):
                 f"the encoder takes 1 to {self.batch_size} rows of {self.feature_width} features"
             )
         self._decoded = []
-        self._run(lib.llama_encode, self._features.fill(features))
-        return _view(_states_at(self.pointer), len(features), self.model.width).copy()
+        self._run(lib.llama_encode, self._features.fill(self._host.before_fc(features)))
+        return self._host.after_fc(_view(_states_at(self.pointer), len(features), self.model.width).copy())
 
     def decode(self, batch: Batch, states: Rows) -> None:
         if states.shape != (len(batch), self.model.width):
@@ -286,7 +349,8 @@ class Eagle3Context(Context):
         return self._picker.pick(_view(address, self.model.vocabulary_size), address)
 
     def states(self, rows: Sequence[int]) -> Rows:
-        """The layer's outputs before the final norm, which feed the next depth."""
+        """The layer's outputs, as they feed the next depth."""
         for row in rows:
             self.check_output(row)
-        return _view(_states_at(self.pointer), len(self._decoded), self.model.width).take(rows, axis=0)
+        states = _view(_states_at(self.pointer), len(self._decoded), self.model.width)
+        return self._host.between_depths(states.take(rows, axis=0))

@@ -70,7 +70,7 @@ class Model(Handle):
         self.adds_eos: bool = lib.llama_vocab_get_add_eos(self._vocabulary)
         self.bos: int = lib.llama_vocab_bos(self._vocabulary)
         self.eos: int = lib.llama_vocab_eos(self._vocabulary)
-        # A recurrent state has no earlier position to return to.
+        # To any earlier position. A recurrent state can go back only to where a copy was kept.
         self.can_roll_back = not (lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer))
         self.generates_text = (
             not (lib.llama_model_has_encoder(pointer) or lib.llama_model_is_diffusion(pointer))
@@ -106,6 +106,15 @@ class Model(Handle):
         heads, kv_heads = lib.llama_model_n_head(self.pointer), lib.llama_model_n_head_kv(self.pointer)
         head_size = self.header.count("attention.key_length", self.width // max(heads, 1))
         return int(4 * self.layers * kv_heads * head_size)
+
+    @property
+    def share_without_window(self) -> float:
+        """Of its layers, roughly. llama.cpp does not tell, and most files do not."""
+        architecture = self.header.architecture
+        pattern = self.header.get(f"{architecture}.attention.sliding_window_pattern")
+        if isinstance(pattern, list) and pattern:
+            return pattern.count(False) / len(pattern)
+        return 1 / (pattern if type(pattern) is int and pattern > 0 else 6 if architecture == "gemma3" else 2)
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """By default as llama-server does a prompt: special tokens are parsed, and BOS added if wanted."""

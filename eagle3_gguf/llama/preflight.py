@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_convert.dialects import TAP_COUNT
 from eagle3_convert.draft_vocabulary import check_draft_ids
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader
 from eagle3_convert.target import MAX_LAYERS
 from eagle3_convert.target_facts import TargetFacts, header_tokens
+from eagle3_convert.wiring import Wiring
 
 _NOT_WEIGHT_TYPES = (TensorType.I8, TensorType.I16, TensorType.I32, TensorType.I64, TensorType.F64)
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
@@ -60,7 +60,10 @@ def check_drafter(header: GgufHeader, path: Path) -> None:
     for key in _NOT_FOR_DRAFTERS:
         _require(not header.get(f"eagle3.{key}"), header, f"it sets eagle3.{key}")
     _require(header.get("eagle3.attention.causal", True) is True, header, "its attention is not causal")
-    drafter_taps(header)
+    if Wiring.read(header).norm_output:
+        _require(
+            header.get("split.count", 1) in (0, 1), header, "a drafter with norm_output must be one file"
+        )
     _check_heads(header)
     for name, tensor in header.tensors.items():
         if name != "d2t":
@@ -74,10 +77,7 @@ def check_drafter(header: GgufHeader, path: Path) -> None:
 
 
 def drafter_taps(header: GgufHeader) -> list[int]:
-    taps = header.get("eagle3.target_layers")
-    listed = isinstance(taps, list) and len(taps) == TAP_COUNT and all(type(tap) is int for tap in taps)
-    _require(listed, header, f"its eagle3.target_layers must list {TAP_COUNT} layers")
-    return list(taps)
+    return list(Wiring.read(header).taps)
 
 
 def _check_heads(header: GgufHeader) -> None:
@@ -110,7 +110,7 @@ def _check_head_and_map(header: GgufHeader, path: Path) -> None:
 def check_target(facts: TargetFacts, drafter: GgufHeader) -> None:
     """Whether an `eagle3` model was made for this target."""
     name, tokens = drafter.name, header_tokens(drafter)
-    width = drafter.count("target_hidden_size")
+    width = Wiring.read(drafter).target_width
     facts.check_fit(name, width=width, vocabulary_size=len(tokens), taps=drafter_taps(drafter))
     if (layers := drafter.count("target_block_count", facts.layers)) != facts.layers:
         raise facts.mismatch(name, f"it expects {layers} layers, not {facts.layers}")

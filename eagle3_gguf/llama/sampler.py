@@ -14,9 +14,7 @@ from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib
 from eagle3_gguf.llama.model import Model
-from eagle3_gguf.settings import MAX_CONTEXT, MAX_SEED, PENALTY_WINDOW, FineSampling, Sampling
-
-__all__ = ["PENALTY_WINDOW", "Sampler"]
+from eagle3_gguf.settings import MAX_CONTEXT, MAX_SEED, FineSampling, Sampling
 
 _MIROSTAT_ESTIMATE = 100  # tokens, as in llama-server
 

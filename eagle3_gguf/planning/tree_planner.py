@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from eagle3_gguf.decoding.planner import Plan, plan_prompts
+from eagle3_gguf.decoding.planner import Plan, most_drafts, plan_prompts
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.drafters.lookup import Lookup
 from eagle3_gguf.drafters.protocol import Drafter
@@ -39,11 +39,11 @@ class TreePlanner:
 
     def __init__(
         self, drafter: Drafter | None, costs: CostModel, *, lookup: bool, leaves: int, batch_size: int,
-        run: int | None = None, shared_piece: int = MAX_INT32,
+        run: int | None = None, shared_piece: int = MAX_INT32, max_depth: int = MAX_PASS - 1,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
         self._lookup, self._leaves, self._batch_size, self._run = lookup, leaves, batch_size, run
-        self._shared_piece = shared_piece
+        self._shared_piece, self._max_depth = shared_piece, max_depth
         self._followers: WeakKeyDictionary[Sequence, _Follower] = WeakKeyDictionary()
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._rest = Rest(drafter, costs) if drafter else None
@@ -83,7 +83,7 @@ class TreePlanner:
 
     def plan(self, sequences: list[Sequence]) -> list[Plan]:
         running = [sequence for sequence in sequences if sequence.running]
-        plans = self._plan_trees(running) if running else []
+        plans = self._plan_trees(running, len(sequences)) if running else []
         size = sum([plan.size for plan in plans])
         if len(running) == len(sequences):
             self._size = size
@@ -97,12 +97,11 @@ class TreePlanner:
         else:
             self._costs.time_pass(self._size, seconds)
 
-    def _plan_trees(self, running: list[Sequence]) -> list[Plan]:
+    def _plan_trees(self, running: list[Sequence], sharing: int) -> list[Plan]:
         trees, context, fixed, drafts = {}, 0, 0, 0
         for sequence in running:
             follower = self._follow(sequence)
-            # A round always emits one token beyond its accepted drafts, and that one needs room too.
-            depth = min(sequence.room, MAX_PASS) - 1
+            depth = most_drafts(sequence, self._max_depth, sharing)
             candidates = Candidates(sequence.tokens[-1], follower.lookup, follower.confidence, depth)
             trees[sequence.slot] = follower.candidates = candidates
             context, fixed = max(context, sequence.cached), fixed + sequence.unread + 1

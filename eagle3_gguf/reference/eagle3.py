@@ -16,15 +16,49 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 
-def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> Tensor:
-    """Radians per position for each of a head's head_dim/2 rotating pairs."""
+def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     # transformers 5 moved theta and the scaling into rope_parameters; older configs keep them apart.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
-    frequencies = 1 / torch.pow(theta, torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    rope = rope.get((config.get("layer_types") or ["full_attention"])[0], rope)
+    return {key: value for key, value in (*config.items(), *rope.items()) if value is not None}
+
+
+def _yarn_magnitude(rope: Mapping[str, Any]) -> float:
+    """What cosines and sines are multiplied by."""
+    if (rope.get("rope_type") or rope.get("type")) != "yarn":
+        return 1.0
+    stretch = 0.1 * math.log(rope["factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float(
+            rope.get(
+                "attention_factor", (1 + rope["mscale"] * stretch) / (1 + rope["mscale_all_dim"] * stretch)
+            )
+        )
+    return float(rope.get("attention_factor", 1 + stretch))
+
+
+def _rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
+    """Radians per position for each of a head's rotating pairs."""
+    rotated, theta = (
+        int(head_dim * rope.get("partial_rotary_factor", 1)),
+        float(rope.get("rope_theta", 10000)),
+    )
+    frequencies = 1 / torch.pow(theta, torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
     kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
+    if kind in ("default", "mrope"):  # in text, all of mRoPE's axes count alike
         return frequencies
+    if kind == "yarn":
+        # Between the pair that turns beta_fast times in the original context and the one that turns beta_slow
+        # times, the slowing grows from none to the whole factor.
+        radians = [math.tau * rope.get(key, turns) for key, turns in (("beta_fast", 32), ("beta_slow", 1))]
+        first, last = (
+            rotated / 2 * math.log(rope["original_max_position_embeddings"] / each, theta) for each in radians
+        )
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, rotated - 1)
+        ramp = ((torch.arange(len(frequencies)) - first) / max(last - first, 0.001)).clamp(0, 1)
+        return torch.lerp(frequencies, frequencies / float(rope["factor"]), ramp)
     if kind == "linear":
         return frequencies / float(rope["factor"])
     if kind == "llama3":
@@ -54,12 +88,23 @@ class Eagle3Reference:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         layer = config.get("transformer_layer_config") or config
         self._head_dim: int = layer.get("head_dim") or layer["hidden_size"] // layer["num_attention_heads"]
-        self._frequencies = _rope_frequencies(layer, self._head_dim)
+        self._frequencies = _rope_frequencies(rope := _rope_settings(layer), self._head_dim)
+        self._magnitude = _yarn_magnitude(rope)
+        slides = (
+            "sliding_attention" in layer["layer_types"]
+            if layer.get("layer_types")
+            else layer.get("use_sliding_window", True)
+        )
+        self._window: int | None = layer.get("sliding_window") if slides else None
         self._eps: float = layer.get("rms_norm_eps", 1e-6)
         self._vocab_size: int = layer["vocab_size"]
-        self._norm_before_residual = bool(config.get("norm_before_residual"))
+        flags = config | (config.get("eagle_config") or {})
+        self._norm_before_residual = bool(flags.get("norm_before_residual"))
+        self._norm_output = bool(flags.get("norm_output"))
 
         tensors = load_file(folder / "model.safetensors")
+        if layer.get("tie_word_embeddings") and "embed_tokens.weight" in tensors:
+            tensors.setdefault("lm_head.weight", tensors["embed_tokens.weight"])
         for name, borrowed in (("embed_tokens.weight", target_embedding), ("lm_head.weight", target_head)):
             if name not in tensors:
                 if borrowed is None:
@@ -73,8 +118,14 @@ class Eagle3Reference:
         }
 
     def fuse(self, features: Tensor) -> Tensor:
-        """Project the concatenated taps, [n, 3*target_hidden], to the drafter's width, [n, hidden]."""
-        return self._linear("fc", features.float())
+        """Project the concatenated taps, [n, taps*target_hidden], to the drafter's width, [n, hidden]."""
+        features = features.float()
+        if "input_norm.weight" in self._weights:
+            features = self._norm("input_norm", features)
+        if taps := sum(name.startswith("fc_norm.") for name in self._weights):
+            parts = enumerate(features.chunk(taps, dim=-1))
+            features = torch.cat([self._norm(f"fc_norm.{index}", part) for index, part in parts], dim=-1)
+        return self._linear("fc", features)
 
     def rollout(self, tokens: Sequence[int], features: Tensor, path: Sequence[int] = ()) -> Tensor:
         """Logits over the target's vocabulary, [len(path)+1, vocab_size]; -inf where the head has no row.
@@ -87,14 +138,15 @@ class Eagle3Reference:
             raise ValueError(f"need n >= 1 feature rows and n+1 tokens, got {n} and {len(tokens)}")
         # Position p pairs token p+1 with the features of p, so the first token is never embedded.
         embeddings = self._weights["embed_tokens.weight"][[*tokens[1:], *path]]
-        states = self.fuse(features)
+        states, outputs = self.fuse(features), []
         for _ in range(len(path) + 1):
             # The target has not seen drafted tokens, so the layer's last output stands in for their
-            # features. It goes back in as it is: without fc, and without the final norm.
-            output = self._layer(embeddings[: len(states)], states)
-            states = torch.cat([states, output[-1:]])
+            # features. It goes back in without fc, and unless norm_output, without the final norm.
+            output = self._layer(embeddings[: len(states)], states)[-1:]
+            outputs.append(self._norm("norm", output))
+            states = torch.cat([states, outputs[-1] if self._norm_output else output])
         logits = torch.full((len(path) + 1, self._vocab_size), -math.inf, dtype=torch.float32)
-        logits[:, self._target_ids] = self._linear("lm_head", self._norm("norm", states[n:]))
+        logits[:, self._target_ids] = self._linear("lm_head", torch.cat(outputs))
         return logits
 
     def _layer(self, embeddings: Tensor, states: Tensor) -> Tensor:
@@ -112,19 +164,23 @@ class Eagle3Reference:
             self._linear(f"self_attn.{name}_proj", x).reshape(n, -1, self._head_dim).transpose(0, 1)
             for name in "qkv"
         )
+        if "self_attn.q_norm.weight" in self._weights:
+            q, k = self._norm("self_attn.q_norm", q), self._norm("self_attn.k_norm", k)
         # Consecutive query heads share a KV head.
         k, v = (t.repeat_interleave(len(q) // len(t), dim=0) for t in (k, v))
         scores = self._rotate(q) @ self._rotate(k).mT / math.sqrt(self._head_dim)
-        future = torch.ones(n, n, dtype=torch.bool).triu(1)
-        mixed = scores.masked_fill(future, -math.inf).softmax(dim=-1) @ v
+        distances = torch.arange(n)[:, None] - torch.arange(n)
+        hidden = (distances < 0) | (distances >= (self._window or n))
+        mixed = scores.masked_fill(hidden, -math.inf).softmax(dim=-1) @ v
         return self._linear("self_attn.o_proj", mixed.transpose(0, 1).reshape(n, -1))
 
     def _rotate(self, x: Tensor) -> Tensor:
         angles = torch.arange(x.shape[1])[:, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        # Hugging Face pairs dimension i with i + head_dim/2, not with its neighbour.
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
+        # Hugging Face pairs dimension i with i + pairs, not with its neighbour.
+        pairs = len(self._frequencies)
+        a, b, still = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1)
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         rms = torch.sqrt(x.square().mean(dim=-1, keepdim=True) + self._eps)

@@ -118,6 +118,7 @@ def _status_routes(engine: Engine, service: Service, metrics: Metrics) -> APIRou
         return HTMLResponse(page, headers=_page_headers(page))
 
     @router.get("/health")
+    @router.head("/health", include_in_schema=False)
     @router.get("/v1/health", include_in_schema=False)
     async def health() -> Json:
         return {"status": "ok"}

@@ -63,6 +63,8 @@ class Worker:
         self._arrived = threading.Event()
         self._jobs: dict[Sequence, Job] = {}  # the worker's own, in order of arrival
         self._served: list[Sequence] = []
+        # After a shared pass fails, each runs alone up to this length. Only one that fails alone is to blame.
+        self._suspects: dict[Sequence, int] = {}
         self._refusing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="engine")
         metrics.processing.set_function(self._processing)
@@ -92,28 +94,42 @@ class Worker:
 
     def _work(self) -> None:
         while not self._closed:
-            if not self._jobs:
-                self._arrived.wait()
-                self._arrived.clear()
-            while self._arrivals:
-                job = self._arrivals.popleft()
-                self._jobs |= dict.fromkeys(job.indices, job)
-            for sequence, job in list(self._jobs.items()):
-                if self._refusing and not job.cancelled:
-                    job.fail(HttpError(503, "The server is shutting down. Try again when it is back."))
-                if job.cancelled or sequence.ended:
-                    self._report(sequence)
-            if self._jobs:
-                self._round(list(self._jobs))
+            try:
+                self._turn()
+            except BaseException as error:  # a panic in Rust is one. Without this thread, all would hang.
+                log_failure(error)
+                jobs, self._jobs = set(self._jobs.values()), {}
+                for job in jobs:
+                    job.fail(HttpError(500, "The engine failed. The server's log says where. Try again."))
+
+    def _turn(self) -> None:
+        if not self._jobs:
+            self._arrived.wait()
+            self._arrived.clear()
+        while self._arrivals:
+            job = self._arrivals.popleft()
+            self._jobs |= dict.fromkeys(job.indices, job)
+        for sequence, job in list(self._jobs.items()):
+            if self._refusing and not job.cancelled:
+                job.fail(HttpError(503, "The server is shutting down. Try again when it is back."))
+            if job.cancelled or sequence.ended:
+                self._report(sequence)
+        self._suspects = {
+            each: goal
+            for each, goal in self._suspects.items()
+            if each in self._jobs and len(each.tokens) < goal
+        }
+        if waiting := list(self._suspects)[:1] or list(self._jobs)[: self._engine.parallel]:
+            self._round(waiting)
 
     def _round(self, waiting: list[Sequence]) -> None:
         try:
             self._served = self._engine.advance(waiting)
             self._metrics.passes.inc()
         except Exception as error:
-            if len(waiting) > 1:  # only the one that fails alone is to blame
-                for sequence in waiting[: self._engine.parallel]:
-                    self._round([sequence])
+            if len(waiting) > 1:
+                # Reading its tokens again gives a sequence one more, and the second shows that it can go on.
+                self._suspects = {each: len(each.tokens) + 2 for each in waiting}
                 return
             log_failure(error)
             self._served = waiting

@@ -42,18 +42,18 @@ class TaggedForm(Form):
     @abstractmethod
     def _read_call(self, answer: Answer) -> Reading[None]: ...
 
-    def _after_opening(self, rules: Rules) -> str:
+    def after_opening(self, rules: Rules) -> str:
         call = rules.either(*(self._call(rules, name) for name in self.tools))
         closed = rules.rule(f"{call} {rules.terminal(f'{GAP} {literal(CLOSING)}')}")
         more = f"({rules.terminal(f'{GAP} {literal(OPENING)}')} {closed})*"
         return f"{closed} {more}" if self.parallel else closed
 
     def calls(self, rules: Rules) -> str:
-        return f"{literal(OPENING)} {self._after_opening(rules)}"
+        return f"{literal(OPENING)} {self.after_opening(rules)}"
 
     def text_or_calls(self, rules: Rules, text: str) -> str:
         lead = rules.shortest(f"({ANYTHING} {literal(OPENING)}) & {text}")
-        return f"{text} | {lead} {self._after_opening(rules)}"
+        return f"{text} | {lead} {self.after_opening(rules)}"
 
     def read(self, answer: Answer) -> Reading[None]:
         while (yield from answer.until(OPENING, answer.content, trim=True)):

@@ -3,18 +3,21 @@ write. A string stands as it is, and any other value as JSON."""
 
 import json
 from contextlib import suppress
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.chat.reading import Answer, Reading
 from eagle3_gguf.chat.tools.form import OPENING, TaggedForm
 from eagle3_gguf.constraints.rules import GAP, Rules, literal
-from eagle3_gguf.constraints.schema import Schema, add_schema
+from eagle3_gguf.constraints.schema import MAX_PROPERTIES, Schema, add_schema
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER, _PARAMETER_END = "<parameter=", "\n</parameter>\n"
 _NAME_END = ">\n"
-_DEFINITIONS = ("$defs", "definitions")
 _MAX_DEPTH = 3  # of unions and references that are looked into
+_MAX_OPTIONS = 16  # A larger union stands as JSON, even where it is a string.
+_MAX_ORDERED = 6  # parameters whose every order is spelled out
 
 
 def _of(schema: Any, key: str, kind: type) -> Any:
@@ -36,10 +39,8 @@ def _options(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     elif len(_of(schema, "allOf", list)) == 1:
         members = schema["allOf"]
     members = members or [schema | {"type": kind} for kind in _of(schema, "type", list)]
-    found: list[Schema] = []
-    for member in members:
-        found += [option for option in _options(member, root, depth + 1) if option not in found]
-    return found or [schema]
+    found = [option for member in members[: _MAX_OPTIONS + 1] for option in _options(member, root, depth + 1)]
+    return found if 0 < len(found) <= _MAX_OPTIONS else [schema]
 
 
 def _choices(option: Schema) -> list[Any]:
@@ -60,6 +61,17 @@ def _is_always_text(option: Schema) -> bool:
     return option.get("type") == "string" or 0 < len(_texts(option)) == len(_choices(option))
 
 
+def _standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with whatever it refers to."""
+    reference = '"$ref": "#'
+    if reference not in json.dumps(schema):
+        return schema
+    moved: Schema = json.loads(
+        json.dumps(schema | {"$defs": {"root": root}}).replace(reference, f"{reference}/$defs/root")
+    )
+    return moved
+
+
 def _value(rules: Rules, options: list[Schema], root: Schema) -> str:
     end = literal(_PARAMETER_END)
     if (free := next(filter(_is_free_text, options), None)) is not None:
@@ -75,27 +87,65 @@ def _value(rules: Rules, options: list[Schema], root: Schema) -> str:
         if not _is_always_text(option)
     ]
     if others:
-        definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-        values.append(f"{add_schema(rules, definitions | {'anyOf': others})} {end}")
+        values.append(f"{add_schema(rules, _standing_alone({'anyOf': others}, root))} {end}")
     return rules.either(*values)
+
+
+class _Signature(NamedTuple):
+    parameters: dict[str, list[Schema]]
+    required: frozenset[str]
+
+    @classmethod
+    def of(cls, root: Schema) -> "_Signature":
+        """Of a union of objects, it takes the parameters of all and requires those that each does."""
+        always = [root, *(_options(part, root)[0] for part in _of(root, "allOf", list)[:_MAX_OPTIONS])]
+        options = _options(root, root)
+        properties = {
+            key: each for part in (*always, *options) for key, each in _of(part, "properties", dict).items()
+        }
+        lists = [
+            {key for key in _of(part, "required", list) if isinstance(key, str)}
+            for part in (*always, *options)
+        ]
+        required = frozenset(set.intersection(*lists[len(always) :]).union(*lists[: len(always)]))
+        if len(keys := [*properties, *sorted(required - properties.keys())]) > MAX_PROPERTIES:
+            raise Eagle3Error(f"A tool is over the limit of {MAX_PROPERTIES} parameters. Split it.")
+        return cls({key: _options(properties.get(key), root) for key in keys}, required)
+
+
+def _in_any_order(rules: Rules, parameters: dict[str, str], required: frozenset[str]) -> str:
+    """Qwen does not always keep to the schema's. Among many, only the required ones keep their order."""
+    end = literal(_FUNCTION_END)
+    if len(parameters) > _MAX_ORDERED:
+        optional = [rule for key, rule in parameters.items() if key not in required]
+        gap = f" {rules.either(*optional)}* " if optional else " "
+        return gap.join(["", *(rule for key, rule in parameters.items() if key in required), end])
+
+    @cache
+    def rest(left: frozenset[str]) -> str:
+        steps = [f"{parameters[key]} {rest(left - {key})}" for key in sorted(left)]
+        return rules.either(*steps, *([] if left & required else [end]))
+
+    return rest(frozenset(parameters))
 
 
 class QwenXml(TaggedForm):
     sign = r"<tool_call>\s*<function=probe>\s*<parameter="
 
-    def _parameters(self, name: str) -> dict[str, list[Schema]]:
-        root = self.tools.get(name, {})
-        required = {key: True for key in _of(root, "required", list) if isinstance(key, str)}
-        properties = _of(root, "properties", dict)
-        return {key: _options(schema, root) for key, schema in (properties | required | properties).items()}
+    @cached_property
+    def _signatures(self) -> dict[str, _Signature]:
+        return {name: _Signature.of(root) for name, root in self.tools.items()}
 
     def _call(self, rules: Rules, name: str) -> str:
-        root = self.tools[name]
-        parts = [rules.terminal(f"{GAP} {literal(_FUNCTION + name + _NAME_END)}")]
-        for key, options in self._parameters(name).items():
-            parameter = f"({literal(_PARAMETER + key + _NAME_END)} {_value(rules, options, root)})"
-            parts.append(parameter if key in _of(root, "required", list) else f"{parameter}?")
-        return " ".join([*parts, literal(_FUNCTION_END)])
+        signature = self._signatures[name]
+        parameters = {
+            key: rules.rule(
+                f"{literal(_PARAMETER + key + _NAME_END)} {_value(rules, options, self.tools[name])}"
+            )
+            for key, options in signature.parameters.items()
+        }
+        head = rules.terminal(f"{GAP} {literal(_FUNCTION + name + _NAME_END)}")
+        return f"{head} {_in_any_order(rules, parameters, signature.required)}"
 
     def _read_call(self, answer: Answer) -> Reading[None]:
         head, is_whole = yield from answer.collect(_NAME_END)
@@ -104,7 +154,7 @@ class QwenXml(TaggedForm):
             return
         answer.call(name := head.partition(_FUNCTION)[2])
         answer.arguments("{")
-        parameters, separator = self._parameters(name), ""
+        parameters, separator = self._signatures[name].parameters, ""
         while (tag := (yield from answer.opens_with(_PARAMETER, _FUNCTION_END))) == _PARAMETER:
             key, is_whole = yield from answer.collect(_NAME_END)
             if is_whole:

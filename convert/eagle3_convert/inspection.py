@@ -1,0 +1,157 @@
+"""Describes a checkpoint or a GGUF, without llama.cpp."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_convert.dialects import find_dialect, named_target
+from eagle3_convert.drafter import doubts_about, plan
+from eagle3_convert.drafter_checkpoint import DrafterCheckpoint
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import GgufHeader, Metadata
+from eagle3_convert.rope import DEFAULT_BASE
+from eagle3_convert.sources import Checkpoint, Gguf, ModelArgument, locate
+from eagle3_convert.taps import read_taps
+from eagle3_convert.target_facts import (
+    TAPPED_ARCHITECTURES,
+    TargetFacts,
+    check_roles,
+    header_tokens,
+    names_a_drafter,
+)
+from eagle3_convert.weights import open_weights
+from eagle3_convert.wiring import Wiring
+
+Report = dict[str, Any]
+
+_TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
+_LENDABLE = {"token_embd.weight": "embedding", "output.weight": "head"}
+
+
+def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Report:
+    """A `target` settles the taps that depend on its depth, and is checked against the drafter."""
+    found, paired = locate(source, drafter=True), None if target is None else locate(target)
+    if paired:
+        check_roles(paired, found, "--target", "SOURCE")
+    facts = TargetFacts.read(paired) if paired else None
+    report = {
+        "name": found.argument,
+        "format": "GGUF" if isinstance(found, Gguf) else "checkpoint",
+        "role": "drafter" if names_a_drafter(found) else "target",
+    }
+    if isinstance(found, Gguf):
+        return report | _gguf(found.header, facts)
+    return report | (
+        _drafter_checkpoint(found, facts) if names_a_drafter(found) else _target_checkpoint(found)
+    )
+
+
+def _size(tensors: Iterable[tuple[str, tuple[int, ...], str]], size: int) -> Report:
+    weights = [(shape, kind) for name, shape, kind in tensors if name not in ("d2t", "t2d")]
+    types = sorted({kind for shape, kind in weights if len(shape) > 1})
+    return {"parameters": sum(math.prod(shape) for shape, _ in weights), "bytes": size, "types": types}
+
+
+def _drafter(
+    settings: Metadata,
+    wiring: Wiring,
+    tensors: Collection[str],
+    vocabulary: int,
+    head_rows: int,
+    target: TargetFacts | None,
+) -> Report:
+    def setting(key: str, default: Any = None) -> Any:
+        value = settings[key].value if key in settings else default
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return value if isinstance(value, int | float) and math.isfinite(value) else default
+
+    trouble = wiring.trouble_in_llama_server()
+    if target and target.architecture and target.architecture not in TAPPED_ARCHITECTURES:
+        trouble = f"cannot run it, because it has no taps for {target.architecture}"
+    return {
+        "dialect": setting("dialect"),
+        "taps": list(wiring.taps),
+        "tap_rule": setting("tap_rule", "not recorded by the converter that wrote it"),
+        "hidden_size": setting("embedding_length"),
+        "target_hidden_size": wiring.target_width,
+        "target_layers": setting("target_block_count"),
+        "vocabulary": vocabulary,
+        "draft_vocabulary": head_rows,
+        "borrows": [part for name, part in _LENDABLE.items() if name not in tensors],
+        "rope_base": setting("rope.freq_base", DEFAULT_BASE),
+        "norm_before_residual": setting("norm_before_residual", False),
+        "norm_before_fc": setting("norm_before_fc", wiring.feature_norm == "all_taps"),
+        "host_steps": wiring.host_steps,
+        "runs_in_llama_server": trouble is None,
+        "llama_server": trouble or "runs it, with a target that it has taps for",
+    }
+
+
+def _gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
+    tensors, vocabulary = header.tensors, len(header_tokens(header))
+    listed = ((name, each.shape, _TYPE_NAMES.get(each.type, "unknown")) for name, each in tensors.items())
+    report = {"architecture": header.architecture} | _size(
+        listed, sum(each.end - each.offset for each in tensors.values())
+    )
+    if header.architecture != "eagle3":
+        is_tapped = header.architecture in TAPPED_ARCHITECTURES
+        return report | {
+            "layers": header.count("block_count") - header.count("nextn_predict_layers", 0),
+            "hidden_size": header.count("embedding_length"),
+            "vocabulary": vocabulary,
+            "has_chat_template": bool(header.text("tokenizer.chat_template")),
+            "llama_server": f"has {'' if is_tapped else 'no '}taps for it, which its EAGLE-3 mode needs",
+        }
+    wiring, head = Wiring.read(header), tensors.get("output.weight")
+    if target:
+        target.check_fit(
+            header.name, width=wiring.target_width, vocabulary_size=vocabulary, taps=list(wiring.taps)
+        )
+    settings = {key.removeprefix("eagle3."): value for key, value in header.metadata.items()}
+    return report | _drafter(
+        settings, wiring, tensors, vocabulary, head.shape[0] if head and head.shape else vocabulary, target
+    )
+
+
+def _checkpoint_size(checkpoint: Checkpoint) -> Report:
+    weights = open_weights(checkpoint)
+    return _size(
+        ((name, each.shape, each.type) for name, each in weights.items()),
+        sum(each.bytes for each in weights.values()),
+    )
+
+
+def _drafter_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
+    config = checkpoint.config
+    report: Report = {"architecture": config.architecture, "named_target": named_target(config)}
+    try:
+        report["dialect"] = find_dialect(config).name
+        drafter = DrafterCheckpoint.read(checkpoint)
+        report |= {"dialect": drafter.dialect.name, **_checkpoint_size(checkpoint)}
+        taps = read_taps(config, drafter.dialect, target.layers if target else None)
+        conversion, wiring = plan(drafter, taps, target)
+    except Eagle3Error as error:
+        return report | {"converts": False, "problem": str(error), "runs_in_llama_server": False}
+    shapes = {entry.name: entry.shape for entry in conversion.entries}
+    vocabulary = conversion.settings["vocab_size"].value
+    report |= _drafter(
+        conversion.settings, wiring, shapes, vocabulary, shapes.get("output.weight", [vocabulary])[0], target
+    )
+    doubts = drafter.doubts + (doubts_about(taps, target.layers) if target else [])
+    return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": doubts}
+
+
+def _target_checkpoint(checkpoint: Checkpoint) -> Report:
+    config = checkpoint.config.overlaid("text_config")
+    report = {
+        "architecture": checkpoint.config.architecture,
+        "layers": config.count("num_hidden_layers"),
+        "hidden_size": config.count("hidden_size"),
+        "vocabulary": config.count("vocab_size"),
+    }
+    # A target on the hub is too large to fetch for its size alone.
+    has_weights = any(path.suffix in (".safetensors", ".bin") for path in checkpoint.local_files())
+    return report | (_checkpoint_size(checkpoint) if has_weights else {})

@@ -1,0 +1,75 @@
+"""Copies a drafter's GGUF with other settings. Its tensors stay as they are."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFWriter
+
+from eagle3_convert import metadata
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import GgufHeader, Metadata, read_header
+from eagle3_convert.inputs import MIB, open_input
+from eagle3_convert.outputs import atomic_output
+from eagle3_convert.overrides import Overrides
+from eagle3_convert.taps import GIVEN
+from eagle3_convert.wiring import Wiring
+from eagle3_convert.writer import write_header
+
+
+def can_change_rope_base(header: GgufHeader) -> bool:
+    return "rope_freqs.weight" not in header.tensors  # which was computed from the old one
+
+
+def _settings(header: GgufHeader, overrides: Overrides) -> Metadata:
+    wiring, changes = Wiring.read(header), {}
+    if overrides.taps is not None:
+        taps, layers = tuple(overrides.taps), header.count("target_block_count", max(overrides.taps) + 1)
+        if len(taps) != len(wiring.taps) or max(taps) > layers:
+            raise Eagle3Error(
+                f"{header.name} takes {len(wiring.taps)} taps, each at most {layers}. Correct --taps."
+            )
+        has_changed = (layers in taps) != (layers in wiring.taps)
+        wiring = replace(wiring, taps=taps, last_tap=layers in taps if has_changed else wiring.last_tap)
+        changes["tap_rule"] = metadata.text(GIVEN)
+    if overrides.norm_output is not None:
+        wiring = replace(wiring, norm_output=overrides.norm_output)
+    if overrides.norm_before_residual is not None:
+        changes["norm_before_residual"] = metadata.flag(overrides.norm_before_residual)
+    if overrides.rope_base is not None:
+        if not can_change_rope_base(header):
+            raise Eagle3Error(
+                f"{header.name} has scaled RoPE, so --rope-base needs its checkpoint. Convert that."
+            )
+        changes["rope.freq_base"] = metadata.number(overrides.rope_base)
+    kept = {key: value for key, value in header.metadata.items() if not key.startswith("eagle3.host.")}
+    return kept | {f"eagle3.{key}": value for key, value in (wiring.metadata() | changes).items()}
+
+
+def rewire(source: Path, output: Path, overrides: Overrides) -> None:
+    header = read_header(source)
+    if header.architecture != "eagle3" or header.get("split.count", 1) not in (0, 1):
+        raise Eagle3Error(f"{source} is not an EAGLE-3 drafter in one file. Give one, or its checkpoint.")
+    tensors = sorted(header.tensors.items(), key=lambda item: item[1].offset)
+    if not tensors or any(tensor.end == tensor.offset for _, tensor in tensors):
+        raise Eagle3Error(
+            f"{source} has tensors that are empty or of an unknown type. Convert its checkpoint."
+        )
+    writer = GGUFWriter(None, "eagle3")
+    for key, value in _settings(header, overrides).items():
+        if key not in ("general.architecture", "general.alignment") and value.value != []:
+            writer.add_key_value(key, value.value, value.type, value.sub_type)
+    for name, tensor in tensors:
+        writer.add_tensor_info(
+            name, tensor.shape, np.dtype(np.float32), tensor.end - tensor.offset, TensorType(tensor.type)
+        )
+    with atomic_output(output, source.stat().st_size) as partial, open_input(source) as original:
+        write_header(writer, partial)
+        with partial.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for _, tensor in tensors:
+                original.seek(tensor.offset)
+                for start in range(tensor.offset, tensor.end, MIB):
+                    file.write(original.read(min(MIB, tensor.end - start)))
+                writer.write_padding(file, tensor.end - tensor.offset)

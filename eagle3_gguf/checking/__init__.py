@@ -1,0 +1,1 @@
+"""`check`: whether a drafter suits its target, what it gains, and what would mend it."""

@@ -1,0 +1,130 @@
+"""Measures a pair, within a budget of time."""
+
+import logging
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import read_header
+from eagle3_convert.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.rewiring import rewire
+from eagle3_convert.wiring import Wiring
+from eagle3_gguf.bench.prompts import Case
+from eagle3_gguf.bench.race import tokenize_cases
+from eagle3_gguf.checking.samples import ANSWER_TOKENS, AT_ONCE, Recorder, Sample
+from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
+from eagle3_gguf.checking.suspects import Suspect, search, suspects_of
+from eagle3_gguf.checking.templates import other_template
+from eagle3_gguf.decoding.statistics import NEAR_ZERO_ACCEPTANCE
+
+if TYPE_CHECKING:
+    from eagle3_gguf.engine import Engine
+
+# A large model overruns these, since it answers at least one prompt to time and one batch more.
+_TIMING_SECONDS, _SAMPLING_SECONDS = 12, 12
+_WARM_UP_TOKENS = 8
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Findings:
+    score: Score
+    plain_speed: float  # tokens a second
+    speed: float
+    faults: list[Suspect] = field(default_factory=list)
+    fix: Overrides = NO_OVERRIDES
+    fixed: Score | None = None  # with the faults mended
+    template_remedy: str | None = None
+    with_other_template: Score | None = None
+
+    @property
+    def is_mismatched(self) -> bool:
+        return (self.fixed or self.with_other_template or self.score).by_depth[0] <= NEAR_ZERO_ACCEPTANCE
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.faults or self.template_remedy or self.is_mismatched)
+
+
+def _spread(cases: list[Case]) -> list[Case]:
+    """The first of each task, then the second, so that a slow machine still meets them all."""
+    tasks = [case.task for case in cases]
+    return [
+        cases[index]
+        for index in sorted(range(len(cases)), key=lambda index: tasks[:index].count(tasks[index]))
+    ]
+
+
+def _time(
+    engine: "Engine", recorder: Recorder, prompts: list[list[int]]
+) -> tuple[list[Sample], float, float]:
+    """Answers the first few plainly and with drafts, in turn. Gives their samples, and both speeds."""
+    engine.generate(prompts[0], max_tokens=_WARM_UP_TOKENS, temperature=0)
+    samples: list[Sample] = []
+    tokens, seconds, deadline = [0, 0], [1e-9, 1e-9], time.monotonic() + _TIMING_SECONDS
+    for prompt in prompts:
+        (plain,) = recorder.answer([prompt])
+        for index, result in enumerate(
+            (plain, engine.generate(prompt, max_tokens=ANSWER_TOKENS, temperature=0))
+        ):
+            tokens[index] += len(result.tokens) - 1
+            seconds[index] += result.stats.seconds
+        samples.append(recorder.record(prompt, plain.tokens))
+        if time.monotonic() > deadline and tokens[0] > ANSWER_TOKENS / 2:
+            break
+    if all(len(each.tokens) - each.prompt_length <= DEPTH for each in samples):
+        raise Eagle3Error(
+            "The model's answers are too short to draft. Check its chat template, or give --prompts."
+        )
+    return samples, tokens[0] / seconds[0], tokens[1] / seconds[1]
+
+
+def _sample(recorder: Recorder, prompts: list[list[int]]) -> list[Sample]:
+    samples, deadline = [], time.monotonic() + _SAMPLING_SECONDS
+    for first in range(0, len(prompts), AT_ONCE):
+        samples += recorder.sample(prompts[first : first + AT_ONCE])
+        if time.monotonic() > deadline:
+            break
+    return samples
+
+
+def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
+    if (path := engine.draft_path) is None:
+        raise Eagle3Error("There is no drafter to check. Give one with -md.")
+    header, cases = read_header(path), _spread(cases[:200])
+    suspects = suspects_of(header, engine.prompter.model)
+    tap_lists = [
+        Wiring.read(header).taps,
+        *(cast(tuple[int, ...], each.better) for each in suspects if each.setting == "taps"),
+    ]
+    recorder = Recorder(engine.prompter, {tap for taps in tap_lists for tap in taps}, engine.threads)
+    scorer = Scorer(
+        recorder.context, engine.n_gpu_layers, engine.threads, min(engine.draft_window, engine.ctx_size)
+    )
+
+    logger.info("Answering prompts, with and without drafts")
+    prompts = tokenize_cases(engine, cases, ANSWER_TOKENS)
+    samples, plain_speed, speed = _time(engine, recorder, prompts)
+    samples += _sample(recorder, prompts[len(samples) :])
+    logger.info("Trying %d other settings of the drafter", len(suspects))
+    first = scorer.score(path, samples)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def score(overrides: Overrides, its_samples: list[Sample] = samples) -> Score:
+            rewire(path, variant := Path(folder, "variant.gguf"), overrides)
+            return scorer.score(variant, its_samples)
+
+        faults, fix, best = search(suspects, score, first)
+        remedy = retold = None
+        if other := other_template(engine.prompter):
+            logger.info("Trying another chat template")
+            prompts = [other.prompter.tokenize(case.prompt) for case in cases[: len(samples)]]
+            retold = score(fix, _sample(recorder, prompts))
+            remedy = other.remedy if retold.beats(best, same_answers=False) else None
+    return Findings(
+        first, plain_speed, speed, faults, fix, best if faults else None, remedy, retold if remedy else None
+    )

@@ -1,0 +1,75 @@
+"""The usual faults of a conversion, and the search among them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from eagle3_convert.gguf_header import GgufHeader
+from eagle3_convert.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.rewiring import can_change_rope_base
+from eagle3_convert.rope import DEFAULT_BASE
+from eagle3_convert.taps import usual_taps
+from eagle3_convert.wiring import Wiring
+from eagle3_gguf.checking.scoring import Score
+from eagle3_gguf.llama.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    setting: str  # a field of `Overrides`
+    now: object
+    better: object
+
+    def applied_to(self, overrides: Overrides) -> Overrides:
+        return replace(overrides, **{self.setting: self.better})  # type: ignore[arg-type]
+
+
+def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]:
+    for shift in (1, -1):
+        yield tuple(tap + shift for tap in taps)
+        if len(taps) > 1:  # llama.cpp's converter gets the last one wrong for some trainers
+            yield (*taps[:-1], taps[-1] + shift)
+    if len(taps) == len(usual := usual_taps(layers)):
+        yield usual
+
+
+def suspects_of(drafter: GgufHeader, target: Model) -> list[Suspect]:
+    wiring, residual = Wiring.read(drafter), drafter.get("eagle3.norm_before_residual", False)
+    # The first and the last tap take other means, which not every target has.
+    reachable = {*range(1, target.layers), *wiring.taps}
+    others = dict.fromkeys(_other_taps(wiring.taps, target.layers))
+    suspects = [
+        Suspect("taps", wiring.taps, taps)
+        for taps in others
+        if taps != wiring.taps and reachable.issuperset(taps)
+    ]
+    suspects += [
+        Suspect("norm_before_residual", residual, not residual),
+        Suspect("norm_output", wiring.norm_output, not wiring.norm_output),
+    ]
+    if can_change_rope_base(drafter):
+        base = drafter.get("eagle3.rope.freq_base", DEFAULT_BASE)
+        targets = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)
+        suspects += [Suspect("rope_base", base, other) for other in sorted({DEFAULT_BASE, targets} - {base})]
+    return suspects
+
+
+def search(
+    suspects: list[Suspect], score: Callable[[Overrides], Score], first: Score
+) -> tuple[list[Suspect], Overrides, Score]:
+    """Takes the best suspect that clearly helps, then tries the other settings on top of it."""
+    found: list[Suspect] = []
+    fix, best = NO_OVERRIDES, first
+    while suspects:
+        scores = {}
+        for suspect in suspects:
+            scores[suspect] = score(suspect.applied_to(fix))
+            logger.debug("%s: %.3f against %.3f", suspect, scores[suspect].length, best.length)
+        if not (helping := [each for each in suspects if scores[each].beats(best)]):
+            break
+        found.append(chosen := max(helping, key=lambda each: scores[each].length))
+        fix, best = chosen.applied_to(fix), scores[chosen]
+        suspects = [each for each in suspects if each.setting != chosen.setting]
+    return found, fix, best

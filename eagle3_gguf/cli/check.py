@@ -1,0 +1,45 @@
+"""`eagle3-gguf check`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+import eagle3_gguf
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, EDIT_PROMPTS, read_prompts
+from eagle3_gguf.cli import options
+from eagle3_gguf.models import DEFAULT_TARGET
+
+_CONTEXT = 2048  # it makes three caches
+_FOUND_FAULT = 3
+
+
+def check(
+    model: options.Model = None,
+    draft: options.Draft = None,
+    prompts: Annotated[Path | None, Option(help="As for bench. [default: 26 bundled prompts]")] = None,
+    ctx_size: Annotated[int, Option("-c", "--ctx-size", help="Room for a prompt and its answer.")] = _CONTEXT,
+    threads: options.Threads = None,
+    n_gpu_layers: options.GpuLayers = None,
+    no_draft: Annotated[bool, Option("--no-draft", hidden=True)] = False,
+    chain: options.Chain = None,
+    no_lookup: options.NoLookup = False,
+    no_tree: options.NoTree = False,
+    draft_window: options.DraftWindow = None,
+    stock_kernels: options.StockKernels = False,
+    chat_template_file: options.TemplateFile = None,
+    as_json: options.Json = False,
+) -> None:
+    """Test a drafter on its target: acceptance, speed-up, and faults. Exits with 3 if it finds one."""
+    from eagle3_gguf.checking import report, run  # they load llama.cpp
+
+    if no_draft:
+        raise Eagle3Error("--no-draft leaves nothing to check. Drop it.")
+    cases = read_prompts(prompts) if prompts else read_prompts(BUNDLED_PROMPTS) + read_prompts(EDIT_PROMPTS)
+    with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
+        findings = run.check_pair(engine, cases)
+    described = report.as_json(findings, draft or str(engine.draft_path), model or DEFAULT_TARGET)
+    print(json.dumps(described) if as_json else report.as_text(described))
+    raise Exit(0 if findings.is_sound else _FOUND_FAULT)

@@ -1,0 +1,49 @@
+"""`eagle3-gguf inspect`"""
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from eagle3_convert import inspection
+from eagle3_gguf.cli import options
+
+_LABELS = {
+    "tap_rule": "Why those taps",
+    "rope_base": "RoPE base",
+    "llama_server": "Stock llama-server",
+    "bytes": "Size",
+    "norm_before_residual": "norm_before_residual",
+    "norm_before_fc": "norm_before_fc",
+}
+
+
+def inspect(
+    source: Annotated[
+        str, Argument(help="A GGUF, a checkpoint folder or a Hugging Face id.", show_default=False)
+    ],
+    target: Annotated[
+        str | None, Option(metavar="MODEL", help="A drafter's target, to settle its taps and check the fit.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Describe a drafter or a target, without loading it."""
+    report = inspection.inspect(source, target)
+    if as_json:
+        print(json.dumps(report))
+        return
+    for key, value in report.items():
+        if value is not None and key != "runs_in_llama_server":
+            # A file's own text must not steer the terminal.
+            shown = "".join(each if each.isprintable() else "?" for each in _show(key, value))
+            print(f"{_LABELS.get(key, key.replace('_', ' ').capitalize()):22}{shown}")
+
+
+def _show(key: str, value: Any) -> str:
+    if key == "bytes":
+        return f"{value / 1e6:,.1f} MB"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return (" " if key == "doubts" else ", ").join(map(str, value)) or "none"
+    return f"{value:,.12g}" if isinstance(value, int | float) else str(value)

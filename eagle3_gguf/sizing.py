@@ -1,0 +1,67 @@
+"""How large a target's context, cache and passes are."""
+
+import logging
+from dataclasses import replace
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.decoding.planner import MAX_UNREAD
+from eagle3_gguf.decoding.scheduler import Capacity
+from eagle3_gguf.llama.context import taps_to_catch
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.memory import available_memory
+from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.settings import DEFAULT_CONTEXT
+
+TARGET_BATCH, MAX_TARGET_BATCH = 512, 4096
+_BATCH_WITH_ALL_LOGITS = 128
+_SPARE_STATES = 2
+
+logger = logging.getLogger(__name__)
+
+
+def wants_small_cache(model: Model, cells: int) -> bool:
+    """Whether layers with a sliding window should keep only that. Trees and shared prompts need it all."""
+    is_choice = bool(model.sliding_window) and model.can_roll_back and not model.offloaded
+    return is_choice and cells * model.cache_bytes_per_token > available_memory() / 2
+
+
+def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> int:
+    """None is a modest default, and 0 is the trained length. The cache must hold that many `contexts`."""
+    size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
+    # The system grants such a cache and then kills the process that fills it.
+    if not model.offloaded and model.can_roll_back and (cells := contexts * size) > DEFAULT_CONTEXT:
+        share = model.share_without_window if wants_small_cache(model, cells) else 1
+        needed, available = cells * model.cache_bytes_per_token * share, available_memory()
+        if needed > available:
+            raise Eagle3Error(
+                f"A context of {cells} tokens needs about {needed / 1e9:.0f} GB, and "
+                f"{available / 1e9:.0f} GB is available. Lower -c{' or -np' * (contexts > 1)}."
+            )
+    if size > model.trained_context:
+        logger.warning(
+            "The model was trained on %d tokens; past that its answers decay.", model.trained_context
+        )
+    return size
+
+
+def choose_capacity(model: Model, taps: list[int], parallel: int | None) -> Capacity:
+    capacity = Capacity.of(parallel)
+    if model.can_roll_back:
+        return capacity
+    # llama.cpp reorders the rows of recurrent sequences, and the callback can't tell how.
+    at_once = 1 if taps_to_catch(model, taps) else capacity.parallel
+    return replace(capacity, parallel=at_once, slots=min(capacity.slots, at_once + _SPARE_STATES))
+
+
+def most_in_a_chain_pass(model: Model, depth: int) -> int:
+    """One sequence's tokens besides the root. Where a state was restored, some are read again."""
+    return depth if model.can_roll_back or not depth else 2 * depth + MAX_UNREAD + 1
+
+
+def choose_batch_size(
+    model: Model, taps: list[int], asked: int | None, capacity: Capacity, chain: int
+) -> int:
+    """Whatever is asked, a pass has room for every sequence's drafts and for a piece of a prompt."""
+    least = max(capacity.slots, capacity.parallel * (most_in_a_chain_pass(model, chain) + 1) + 2 * MAX_PASS)
+    most = _BATCH_WITH_ALL_LOGITS if model.layers in taps else MAX_TARGET_BATCH
+    return max(min(asked or TARGET_BATCH, most), least)

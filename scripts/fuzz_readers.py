@@ -1,0 +1,178 @@
+"""Damages a drafter's files at random, and reads them as a user's command would.
+
+Each must work or raise `Eagle3Error`. An abort, a hang or running out of memory ends this process, after it
+has printed the seed.
+"""
+
+import argparse
+import faulthandler
+import json
+import logging
+import random
+import resource
+import struct
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tiny_models
+from eagle3_convert import Eagle3Error, Overrides, convert_drafter, convert_target
+from eagle3_convert.gguf_header import read_header
+from eagle3_convert.inspection import inspect
+from eagle3_convert.rewiring import rewire
+from eagle3_gguf import Engine
+
+_SECONDS_FOR_ONE = 60
+_MOST_BYTES = 1e9
+_NUMBERS = (
+    0,
+    1,
+    2,
+    3,
+    7,
+    9,
+    31,
+    63,
+    65,
+    128,
+    513,
+    65536,
+    2**31 - 1,
+    2**31,
+    2**32 - 1,
+    0x7FC00000,
+    0x7F800000,
+)
+_VALUES: tuple[Any, ...] = (
+    None,
+    True,
+    False,
+    -1,
+    0,
+    1,
+    3,
+    0.5,
+    1e-30,
+    1e30,
+    2**31 - 1,
+    10**30,
+    "",
+    "yarn",
+    [],
+    [[]],
+    [1, 2],
+    [10**30],
+    {},
+    {"a": {}},
+)
+_KEYS = """
+    rope_scaling rope_parameters rope_theta partial_rotary_factor rotary_dim sliding_window layer_types
+    eagle_config transformer_layer_config speculators_config target_hidden_size quantization_config head_dim
+    eagle_aux_hidden_state_layer_ids model_type type factor beta_fast beta_slow mscale mscale_all_dim truncate
+    attention_factor original_max_position_embeddings norm_output
+"""
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _damage_bytes(data: bytes, places: list[int], chance: random.Random) -> bytes:
+    if chance.random() < 0.1:
+        return data[: chance.choice([chance.choice(places), chance.randrange(len(data))])]
+    damaged = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2])):
+        at = chance.choice(places)
+        patch = struct.pack("<I", chance.choice(_NUMBERS)) if chance.random() < 0.5 else chance.randbytes(1)
+        damaged[at : at + len(patch)] = patch
+    return bytes(damaged)
+
+
+def _damage_json(value: dict[str, Any], chance: random.Random) -> dict[str, Any]:
+    key = chance.choice([*value, *_KEYS.split()])
+    if inner := [name for name, each in value.items() if isinstance(each, dict) and chance.random() < 0.3]:
+        return value | {inner[0]: _damage_json(value[inner[0]], chance)}
+    return value | {key: chance.choice(_VALUES)}
+
+
+class Fuzzer:
+    def __init__(self, folder: Path) -> None:
+        model = tiny_models.target()
+        yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+        taps = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
+        self._checkpoint = tiny_models.drafter(
+            model, rope_scaling=yarn, eagle_config=taps, norm_output=True, sliding_window=8
+        )
+        self._checkpoint.tensors["fc.bias"] = np.ones(64, np.float32)
+        self._folder, self._target, self._path = folder, folder / "target.gguf", folder / "damaged.gguf"
+        convert_target(model.save(folder / "target"), self._target)
+        convert_drafter(self._checkpoint.save(folder / "drafter"), self._target, self._path)
+        self._gguf, self._weights = (
+            self._path.read_bytes(),
+            (folder / "drafter/model.safetensors").read_bytes(),
+        )
+        end = min(tensor.offset for tensor in read_header(self._path).tensors.values())
+        # Every byte of the header, and more often those where a value starts.
+        keys = [key.encode() for key in read_header(self._path).metadata]
+        self._places = [*range(end), *[self._gguf.index(key) + len(key) + 4 for key in keys] * 200]
+        self._places += [*range(self._gguf.index(b"rope_freqs.weight"), end)] * 4
+
+    def _run(self) -> None:
+        with Engine(self._target, self._path, ctx_size=64, threads=1, chain=2) as engine:
+            engine.generate([5, 6, 7], max_tokens=12)
+
+    def _convert(self) -> None:
+        convert_drafter(self._folder / "drafter", self._target, self._path)
+        self._run()
+
+    def steps(self, chance: random.Random) -> list[Callable[[], object]]:
+        """Damages one file. Returns what to try on it."""
+        kind, source = chance.choice(["gguf", "gguf", "config", "weights"]), self._folder / "drafter"
+        if kind == "gguf":
+            self._path.write_bytes(_damage_bytes(self._gguf, self._places, chance))
+            other = self._folder / "rewired.gguf"
+            return [
+                lambda: json.dumps(inspect(self._path)),
+                lambda: rewire(self._path, other, Overrides(rope_base=9)),
+                self._run,
+            ]
+        config, header = self._checkpoint.config, list(range(8 + int.from_bytes(self._weights[:8], "little")))
+        (source / "config.json").write_text(
+            json.dumps(_damage_json(config, chance) if kind == "config" else config)
+        )
+        (source / "model.safetensors").write_bytes(
+            _damage_bytes(self._weights, header, chance) if kind == "weights" else self._weights
+        )
+        return [lambda: json.dumps(inspect(source)), self._convert]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=5000)
+    given = parser.parse_args()
+    logging.disable()
+    outcomes: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        fuzzer = Fuzzer(Path(folder))
+        for seed in range(given.first, given.first + given.count):
+            print(f"\rSeed {seed}", end="", flush=True)
+            faulthandler.dump_traceback_later(_SECONDS_FOR_ONE, exit=True)
+            for step in fuzzer.steps(random.Random(seed)):
+                try:
+                    step()
+                    outcomes["worked"] += 1
+                except Eagle3Error:
+                    outcomes["refused"] += 1
+            if peak_memory() > _MOST_BYTES:
+                raise MemoryError(f"{peak_memory() / 1e6:.0f} MB")
+    print(f"\n{json.dumps(outcomes)}")
+
+
+if __name__ == "__main__":
+    main()

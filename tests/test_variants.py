@@ -1,0 +1,347 @@
+"""Each dialect and variant of EAGLE-3, from its checkpoint to its draft logits."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import tiny_models
+from eagle3_convert import Eagle3Error, Overrides, convert_drafter
+from eagle3_convert.gguf_header import read_header
+from eagle3_convert.wiring import Wiring
+from eagle3_gguf import Engine
+from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.loading import make_drafter
+from eagle3_gguf.models import convert
+from support import arithmetic_of, edit_gguf, greedy, read_gguf, run_cli
+from test_drafts import TOLERANCE, assert_guesses_match, converted, draft_errors, reference_for, true_features
+
+NESTED = "eagle_aux_hidden_state_layer_ids"
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+random = np.random.default_rng(0)
+
+
+def gains(size):
+    return random.uniform(0.5, 1.5, size).astype(np.float32)
+
+
+def with_taps(taps, **tensors):
+    fc = random.normal(0, (64 * len(taps)) ** -0.5, (64, 64 * len(taps))).astype(np.float32)
+    return {"eagle_config": {NESTED: [tap - 1 for tap in taps]}}, {"fc.weight": fc, **tensors}, taps
+
+
+def each_tap(count):
+    return {f"fc_norm.{index}.weight": gains(64) for index in range(count)}
+
+
+def variant(tensors=None, **settings):
+    return settings, tensors or {}, (2, 4, 5)
+
+
+# Settings, tensors and taps; then the steps that llama-server lacks.
+VARIANTS = {
+    "norm_before_fc": (variant({"input_norm.weight": gains(192)}, norm_before_fc=True), []),
+    "nested norm_before_fc": (
+        variant({"input_norm.weight": gains(192)}, eagle_config={"norm_before_fc": True}),
+        [],
+    ),
+    "fc_norm": (variant(each_tap(3), fc_norm=True), ["norm_each_tap"]),
+    "norm_output": (variant(norm_output=True), ["norm_output"]),
+    "EAGLE 3.1": (variant(each_tap(3), fc_norm=True, norm_output=True), ["norm_each_tap", "norm_output"]),
+    "fc bias": (variant({"fc.bias": gains(64)}, bias=True), ["fc_bias"]),
+    "one tap": (with_taps((3,)), []),
+    "two taps": (with_taps((2, 6)), []),
+    "four taps": (with_taps((2, 3, 5, 7)), ["taps"]),
+    "five normed taps": (with_taps((1, 2, 3, 5, 7), **each_tap(5)), ["taps", "norm_each_tap"]),
+    "two taps normed together": (with_taps((2, 6), **{"input_norm.weight": gains(128)}), ["norm_all_taps"]),
+    "a tap after the last layer": (with_taps((2, 4, 8)), ["last_tap"]),
+    "tied head": (variant(embedding=True, head=False, tie_word_embeddings=True), []),
+    "yarn": (variant(rope_scaling=YARN), []),
+    "yarn with equal mscales": (variant(rope_scaling=YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}), []),
+    "yarn untruncated": (
+        variant(rope_parameters=YARN | {"truncate": False, "beta_fast": 2, "rope_theta": 90}),
+        [],
+    ),
+    "partial rotary": (variant(partial_rotary_factor=0.25), []),
+    "partial yarn": (variant(rope_parameters=YARN | {"partial_rotary_factor": 0.5}), []),
+    "mrope": (variant(rope_scaling={"type": "mrope", "mrope_section": [8, 12, 12]}), []),
+    "rope by layer type": (variant(rope_parameters={"full_attention": {"rope_theta": 50.0}}), []),
+    "sliding window": (variant(sliding_window=6, layer_types=["sliding_attention"]), ["sliding_window"]),
+    "a window shorter than a chain": (variant(sliding_window=2), ["sliding_window"]),
+}
+
+
+def checkpoint_of(tiny, name):
+    (settings, tensors, taps), _ = VARIANTS[name]
+    checkpoint = tiny_models.drafter(tiny.model, **settings)
+    checkpoint.tensors |= tensors
+    return checkpoint, taps
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_matches_the_reference_and_says_what_llama_server_lacks(tiny, tmp_path, caplog, name):
+    (checkpoint, taps), steps = checkpoint_of(tiny, name), VARIANTS[name][1]
+    folder, path = converted(checkpoint, tiny, tmp_path)
+    assert max(draft_errors(tiny, folder, path, taps, batch_size=8)) < TOLERANCE
+    assert read_gguf(path)[0].get("eagle3.host.steps", []) == steps
+    assert ("needs eagle3-gguf" in caplog.text) == bool(steps)
+
+
+@pytest.mark.parametrize(
+    "name", ["fc_norm", "norm_output", "fc bias", "sliding window", "two taps normed together"]
+)
+def test_without_its_host_step_it_would_not(tiny, tmp_path, name):
+    checkpoint, taps = checkpoint_of(tiny, name)
+    folder, path = converted(checkpoint, tiny, tmp_path)
+    stripped = dict.fromkeys(f"eagle3.host.{key}" for key in ("steps", "fc_bias", "sliding_window"))
+    assert (
+        max(draft_errors(tiny, folder, edit_gguf(path, tmp_path / "stock.gguf", stripped), taps))
+        > 5 * TOLERANCE
+    )
+
+
+def test_a_sliding_window_holds_at_every_node_of_a_tree(tiny, tmp_path):
+    folder, path = converted(checkpoint_of(tiny, "sliding window")[0], tiny, tmp_path)
+    reference, text, chance = reference_for(folder, tiny.model), list(range(30, 70)), np.random.default_rng(1)
+    features = true_features(tiny.folder, text)
+    with Model(tiny.target) as target, Model(path) as model:
+        drafter = make_drafter(
+            model,
+            TargetContext(target, cells=8),
+            slots=2,
+            positions=64,
+            drafts=4,
+            window=64,
+            threads=1,
+            width=3,
+        )
+        slot, seen = 0, 0
+        for length in (3, 5, 6, 20, 21, 24, 39):
+            drafter.observe(slot, text[seen + 1 : length + 1], features[seen:length])
+            paths, guesses = [[]], [drafter.begin([slot])[slot]]
+            for _ in range(4):
+                for path, its_guesses in zip(paths, guesses, strict=True):
+                    assert_guesses_match(
+                        its_guesses,
+                        reference.rollout(text[: length + 1], torch.tensor(features[:length]), path)[-1],
+                    )
+                steps = [(int(chance.integers(len(paths))), int(chance.integers(3, 259))) for _ in range(3)]
+                paths, guesses = (
+                    [[*paths[parent], token] for parent, token in steps],
+                    drafter.deepen({slot: steps})[slot],
+                )
+            drafter.copy(slot, 1 - slot)
+            slot, seen = (1 - slot if length % 2 else slot), length
+
+
+@pytest.mark.parametrize("name", ["five normed taps", "a tap after the last layer", "sliding window"])
+def test_the_planner_runs_it(tiny, plain, tmp_path, name):
+    with Engine(
+        tiny.target, converted(checkpoint_of(tiny, name)[0], tiny, tmp_path, "q8_0")[1], threads=1, parallel=2
+    ) as engine:
+        prompt = list(range(3, 250))
+        assert greedy(engine, prompt).tokens == greedy(plain, prompt).tokens
+
+
+def in_layers(checkpoint):
+    tensors = {name.replace("midlayer.", "layers.0."): each for name, each in checkpoint.tensors.items()}
+    return tiny_models.Checkpoint(checkpoint.config, tensors)
+
+
+TORCHSPEC = {"_torchspec_version": "0.1"}
+DIALECTS = [
+    ("SpecForge", {"eagle_config": {NESTED: [1, 3, 6]}}, None, [2, 4, 7], "as SpecForge means"),
+    ("SpecForge", {NESTED: [1, 3, 6]}, None, [2, 4, 7], "start at 1"),
+    ("SpecForge", {NESTED: [2, 3, 6]}, None, [2, 3, 6], "start at 2"),
+    ("SpecForge", {"eagle_config": {NESTED: None}}, None, [2, 4, 5], "assumed"),
+    (
+        "ModelOpt",
+        {"eagle_config": {NESTED: [0, 3, 6], "norm_before_fc": None}},
+        in_layers,
+        [1, 4, 7],
+        "outputs",
+    ),
+    (
+        "ModelOpt",
+        {"eagle_config": {NESTED: [4, 6, 8]}},
+        in_layers,
+        [4, 6, 8],
+        "no layer's output has the number 8",
+    ),
+    ("TorchSpec", TORCHSPEC | {NESTED: [3, 4, 6]}, None, [4, 5, 7], "outputs"),
+    ("TorchSpec", TORCHSPEC | {"eagle_config": {NESTED: [1, 4, 6]}}, in_layers, [2, 5, 7], "outputs"),
+    (
+        "TorchSpec",
+        TORCHSPEC | {"eagle_config": {NESTED: [2, 4, 6]}, "model_type": "kimi_k2"},
+        in_layers,
+        [2, 4, 6],
+        "inputs",
+    ),
+    (
+        "AngelSlim",
+        {"architectures": ["Eagle3LlamaForCausalLM"], "aux_hidden_states_layer_ids": [2, 3, 6]},
+        None,
+        [3, 4, 7],
+        "outputs",
+    ),
+    (
+        "DeepSpec",
+        {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [2, 3, 6]},
+        in_layers,
+        [3, 4, 7],
+        "outputs",
+    ),
+    (
+        "speculators",
+        {},
+        lambda each: tiny_models.as_speculators(each, **{NESTED: [1, 3, 6]}),
+        [1, 3, 6],
+        "inputs",
+    ),
+    ("SafeAILab", {"architectures": ["LlamaForCausalLM"]}, None, [2, 4, 5], "assumed"),
+]
+
+
+@pytest.mark.parametrize(("dialect", "settings", "change", "taps", "rule"), DIALECTS)
+def test_the_file_records_the_dialect_the_taps_and_why(tiny, tmp_path, dialect, settings, change, taps, rule):
+    checkpoint = tiny_models.drafter(tiny.model, **settings)
+    fields = read_gguf(converted(change(checkpoint) if change else checkpoint, tiny, tmp_path)[1])[0]
+    assert (fields["eagle3.dialect"], fields["eagle3.target_layers"]) == (dialect, taps)
+    assert rule in fields["eagle3.tap_rule"]
+
+
+def test_vllms_names_and_stacked_matrices_and_zero_biases(tiny, tmp_path):
+    checkpoint = in_layers(tiny_models.drafter(tiny.model, attention_bias=True))
+    old, layer = checkpoint.tensors, "layers.0."
+    for stack, parts in (
+        ("self_attn.qkv", [f"self_attn.{x}" for x in "qkv"]),
+        ("mlp.gate_up", ["mlp.gate", "mlp.up"]),
+    ):
+        old[f"{layer}{stack}_proj.weight"] = np.concatenate(
+            [old.pop(f"{layer}{part}_proj.weight") for part in parts]
+        )
+    old[f"{layer}self_attn.o_proj.bias"] = old["fc.bias"] = np.zeros(64, np.float32)
+    old["draft_id_to_target_id"] = old.pop("d2t")
+    checkpoint.tensors = {
+        name if "_head" in name or "_id" in name else f"model.{name}": each for name, each in old.items()
+    }
+    assert arithmetic_of(converted(checkpoint, tiny, tmp_path)[1]) == arithmetic_of(tiny.random)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    ("dtype", "suffix", "block"),
+    [
+        (torch.float8_e4m3fn, "_scale", None),
+        (torch.float8_e4m3fn, "_scale", (1, 9999)),
+        (torch.float8_e4m3fn, "_scale_inv", (128, 128)),
+        (torch.float8_e5m2, "_scale_inv", (48, 40)),
+    ],
+)
+def test_fp8_weights_are_multiplied_by_their_scales(tiny, tmp_path, monkeypatch, dtype, suffix, block, file):
+    monkeypatch.setattr("eagle3_convert.writer._VALUES_AT_ONCE", 5000)
+    stated = {
+        "quantization_config": {
+            "quant_method": "fp8",
+            "weight_block_size": block if "inv" in suffix else None,
+        }
+    }
+    folder = tiny_models.drafter(tiny.model, **stated).save(tmp_path / "fp8")
+    tensors, expected = load_file(folder / "model.safetensors"), tiny_models.drafter(tiny.model)
+    for name in [name for name, each in tensors.items() if each.dim() == 2]:
+        rows, columns = (
+            torch.arange(size) // step
+            for size, step in zip(tensors[name].shape, block or (9999, 9999), strict=True)
+        )
+        scales = torch.rand(rows[-1] + 1, columns[-1] + 1) / 100 + 0.01
+        tensors[name] = (tensors[name] * 20).to(dtype)
+        expected.tensors[name] = (tensors[name].float() * scales[rows][:, columns]).numpy()
+        tensors |= {
+            name + suffix: scales if block else scales[0, 0],
+            name.replace("weight", "input_scale"): torch.tensor(2.0),
+        }
+    (folder / "model.safetensors").unlink()
+    (torch.save if file.endswith(".bin") else save_file)(tensors, folder / file)
+    convert_drafter(folder, tiny.target, tmp_path / "fp8.gguf", "f32")
+    assert arithmetic_of(tmp_path / "fp8.gguf") == arithmetic_of(converted(expected, tiny, tmp_path)[1])
+
+
+def test_a_lone_subfolder_is_found_and_several_are_listed(tiny, tmp_path):
+    tiny_models.drafter(tiny.model).save(tmp_path / "repo" / "full")
+    assert arithmetic_of(convert(tmp_path / "repo", tiny.target, tmp_path, "f32").output) == arithmetic_of(
+        tiny.random
+    )
+    tiny_models.drafter(tiny.model).save(tmp_path / "repo" / "compressed")
+    with pytest.raises(Eagle3Error, match=r"repo/compressed, .*repo/full"):
+        convert(tmp_path / "repo", tiny.target, tmp_path, None)
+
+
+def test_overrides_mend_a_checkpoint_and_its_gguf_alike(tiny, tmp_path):
+    right = tiny_models.drafter(
+        tiny.model,
+        rope_theta=77,
+        norm_output=True,
+        norm_before_residual=True,
+        eagle_config={NESTED: [0, 2, 7]},
+    )
+    expected = arithmetic_of(converted(right, tiny, tmp_path)[1])
+    flags = ["--taps", "1, 3, 8", "--rope-base", "77", "--norm-output", "--norm-before-residual"]
+    for source, more in ((tiny.random_folder, ["--outtype", "f32"]), (tiny.random, [])):
+        done = run_cli(
+            "convert",
+            source,
+            "--target",
+            tiny.target,
+            "-o",
+            output := tmp_path / "mended.gguf",
+            *flags,
+            *more,
+        )
+        assert arithmetic_of(output) == expected, done.stderr
+        assert read_gguf(output)[0]["eagle3.tap_rule"] == "given with --taps"
+        assert "llama-server" not in done.stdout
+    back = Overrides((2, 4, 5), 5000, norm_before_residual=False, norm_output=False)
+    assert arithmetic_of(convert(output, None, tmp_path, None, back).output) == arithmetic_of(tiny.random)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phrase"),
+    [
+        ({"taps": [2, 4]}, "3 taps"),
+        ({"taps": [2, 4, 9]}, "at most 8|layers 0 to 7"),
+        ({"taps": [-1]}, "--taps"),
+        ({"rope_base": 0}, "--rope-base"),
+    ],
+)
+def test_bad_overrides(tiny, tmp_path, overrides, phrase):
+    for source in (tiny.random_folder, tiny.random):
+        with pytest.raises(Eagle3Error, match=phrase):
+            convert(source, tiny.target, tmp_path, None, Overrides(**overrides))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "exact up to 2048"),
+        ({"norm_before_fc": True}, "no input_norm.weight"),
+        ({"fc_norm": True}, "no fc_norm.0.weight"),
+    ],
+)
+def test_settings_that_are_left_out_get_a_warning(tiny, tmp_path, caplog, settings, phrase):
+    with caplog.at_level(logging.WARNING):
+        path = converted(tiny_models.drafter(tiny.model, **settings), tiny, tmp_path)[1]
+    assert phrase in caplog.text
+    assert arithmetic_of(path) == arithmetic_of(tiny.random)
+
+
+def test_a_file_from_before_host_steps_or_from_after_ours(tiny, tmp_path):
+    older = edit_gguf(tiny.random, tmp_path / "older.gguf", {"eagle3.dialect": None, "eagle3.tap_rule": None})
+    assert Wiring.read(read_header(older)) == Wiring((2, 4, 5), 64)
+    assert "not recorded" in json.loads(run_cli("inspect", older, "--json").stdout)["tap_rule"]
+    with pytest.raises(Eagle3Error, match=r"'novel'.*Update"):
+        Engine(tiny.target, edit_gguf(tiny.random, tmp_path / "newer.gguf", {"eagle3.host.steps": ["novel"]}))
