@@ -82,7 +82,7 @@ def _unknown(config: Config) -> Eagle3Error:
     if name in _EARLIER_EAGLES or (name == "Qwen2ForCausalLM" and config.get("draft_vocab_size") is None):
         kind = "an EAGLE-1 or EAGLE-2 drafter"
     return Eagle3Error(
-        f"{config.describe('architectures')}, which is {kind or 'not a known EAGLE-3 layout'}. Use a "
+        f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use a "
         f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}."
     )
 

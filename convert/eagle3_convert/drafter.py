@@ -61,7 +61,7 @@ def convert_drafter(
         taps.rule,
     )
     if doubts := drafter.doubts + doubts_about(taps, facts.layers):
-        logger.warning("%s `eagle3-gguf check` measures which is right.", " ".join(doubts))
+        logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(doubts))
     write_gguf(replace(conversion, name=checkpoint.name), Path(output), outtype)
     if trouble := wiring.trouble_in_llama_server():
         logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
@@ -156,7 +156,7 @@ def _feature_norms(drafter: DrafterCheckpoint, taps: int, width: int) -> list[En
     if INPUT_NORM in drafter.weights:
         if tap_norm(0) in drafter.weights:
             raise Eagle3Error(
-                f"{drafter.name} has both norm_before_fc and fc_norm, in an unknown order. Use another drafter."
+                f"{drafter.name} has both norm_before_fc and fc_norm, in no known order. Use another."
             )
         return [Entry(INPUT_NORM, "enc.output_norm.weight", (taps * width,))]
     has_any = any(key.startswith("fc_norm.") for key in drafter.weights)
