@@ -21,7 +21,13 @@ FAULTS = {
     "RoPE base 10000": Overrides(rope_base=10000),
     "taps one later, and norm_output": Overrides(taps=(3, 16, 28), norm_output=True),
 }
-WRONG_TEMPLATE = "{% for message in messages %}[INST] {{ message.content }} [/INST]{% endfor %}"
+TEMPLATES = {
+    "Llama 3's chat template": (
+        "<|start_header_id|>user<|end_header_id|>\n\n{{ messages[-1].content }}<|eot_id|>"
+        "<|start_header_id|>assistant<|end_header_id|>\n\n{{ '' }}"
+    ),
+    "Mistral's chat template": "[INST] {{ messages[-1].content }} [/INST]",
+}
 
 
 def check(name: str, *arguments: object) -> None:
@@ -45,8 +51,9 @@ def main() -> None:
         for name, fault in FAULTS.items():
             rewire(BUNDLED_DRAFTER, planted := Path(folder, "planted.gguf"), fault)
             check(name, "-md", planted)
-        (template := Path(folder, "wrong.jinja")).write_text(WRONG_TEMPLATE)
-        check("another model's chat template", "--chat-template-file", template)
+        for name, source in TEMPLATES.items():
+            (template := Path(folder, "wrong.jinja")).write_text(source)
+            check(name, "--chat-template-file", template)
 
 
 if __name__ == "__main__":

@@ -113,6 +113,10 @@ def test_a_drafter_for_another_model_fails_and_none_is_an_error(tiny, few_prompt
     done = run_cli("check", "-m", tiny.target, "-md", tiny.random, *few_prompts)
     assert (done.returncode, "almost never right" in done.stdout) == (3, True)
     assert_refused(run_cli("check", "-m", tiny.target), "no drafter", "-md")
+    few_prompts[1].write_text("Only one")
+    assert_refused(
+        run_cli("check", "-m", tiny.target, "-md", tiny.good, *few_prompts), "too few", "--prompts"
+    )
 
 
 def test_another_template_is_tried_only_where_special_tokens_are_missing(tiny, plain, tmp_path):

@@ -107,7 +107,7 @@ def test_matrices_are_q8_0_by_default_where_their_rows_allow(tiny, tmp_path):
         {"sliding_window": 512, "layer_types": ["full_attention"]},
         {"draft_vocab_size": None, "rope_scaling": None, "target_hidden_size": None, "eagle_config": None},
         {"attention_bias": False, "tie_word_embeddings": True, "model_type": "qwen2", "pretraining_tp": 1},
-        {"rope_scaling": {"rope_type": "default"}},
+        {"rope_scaling": {"rope_type": "default"}, "num_hidden_layers": 40},
         {"use_qk_norm": True, "attention_bias": True, "mlp_bias": True, "num_experts": 8, "bias": True},
         {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]},
         {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]},
@@ -122,6 +122,7 @@ def test_settings_that_change_nothing_are_accepted(tiny, tmp_path, settings):
     ("settings", "phrase"),
     [
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}}, "one off the usual"),
+        ({"partial_rotary_factor": 0.5}, "copied from the target"),
         ({"architectures": ["Eagle3LlamaForCausalLM"]}, "setting it to 10000"),
     ],
 )
@@ -142,7 +143,7 @@ def test_a_config_saved_on_windows_in_an_odd_folder(tiny, checkpoint, tmp_path, 
 
 def test_an_identity_d2t_over_the_whole_vocabulary_is_legitimate(tiny, tmp_path):
     checkpoint = tiny_models.drafter(tiny.model, reduced=False)
-    checkpoint.tensors |= {"d2t": np.zeros(288, np.int64), "t2d": np.ones(288, bool)}
+    checkpoint.tensors |= {"d2t": np.zeros(288, np.int64), "t2d": np.zeros(288, bool)}
     assert read_gguf(convert(checkpoint.save(tmp_path / "d"), tiny.target))[1]["d2t"].data.tolist() == [
         *range(288)
     ]

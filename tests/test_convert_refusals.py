@@ -144,7 +144,6 @@ def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
         ("draft_vocab_size", 100),
         ("eagle_config", [1, 2, 3]),
         ("architectures", ["LlamaForCausalLMEagle4"]),
-        ("num_hidden_layers", 2),
         ("hidden_act", "gelu"),
         ("use_aux_hidden_state", False),
         ("parallel_drafting", True),

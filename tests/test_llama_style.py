@@ -104,6 +104,13 @@ def test_a_named_function_comes_back_under_both_names(planned, llama):
     assert (choice["message"]["function_call"]["name"], choice["finish_reason"]) == ("pick", "tool_calls")
 
 
+def test_a_prompt_longer_than_a_batch_drafts_and_gives_logprobs(tiny, plain):
+    options = {"temperature": 0, "logprobs": 1, "max_tokens": 30}
+    with Engine(tiny.target, tiny.good, threads=1, batch_size=8) as engine:
+        ours, expected = (each(list(range(3, 140)), **options)["choices"][0] for each in (engine, plain))
+    assert ours["logprobs"]["tokens"] == expected["logprobs"]["tokens"]
+
+
 def test_mistakes_raise_our_error_and_a_long_prompt_theirs_too(plain):
     with pytest.raises(ValueError, match="no room"):
         plain("x" * 5000)

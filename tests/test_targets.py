@@ -28,7 +28,7 @@ def test_partly_accepted_drafts_give_plain_decodings_answer(tiny, targets, archi
         Engine(path, tiny.good, threads=1, no_lookup=True, **options) as engine,
         Engine(path, no_draft=True, threads=1) as plain,
     ):
-        for prompt in (PROMPT, text_of(0, 600)):
+        for prompt in (PROMPT, text_of(0, 750)):
             result = greedy(engine, prompt, max_tokens=80)
             assert result.tokens == greedy(plain, prompt, max_tokens=80).tokens
             assert 3 < result.stats.draft_n_accepted < result.stats.draft_n
@@ -47,7 +47,26 @@ def test_so_does_a_crowd(tiny, targets, architecture, options):
     assert any(each.tally.cached_tokens for each in sequences)
 
 
-def test_the_comparison_catches_a_stale_state(tiny, targets, monkeypatch):
+@pytest.mark.parametrize("architecture", ["qwen35", "lfm2"])
+def test_a_hybrid_that_llama_cpp_cannot_take_back_is_restored_from_a_copy(
+    tiny, targets, monkeypatch, architecture
+):
+    restored, restore, create = [], Target._restore, TargetContext.__init__
+    monkeypatch.setattr(
+        TargetContext, "__init__", lambda *given, **named: create(*given, **named | {"undo_depth": 0})
+    )
+    monkeypatch.setattr(Target, "_restore", lambda *given: restored.append(restore(*given)))
+    path = targets[architecture]
+    with (
+        Engine(path, tiny.good, threads=1, parallel=2) as engine,
+        Engine(path, no_draft=True, threads=1) as plain,
+    ):
+        assert greedy(engine, text_of(0, 750)).tokens == greedy(plain, text_of(0, 750)).tokens
+        assert len(restored) > 5
+        assert_as_alone(crowd(engine, 3), plain)
+
+
+def test_the_comparison_catches_a_lost_state(tiny, targets, monkeypatch):
     with Engine(targets["mamba"], tiny.good, threads=1, chain=3) as engine:
         expected = greedy(engine).tokens
         monkeypatch.setattr(Target, "_restore", lambda self, slot, saved: self.context.truncate(slot, 0))

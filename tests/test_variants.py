@@ -270,6 +270,24 @@ def test_fp8_weights_are_multiplied_by_their_scales(tiny, tmp_path, monkeypatch,
     assert arithmetic_of(tmp_path / "fp8.gguf") == arithmetic_of(converted(expected, tiny, tmp_path)[1])
 
 
+def test_rows_that_only_pad_the_vocabulary_are_dropped(tiny, tmp_path):
+    checkpoint = tiny_models.drafter(tiny.model, embedding=True, reduced=False)
+    expected = arithmetic_of(converted(checkpoint, tiny, tmp_path)[1])
+    checkpoint.config |= {"vocab_size": 320, "draft_vocab_size": 320}
+    for name in ("embed_tokens.weight", "lm_head.weight"):
+        checkpoint.tensors[name] = np.pad(checkpoint.tensors[name], ((0, 32), (0, 0)))
+    assert arithmetic_of(converted(checkpoint, tiny, tmp_path)[1]) == expected
+
+
+def test_no_llama_server_command_is_printed_where_it_would_abort(tiny, tmp_path):
+    target = tiny_models.target(architectures=["Qwen2ForCausalLM"], model_type="qwen2").save(
+        tmp_path / "qwen2"
+    )
+    printed = run_cli("convert", tiny.random_folder, "--target", target, "-o", tmp_path).stdout
+    assert "generate -m TARGET.gguf" in printed
+    assert "llama-server" not in printed
+
+
 def test_a_lone_subfolder_is_found_and_several_are_listed(tiny, tmp_path):
     tiny_models.drafter(tiny.model).save(tmp_path / "repo" / "full")
     assert arithmetic_of(convert(tmp_path / "repo", tiny.target, tmp_path, "f32").output) == arithmetic_of(

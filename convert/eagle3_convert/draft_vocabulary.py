@@ -27,8 +27,9 @@ def read_draft_ids(weights: dict[str, Weight], vocabulary_size: int, name: str) 
         raise Eagle3Error(f"{name} has d2t but no {HEAD} for it to map. {_REMEDY}")
     else:
         ids = _absolute_ids(offsets, rows, vocabulary_size, name)
-    if mask is not None:
-        _check_mask(mask, np.arange(vocabulary_size) if ids is None else ids, vocabulary_size, name)
+    # With the whole vocabulary a mask says nothing, and some trainers leave it blank.
+    if mask is not None and ids is not None and len(ids) < vocabulary_size:
+        _check_mask(mask, ids, vocabulary_size, name)
     return ids
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from eagle3_convert import metadata
 from eagle3_convert.dialects import TAP_COUNT, named_target
+from eagle3_convert.doubts import doubts, hint
 from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
 from eagle3_convert.drafter_checkpoint import (
     EMBEDDING,
@@ -18,12 +19,12 @@ from eagle3_convert.drafter_checkpoint import (
     settings_of,
     tap_norm,
 )
-from eagle3_convert.drafter_tensors import folded
+from eagle3_convert.drafter_tensors import folded, without_padding
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.manifest import Entry, check_manifest
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
-from eagle3_convert.taps import GIVEN, Taps, read_taps, usual_taps
+from eagle3_convert.taps import GIVEN, Taps, read_taps
 from eagle3_convert.target_facts import TargetFacts, check_roles
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
@@ -60,8 +61,10 @@ def convert_drafter(
         list(taps.layers),
         taps.rule,
     )
-    if doubts := drafter.doubts + doubts_about(taps, facts.layers):
-        logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(doubts))
+    if advice := hint(drafter, overrides):
+        logger.info("%s", advice)
+    if found := doubts(drafter, taps, overrides):
+        logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(found))
     write_gguf(replace(conversion, name=checkpoint.name), Path(output), outtype)
     if trouble := wiring.trouble_in_llama_server():
         logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
@@ -83,15 +86,6 @@ def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> S
         ) from error
 
 
-def doubts_about(taps: Taps, target_layers: int) -> list[str]:
-    usual = usual_taps(target_layers)
-    if taps.rule != GIVEN and any(taps.layers == tuple(tap + shift for tap in usual) for shift in (-1, 1)):
-        return [
-            f"Its taps are one off the usual {list(usual)}, so it may count layers otherwise; see --taps."
-        ]
-    return []
-
-
 def plan(drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None) -> tuple[Conversion, Wiring]:
     """With no `target` it checks all that it can, but the conversion is not one to write."""
     name, config, layer, weights = drafter.name, drafter.config, drafter.layer, dict(drafter.weights)
@@ -99,6 +93,7 @@ def plan(drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None) -> 
     width = _target_width(drafter, taps, len(layers), target)
     vocabulary_size = config.count("vocab_size", len(target.tokens) if target else None)
     if target:
+        weights, vocabulary_size = without_padding(weights, vocabulary_size, len(target.tokens))
         target.check_fit(name, width=width, vocabulary_size=vocabulary_size, taps=list(layers))
     if drafter.ties_head:
         weights[HEAD] = weights[EMBEDDING]
@@ -196,7 +191,10 @@ def _target_width(drafter: DrafterCheckpoint, taps: Taps, count: int, target: Ta
 def _check_borrowing(drafter: DrafterCheckpoint, tensors: set[str], same_width: bool, head_rows: int) -> None:
     """A missing embedding or head is the target's at run time, which only some drafters can live with."""
     config = drafter.config
-    if config.count("draft_vocab_size", head_rows) != head_rows:
+    stored_rows = (
+        drafter.weights[HEAD].shape[0] if HEAD in drafter.weights and drafter.weights[HEAD].shape else None
+    )
+    if config.count("draft_vocab_size", head_rows) not in (head_rows, stored_rows):
         found = f"{HEAD} has {head_rows} rows" if HEAD in drafter.weights else f"{HEAD} and d2t are missing"
         raise Eagle3Error(f"{config.describe('draft_vocab_size')}, but {found}. Use the complete checkpoint.")
     for key in (EMBEDDING, HEAD):

@@ -9,7 +9,6 @@ from eagle3_convert.drafter_tensors import refuse_inexpressible, unfused, with_c
 from eagle3_convert.fp8 import dequantised
 from eagle3_convert.layer import Layer, refuse_settings, sliding_window
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.sources import Checkpoint
 from eagle3_convert.weights import Weight, open_weights
 
@@ -20,7 +19,6 @@ FC_BIAS = "fc.bias"
 _REMEDY = "Use a drafter that was trained without it."
 # Variants that llama.cpp's graph can't express, each with the values that mean the original.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "num_hidden_layers": (1,),
     "use_aux_hidden_state": (True,),
     "use_input_layernorm_in_first_layer": (True,),
     "use_last_layernorm": (True,),
@@ -46,7 +44,6 @@ class DrafterCheckpoint:
     norm_before_residual: bool
     norm_output: bool
     sliding_window: int
-    doubts: list[str]
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, overrides: Overrides = NO_OVERRIDES) -> "DrafterCheckpoint":
@@ -68,7 +65,6 @@ class DrafterCheckpoint:
             residual,
             output,
             sliding_window(config, _REMEDY),
-            _doubts(config, dialect, layer, weights, overrides),
         )
 
     @property
@@ -86,27 +82,3 @@ def settings_of(checkpoint: Checkpoint) -> Config:
     if config.section("transformer_layer_config").get("model_type", "llama") not in _LLAMA_LIKE:
         raise config.unsupported("model_type", "Use a drafter with a Llama layer.")
     return config
-
-
-def _doubts(
-    config: Config, dialect: Dialect, layer: Layer, weights: dict[str, Weight], overrides: Overrides
-) -> list[str]:
-    doubts = [
-        f"Its config sets {flag}, but it has no {tensor}, so there is no such norm."
-        for flag, tensor in (("norm_before_fc", INPUT_NORM), ("fc_norm", tap_norm(0)))
-        if config.get(flag) and tensor not in weights
-    ]
-    if dialect.trains_at_default_rope_base and layer.rope.base != DEFAULT_BASE and not overrides.rope_base:
-        doubts.append(
-            f"{dialect.name}'s trainer can ignore rope_theta. The config's {layer.rope.base:g} is used; "
-            f"setting it to {DEFAULT_BASE:g} with --rope-base may raise acceptance."
-        )
-    if dialect.name == "SpecForge" and config.get("norm_output") and overrides.norm_output is None:
-        doubts.append(
-            "Some SpecForge releases set norm_output but trained without it. Then use --no-norm-output."
-        )
-    if layer.rope.kind == "dynamic":
-        doubts.append(
-            f"Its dynamic RoPE scaling is left out, which is exact up to {layer.context_length} positions."
-        )
-    return doubts

@@ -1,6 +1,7 @@
 """Brings each trainer's tensors to one set of names, and refuses those that llama.cpp can't use."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.layer import Layer
 from eagle3_convert.weights import FLOAT_TYPES, Weight
 
+_MOST_PADDING = 128
 _VLLM_NAMES = {"draft_id_to_target_id": "d2t", "target_id_to_draft_id": "t2d"}
 # A pattern for a tensor's name, and what it shows.
 _INEXPRESSIBLE = {
@@ -86,6 +88,17 @@ def unfused(weights: dict[str, Weight], prefix: str, layer: Layer) -> dict[str, 
                 piece = Weight((rows, *whole.shape[1:]), whole.type, partial(_read_from, whole, first))
                 weights[f"{prefix}{part}.weight"], first = piece, first + rows
     return weights
+
+
+def without_padding(weights: dict[str, Weight], stated: int, tokens: int) -> tuple[dict[str, Weight], int]:
+    """And the vocabulary's size then. A GGUF may drop the rows that pad a checkpoint's, as Gemma 3's do."""
+    if not 0 < stated - tokens <= _MOST_PADDING or stated % 64:
+        return weights, stated
+    by_token = ["embed_tokens.weight", "t2d", *([] if "d2t" in weights else ["lm_head.weight"])]
+    padded = {key: each for key, each in weights.items() if key in by_token and each.shape[:1] == (stated,)}
+    return weights | {
+        key: replace(each, shape=(tokens, *each.shape[1:])) for key, each in padded.items()
+    }, tokens
 
 
 def folded(fc: Weight, gains: NDArray[np.float32] | None, columns: int) -> Weight:

@@ -56,6 +56,8 @@ def _block(weight: Weight, scale: Weight, stated: Any) -> tuple[int, int] | None
     """The rows and columns that share a scale: the whole tensor, a row, a group in a row, or a square."""
     if len(weight.shape) != 2 or len(scale.shape) > 2 or scale.type not in FLOAT_TYPES or 0 in weight.shape:
         return None
+    if len(scale.shape) == 1 and scale.shape[0] not in (1, weight.shape[0]):
+        return None  # one for each part of a stacked matrix, whose parts differ in size
     counts = (*scale.shape, 1, 1)[:2]
     is_stated = (
         isinstance(stated, list) and len(stated) == 2 and all(type(n) is int and n > 0 for n in stated)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.dialects import find_dialect, named_target
-from eagle3_convert.drafter import doubts_about, plan
+from eagle3_convert.doubts import doubts, hint
+from eagle3_convert.drafter import plan
 from eagle3_convert.drafter_checkpoint import DrafterCheckpoint
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, Metadata
@@ -19,6 +21,7 @@ from eagle3_convert.target_facts import (
     TargetFacts,
     check_roles,
     header_tokens,
+    lacks_taps,
     names_a_drafter,
 )
 from eagle3_convert.weights import open_weights
@@ -69,7 +72,7 @@ def _drafter(
         return value if isinstance(value, int | float) and math.isfinite(value) else default
 
     trouble = wiring.trouble_in_llama_server()
-    if target and target.architecture and target.architecture not in TAPPED_ARCHITECTURES:
+    if target and lacks_taps(target.architecture):
         trouble = f"cannot run it, because it has no taps for {target.architecture}"
     return {
         "dialect": setting("dialect"),
@@ -107,6 +110,9 @@ def _gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
         }
     wiring, head = Wiring.read(header), tensors.get("output.weight")
     if target:
+        wiring = replace(
+            wiring, last_tap=Wiring.misreads_last_tap(wiring.taps, target.layers, target.architecture)
+        )
         target.check_fit(
             header.name, width=wiring.target_width, vocabulary_size=vocabulary, taps=list(wiring.taps)
         )
@@ -140,8 +146,8 @@ def _drafter_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> R
     report |= _drafter(
         conversion.settings, wiring, shapes, vocabulary, shapes.get("output.weight", [vocabulary])[0], target
     )
-    doubts = drafter.doubts + (doubts_about(taps, target.layers) if target else [])
-    return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": doubts}
+    advice = [*doubts(drafter, taps), *filter(None, [hint(drafter)])]
+    return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": advice}
 
 
 def _target_checkpoint(checkpoint: Checkpoint) -> Report:

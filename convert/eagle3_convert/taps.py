@@ -52,7 +52,12 @@ def _meaning(stated: Config, key: str, dialect: Dialect, target_layers: int | No
     if target_layers in ids:
         return 0, f"because no layer's output has the number {target_layers}"
     if key == dialect.tap_key:
-        return dialect.tap_shift, f"as {dialect.name} means them"
+        proviso = (
+            f", unless the target has {max(ids)} layers"
+            if dialect.tap_shift and target_layers is None
+            else ""
+        )
+        return dialect.tap_shift, f"as {dialect.name} means them{proviso}"
     # Another tool wrote this key. Every trainer's first tap is input 2, which shows how that tool counts.
     if ids[0] in (1, 2):
         return 2 - ids[0], f"because they start at {ids[0]}"

@@ -28,6 +28,10 @@ _FAMILIES = {
 }
 
 
+def is_convertible(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.architecture in _FAMILIES
+
+
 def convert_target(
     source: ModelArgument | Source, output: ModelArgument, outtype: str = DEFAULT_OUTPUT_TYPE
 ) -> None:

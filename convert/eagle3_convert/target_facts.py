@@ -34,6 +34,17 @@ def no_taps_error(name: str, architecture: str) -> Eagle3Error:
     )
 
 
+def architecture_of(target: Source) -> str:
+    """Empty if it is not known."""
+    if isinstance(target, Gguf):
+        return target.header.architecture
+    return _ARCHITECTURES.get(str(target.config.overlaid("text_config").get("model_type")), "")
+
+
+def lacks_taps(architecture: str) -> bool:
+    return bool(architecture) and architecture not in TAPPED_ARCHITECTURES
+
+
 def names_a_drafter(source: Source) -> bool:
     if isinstance(source, Gguf):
         return source.header.architecture in DRAFTER_ARCHITECTURES
@@ -71,9 +82,7 @@ class TargetFacts:
         config = source.config.overlaid("text_config")
         width, layers = config.count("hidden_size"), config.count("num_hidden_layers")
         tokenizer = read_tokenizer(source, config.count("vocab_size"))
-        return cls(
-            source.argument, width, layers, tokenizer, _ARCHITECTURES.get(str(config.get("model_type")), "")
-        )
+        return cls(source.argument, width, layers, tokenizer, architecture_of(source))
 
     @classmethod
     def from_header(cls, header: GgufHeader) -> "TargetFacts":

@@ -15,7 +15,7 @@ def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
     return {
         "drafter": drafter,
         "target": target,
-        "verdict": "sound" if findings.is_sound else "mismatched" if findings.is_mismatched else "faulty",
+        "verdict": findings.verdict,
         "positions": findings.score.positions,
         "acceptance_by_depth": findings.score.by_depth,
         "acceptance_length": findings.score.length,
@@ -25,6 +25,7 @@ def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
         "faults": faults,
         "fix": shlex.join(command) if faults else None,
         "fixed_acceptance_length": findings.fixed and findings.fixed.length,
+        "not_tried": [] if findings.tried_rope else ["rope_base"],
         "template_fix": findings.template_remedy,
         "template_acceptance_length": findings.with_other_template and findings.with_other_template.length,
     }
@@ -62,6 +63,12 @@ def as_text(report: dict[str, Any]) -> str:
         )
     if report["verdict"] == "mismatched":
         lines.append("This drafter is almost never right. Use one that was trained for this very model.")
+    if report["verdict"] == "weak":
+        lines.append("This drafter is seldom right, for no usual reason. It may be for another fine-tune.")
+    if report["not_tried"]:
+        lines.append(
+            "Its RoPE is scaled, so other bases were not tried. Convert with --rope-base, and compare."
+        )
     if report["verdict"] == "sound":
-        lines.append("The drafter suits this target: no usual fault lowers its acceptance.")
+        lines.append("The drafter suits this target: nothing that was tried does clearly better.")
     return "\n".join(lines).rstrip()

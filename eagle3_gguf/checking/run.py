@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, cast
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.rewiring import rewire
+from eagle3_convert.rewiring import can_change_rope_base, rewire
 from eagle3_convert.wiring import Wiring
 from eagle3_gguf.bench.prompts import Case
-from eagle3_gguf.bench.race import tokenize_cases
 from eagle3_gguf.checking.samples import ANSWER_TOKENS, AT_ONCE, Recorder, Sample
 from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
 from eagle3_gguf.checking.suspects import Suspect, search, suspects_of
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 # A large model overruns these, since it answers at least one prompt to time and one batch more.
 _TIMING_SECONDS, _SAMPLING_SECONDS = 12, 12
 _WARM_UP_TOKENS = 8
+_LEAST_POSITIONS = 200
+_WEAK_ACCEPTANCE = 0.25  # of first guesses. The bundled drafter gets over half.
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +41,16 @@ class Findings:
     fixed: Score | None = None  # with the faults mended
     template_remedy: str | None = None
     with_other_template: Score | None = None
+    tried_rope: bool = True
 
     @property
-    def is_mismatched(self) -> bool:
-        return (self.fixed or self.with_other_template or self.score).by_depth[0] <= NEAR_ZERO_ACCEPTANCE
-
-    @property
-    def is_sound(self) -> bool:
-        return not (self.faults or self.template_remedy or self.is_mismatched)
+    def verdict(self) -> str:
+        first_guesses = (self.with_other_template or self.fixed or self.score).by_depth[0]
+        if first_guesses <= NEAR_ZERO_ACCEPTANCE:
+            return "mismatched"
+        if self.faults or self.template_remedy:
+            return "faulty"
+        return "weak" if first_guesses < _WEAK_ACCEPTANCE else "sound"
 
 
 def _spread(cases: list[Case]) -> list[Case]:
@@ -76,15 +79,11 @@ def _time(
         samples.append(recorder.record(prompt, plain.tokens))
         if time.monotonic() > deadline and tokens[0] > ANSWER_TOKENS / 2:
             break
-    if all(len(each.tokens) - each.prompt_length <= DEPTH for each in samples):
-        raise Eagle3Error(
-            "The model's answers are too short to draft. Check its chat template, or give --prompts."
-        )
     return samples, tokens[0] / seconds[0], tokens[1] / seconds[1]
 
 
-def _sample(recorder: Recorder, prompts: list[list[int]]) -> list[Sample]:
-    samples, deadline = [], time.monotonic() + _SAMPLING_SECONDS
+def _sample(recorder: Recorder, prompts: list[list[int]], seconds: float) -> list[Sample]:
+    samples, deadline = [], time.monotonic() + seconds
     for first in range(0, len(prompts), AT_ONCE):
         samples += recorder.sample(prompts[first : first + AT_ONCE])
         if time.monotonic() > deadline:
@@ -107,9 +106,14 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
     )
 
     logger.info("Answering prompts, with and without drafts")
-    prompts = tokenize_cases(engine, cases, ANSWER_TOKENS)
+    prompts = [engine.tokenize(case.prompt) for case in cases]
     samples, plain_speed, speed = _time(engine, recorder, prompts)
-    samples += _sample(recorder, prompts[len(samples) :])
+    samples += _sample(recorder, prompts[len(samples) :], _SAMPLING_SECONDS)
+    if sum(len(each.tokens) - each.prompt_length - DEPTH for each in samples) < _LEAST_POSITIONS:
+        raise Eagle3Error(
+            f"The answers come to under {_LEAST_POSITIONS} tokens, too few to judge by. Give more --prompts, "
+            "or check the model's chat template."
+        )
     logger.info("Trying %d other settings of the drafter", len(suspects))
     first = scorer.score(path, samples)
     with tempfile.TemporaryDirectory() as folder:
@@ -123,8 +127,16 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
         if other := other_template(engine.prompter):
             logger.info("Trying another chat template")
             prompts = [other.prompter.tokenize(case.prompt) for case in cases[: len(samples)]]
-            retold = score(fix, _sample(recorder, prompts))
+            retold = score(fix, _sample(recorder, prompts, _TIMING_SECONDS + _SAMPLING_SECONDS))
             remedy = other.remedy if retold.beats(best, same_answers=False) else None
     return Findings(
-        first, plain_speed, speed, faults, fix, best if faults else None, remedy, retold if remedy else None
+        first,
+        plain_speed,
+        speed,
+        faults,
+        fix,
+        best if faults else None,
+        remedy,
+        retold if remedy else None,
+        can_change_rope_base(header),
     )

@@ -20,7 +20,8 @@ DEPTH = 4
 _SLOTS = 8  # answers that are scored side by side
 _BLOCK = 12  # positions. Neighbours succeed together, so only blocks count as independent.
 _LEAST_GAIN = 0.015
-_LEAST_STANDARD_ERRORS = 3  # several suspects are tried, so chance needs a wide berth
+# Several settings are tried, so chance needs a wide berth. Only one template is, and for a reason.
+_STANDARD_ERRORS, _STANDARD_ERRORS_FOR_A_TEMPLATE = 3, 2
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Score:
             gains = [ours.mean() - theirs.mean() for ours, theirs in pairs if len(ours) and len(theirs)]
         if len(gains) < 4 or self.length < (1 + _LEAST_GAIN) * other.length:
             return False
-        return bool(np.mean(gains) > _LEAST_STANDARD_ERRORS * np.std(gains, ddof=1) / np.sqrt(len(gains)))
+        margin = _STANDARD_ERRORS if same_answers else _STANDARD_ERRORS_FOR_A_TEMPLATE
+        return bool(np.mean(gains) > margin * np.std(gains, ddof=1) / np.sqrt(len(gains)))
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,7 @@ def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]
 
 def suspects_of(drafter: GgufHeader, target: Model) -> list[Suspect]:
     wiring, residual = Wiring.read(drafter), drafter.get("eagle3.norm_before_residual", False)
-    # The first and the last tap take other means, which not every target has.
-    reachable = {*range(1, target.layers), *wiring.taps}
+    reachable = {*range(1, target.layers + 1), *wiring.taps}  # not every target offers tap 0
     others = dict.fromkeys(_other_taps(wiring.taps, target.layers))
     suspects = [
         Suspect("taps", wiring.taps, taps)

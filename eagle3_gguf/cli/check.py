@@ -42,4 +42,4 @@ def check(
         findings = run.check_pair(engine, cases)
     described = report.as_json(findings, draft or str(engine.draft_path), model or DEFAULT_TARGET)
     print(json.dumps(described) if as_json else report.as_text(described))
-    raise Exit(0 if findings.is_sound else _FOUND_FAULT)
+    raise Exit(0 if findings.verdict == "sound" else _FOUND_FAULT)

@@ -9,7 +9,8 @@ from typer import Argument, Option
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.overrides import Overrides
 from eagle3_convert.sources import Gguf
-from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
+from eagle3_convert.target import is_convertible
+from eagle3_convert.target_facts import architecture_of, lacks_taps
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import OUTPUT_TYPES
 from eagle3_gguf import models
@@ -71,16 +72,26 @@ def _commands(converted: models.Converted) -> list[list[str]]:
     prompt = "Why is the sky blue?"
     header = read_header(converted.output)
     if target is None and header.architecture == "eagle3":
-        return [["eagle3-gguf", "generate", "-m", "TARGET", "-md", output, prompt]]
+        return [["eagle3-gguf", "generate", "-m", "TARGET.gguf", "-md", output, prompt]]
     if target is None:
         return [["eagle3-gguf", "generate", "-m", output, prompt], ["llama-server", "-m", output]]
-    ours = ["eagle3-gguf", "generate", "-m", target.argument, "-md", output, prompt]
-    is_tapped = not isinstance(target, Gguf) or target.header.architecture in TAPPED_ARCHITECTURES
-    if Wiring.read(header).host_steps or not is_tapped:
+    needs_gguf = not isinstance(target, Gguf) and not is_convertible(target)
+    ours = [
+        "eagle3-gguf",
+        "generate",
+        "-m",
+        "TARGET.gguf" if needs_gguf else target.argument,
+        "-md",
+        output,
+        prompt,
+    ]
+    if Wiring.read(header).host_steps or lacks_taps(architecture_of(target)):
         return [ours]
     drafting = ["-md", output, "--spec-type", "draft-eagle3"]
     if isinstance(target, Gguf):
         return [ours, ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting]]
+    if needs_gguf:
+        return [ours, ["llama-server", "-m", "TARGET.gguf", *drafting]]
     # llama-server reads only GGUF.
     target_file = models.default_file_name(target)
     conversion = ["eagle3-gguf", "convert", target.argument, "-o", target_file]

@@ -10,12 +10,14 @@ from collections.abc import Callable
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.engine import Engine
+from eagle3_gguf.memory import release_free_memory
 from eagle3_gguf.results import Piece
 from eagle3_gguf.server.errors import HttpError
 from eagle3_gguf.server.metrics import Metrics
 
 # Each wake takes a core from the engine's threads, so quick rounds go out a few at a time.
 _WAKE_SECONDS = 0.04
+_ANSWERS_BETWEEN_TRIMS = 32
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ class Worker:
         self._served: list[Sequence] = []
         # After a shared pass fails, each runs alone up to this length. Only one that fails alone is to blame.
         self._suspects: dict[Sequence, int] = {}
+        self._ended = 0
         self._refusing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="engine")
         metrics.processing.set_function(self._processing)
@@ -143,5 +146,8 @@ class Worker:
             del self._jobs[sequence]
             sequence.sampler.close()
             self._metrics.count(sequence)
+            self._ended += 1
+            if self._ended % _ANSWERS_BETWEEN_TRIMS == 0:
+                release_free_memory()
         if not job.cancelled:
             job.deliver(sequence)
