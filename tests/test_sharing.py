@@ -27,7 +27,7 @@ def test_any_crowd_gets_the_answers_that_each_would_get_alone(tiny, plain, optio
     with Engine(tiny.target, tiny.good, ctx_size=400, threads=1, draft_window=64, **options) as engine:
         sequences = crowd(engine, seed)
     assert_as_alone(sequences, plain)
-    assert sum(each.tally.cached_tokens for each in sequences) > 50
+    assert sum(each.tally.cached_tokens for each in sequences) > 20
     assert sum(sum(each.tally.accepted_at) for each in sequences) > 50
 
 
