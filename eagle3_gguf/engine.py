@@ -18,12 +18,7 @@ from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
-from eagle3_gguf.loading import (
-    load_pair,
-    make_decoder,
-    make_tree_decoder,
-    saved_costs,
-)
+from eagle3_gguf.loading import load_pair, make_decoder, make_tree_decoder, saved_costs
 from eagle3_gguf.models import Models
 from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.prompting import Prompt, Prompter
@@ -115,10 +110,9 @@ class Engine(LlamaStyle):
         self.lookup = self._saved_costs is not None and not no_lookup
         self.model_path = pair.target.path
         self.draft_path = pair.drafter.path if pair.drafter else None
-        target = pair.target
-        self.kernels = target.kernels.name if target.kernels else "stock"
-        self.device = target.device
-        self.prompter = Prompter(target, self.ctx_size, template)
+        self.kernels = pair.target.kernels.name if pair.target.kernels else "stock"
+        self.device = pair.target.device
+        self.prompter = Prompter(pair.target, self.ctx_size, template)
         self._scheduler = Scheduler(decoder, capacity.parallel, capacity.contexts * self.ctx_size)
         self._lock = threading.RLock()
         self._record = Tally()  # of the drafter's first guesses, in all answers
@@ -195,11 +189,6 @@ class Engine(LlamaStyle):
                         self._saved_costs.save_now_and_then()
         return served
 
-    @property
-    def plain_seconds(self) -> float | None:
-        """The planner's estimate of what one token would now take with no drafts."""
-        return self._saved_costs.model.plain_seconds if self._saved_costs else None
-
     def _run(self, sequence: Sequence) -> Generator[Piece, None, None]:
         with sequence.sampler:
             while not sequence.ended:
@@ -224,7 +213,7 @@ class Engine(LlamaStyle):
                 "the drafter gains nothing. Likely causes: it was trained for another model or "
                 "fine-tune; its taps, RoPE base or norm_before_residual are wrong; the chat template is "
                 "missing or wrong; or the text is in a language or at a temperature that it was not "
-                "trained on.",
+                "trained on. `eagle3-gguf check` looks for the cause.",
                 self._record.right_guesses,
                 self._record.guesses,
             )

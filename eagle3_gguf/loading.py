@@ -11,7 +11,8 @@ from eagle3_gguf.drafters.eagle3 import Eagle3Drafter, lanes_for_a_slot
 from eagle3_gguf.kernels.backend import ATTENTION_CHUNK, LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.llama import PINNED_VERSION, preflight
-from eagle3_gguf.llama.context import MAX_LANES, Eagle3Context, TargetContext
+from eagle3_gguf.llama.base_context import MAX_LANES
+from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import Models, cache_folder
 from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel

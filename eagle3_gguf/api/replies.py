@@ -43,7 +43,6 @@ class Reply(ABC):
 
     def __init__(self, request: Generation, name: str, model: Model, sequences: list[Sequence]) -> None:
         self.request, self.sequences = request, sequences
-        self.plain_seconds: float | None = None  # what a token takes with no drafts, if the caller knows
         self._model = model
         self._logprobs = [LogprobQueue(model) for _ in sequences]
         self._head = {
@@ -66,7 +65,7 @@ class Reply(ABC):
     def _totals(self) -> Json:
         return {
             "usage": usage(self.sequences, self.request.n),
-            "timings": timings(self.sequences[0], self.plain_seconds),
+            "timings": timings(self.sequences[0]),
         }
 
     def chunks(self, index: int, pieces: list[Piece]) -> list[Json]:
@@ -75,7 +74,7 @@ class Reply(ABC):
             for choice in self._streamed(index, piece, self._logprobs[index].release(piece)):
                 chunks.append(self._chunk([choice]) | ({"drafted": True} if drafted else {}))
         if chunks and (pieces[-1].result or self.request.timings_per_token):
-            chunks[-1]["timings"] = timings(self.sequences[index], self.plain_seconds)
+            chunks[-1]["timings"] = timings(self.sequences[index])
         return chunks
 
     def closing_chunks(self) -> list[Json]:

@@ -26,7 +26,7 @@ def _speeds(prefix: str, tokens: int, seconds: float) -> dict[str, float]:
     }
 
 
-def timings(sequence: Sequence, plain_seconds: float | None) -> dict[str, float]:
+def timings(sequence: Sequence) -> dict[str, float]:
     """The engine's time, so far. As in llama-server, the first token counts with the prompt."""
     tally = sequence.tally
     read, accepted = sequence.prompt_length - tally.cached_tokens, sum(tally.accepted_at)
@@ -39,6 +39,6 @@ def timings(sequence: Sequence, plain_seconds: float | None) -> dict[str, float]
         "draft_n": tally.drafted,
         "draft_n_accepted": accepted,
     }
-    if plain_seconds and tally.seconds:
-        figures["speedup"] = figures["predicted_per_second"] * plain_seconds
+    if tally.plain_seconds and tally.seconds:
+        figures["speedup"] = tally.plain_seconds / tally.seconds
     return figures

@@ -78,6 +78,7 @@ class Decoder:
             self.drafter.observe(sequence.slot, following, verified.features(path)[seen - start :])
         if tree is not None and was_answering:
             sequence.tally.count_round(tree, accepted=len(path) - 1)
+            sequence.tally.plain_seconds += len(path) * self.planner.plain_seconds
             if verified.plan.first_guess is not None:
                 sequence.tally.count_guess(
                     verified.plan.first_guess == sequence.tokens[verified.root_position + 1]

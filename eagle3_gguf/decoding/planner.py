@@ -42,6 +42,10 @@ class Planner(Protocol):
     def timed(self, seconds: float) -> None:
         """How long the target took over the last plans."""
 
+    @property
+    def plain_seconds(self) -> float:
+        """What a pass over one token would take now. 0 if it has no idea."""
+
 
 def plan_prompts(sequences: list[Sequence], free: int, shared_piece: int = MAX_INT32) -> list[Plan]:
     """Fill the rest of a pass with pieces of prompts, the shortest first. While another sequence waits for a
@@ -69,6 +73,7 @@ class ChainPlanner:
     depth: int
     batch_size: int
     shared_piece: int = MAX_INT32
+    plain_seconds = 0.0
 
     def prepare(self, sequence: Sequence, sharing: int) -> None:
         if self.drafter:

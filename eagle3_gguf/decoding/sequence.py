@@ -6,7 +6,7 @@ from operator import ne
 from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.decoding.steering import Steering
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.base_context import Context
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.results import FinishReason, Piece, Result

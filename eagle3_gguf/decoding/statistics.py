@@ -23,6 +23,7 @@ class Tally:
     right_guesses: int = 0
     cached_tokens: int = 0
     python_seconds: float = 0.0
+    plain_seconds: float = 0.0  # what its rounds' tokens would have taken with no drafts, by the planner
 
     def count_round(self, tree: Tree, accepted: int) -> None:
         self.rounds += 1

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.base_context import Context
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.results import Logprob
 

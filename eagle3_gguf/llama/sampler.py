@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_gguf.llama.base_context import Context
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib
 from eagle3_gguf.llama.model import Model

@@ -48,6 +48,7 @@ class TreePlanner:
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._rest = Rest(drafter, costs) if drafter else None
         self._drafter_tried = False
+        self._plain_seconds = 0.0  # the last known, since a new length of context starts with none
         self._lag_seconds = 0.0  # to catch up by one position
         self._size: int | None = None  # of the planned pass, unless it has a prompt in it
 
@@ -96,6 +97,11 @@ class TreePlanner:
             self._costs.skip_pass()
         else:
             self._costs.time_pass(self._size, seconds)
+
+    @property
+    def plain_seconds(self) -> float:
+        self._plain_seconds = self._costs.plain_seconds or self._plain_seconds
+        return self._plain_seconds
 
     def _plan_trees(self, running: list[Sequence], sharing: int) -> list[Plan]:
         trees, context, fixed, drafts = {}, 0, 0, 0

@@ -16,7 +16,6 @@ from starlette.types import Receive, Scope, Send
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.api.replies import Json, Reply
 from eagle3_gguf.api.usage import usage
-from eagle3_gguf.engine import Engine
 from eagle3_gguf.results import Piece
 from eagle3_gguf.server.errors import HttpError
 from eagle3_gguf.server.worker import Job, Worker, log_failure
@@ -72,11 +71,10 @@ def _events(chunks: Iterable[Json]) -> bytes:
 
 
 class Desk:
-    """Admits at most `queue` requests beyond those that the engine runs at once."""
+    """Admits so many requests at a time, running or waiting."""
 
-    def __init__(self, engine: Engine, worker: Worker, queue: int) -> None:
-        self._engine, self._worker = engine, worker
-        self._places = engine.parallel + queue
+    def __init__(self, worker: Worker, places: int) -> None:
+        self._worker, self._places = worker, places
 
     async def answer(self, prepare: Callable[[], Reply], scope: Scope, receive: Receive, send: Send) -> None:
         if not self._places:
@@ -117,7 +115,6 @@ class Desk:
             answers |= batch
         if exchange.unfinished:
             return HttpError.of(exchange.job.error or HttpError(400, "The client has gone.")).response()
-        reply.plain_seconds = self._engine.plain_seconds
         whole = reply.whole(answers[index] for index in sorted(answers))
         return Response(to_json(whole), media_type="application/json")
 
@@ -125,7 +122,6 @@ class Desk:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         sent = time.monotonic()
         async for batch in exchange.batches():
-            reply.plain_seconds = self._engine.plain_seconds
             data = _events(chunk for index, pieces in batch.items() for chunk in reply.chunks(index, pieces))
             if data or time.monotonic() - sent > KEEP_ALIVE_SECONDS / 2:
                 await send({"type": "http.response.body", "body": data or b":\n\n", "more_body": True})

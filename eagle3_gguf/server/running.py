@@ -87,7 +87,12 @@ def run_server(listener: socket.socket, engine: Engine, service: Service, access
     metrics = Metrics()
     with Worker(engine, metrics) as worker:
         app = make_app(
-            engine, service, Desk(engine, worker, queue), metrics, access, on_loopback=is_loopback(host)
+            engine,
+            service,
+            Desk(worker, engine.parallel + queue),
+            metrics,
+            access,
+            on_loopback=is_loopback(host),
         )
         config = uvicorn.Config(
             app,

@@ -42,6 +42,15 @@ class TaggedForm(Form):
     @abstractmethod
     def _read_call(self, answer: Answer) -> Reading[None]: ...
 
+    def _read_name(self, answer: Answer, before: str, after: str) -> Reading[str | None]:
+        """Starts a call. One that is cut short before its name is whole stays text."""
+        head, is_whole = yield from answer.collect(after)
+        if not is_whole:
+            answer.content(OPENING + head)
+            return None
+        answer.call(name := head.partition(before)[2])
+        return name
+
     def after_opening(self, rules: Rules) -> str:
         call = rules.either(*(self._call(rules, name) for name in self.tools))
         closed = rules.rule(f"{call} {rules.terminal(f'{GAP} {literal(CLOSING)}')}")

@@ -1,7 +1,7 @@
 """<tool_call>{"name": "f", "arguments": {...}}</tool_call>, as Hermes, Qwen2.5 and Qwen3 write."""
 
 from eagle3_gguf.chat.reading import Answer, Reading
-from eagle3_gguf.chat.tools.form import OPENING, TaggedForm
+from eagle3_gguf.chat.tools.form import TaggedForm
 from eagle3_gguf.constraints.rules import GAP, Rules, literal
 from eagle3_gguf.constraints.schema import add_schema
 
@@ -16,9 +16,5 @@ class Hermes(TaggedForm):
         return f'{head} {add_schema(rules, self.tools[name])} "}}"'
 
     def _read_call(self, answer: Answer) -> Reading[None]:
-        head, is_whole = yield from answer.collect(_AFTER_NAME)
-        if not is_whole:
-            answer.content(OPENING + head)
-            return
-        answer.call(head.partition(_BEFORE_NAME)[2])
-        yield from answer.json_object(answer.arguments)
+        if (yield from self._read_name(answer, _BEFORE_NAME, _AFTER_NAME)):
+            yield from answer.json_object(answer.arguments)

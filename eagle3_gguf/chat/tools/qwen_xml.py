@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.chat.reading import Answer, Reading
-from eagle3_gguf.chat.tools.form import OPENING, TaggedForm
+from eagle3_gguf.chat.tools.form import TaggedForm
 from eagle3_gguf.constraints.rules import GAP, Rules, literal
 from eagle3_gguf.constraints.schema import MAX_PROPERTIES, Schema, add_schema
 
@@ -148,11 +148,8 @@ class QwenXml(TaggedForm):
         return f"{head} {_in_any_order(rules, parameters, signature.required)}"
 
     def _read_call(self, answer: Answer) -> Reading[None]:
-        head, is_whole = yield from answer.collect(_NAME_END)
-        if not is_whole:
-            answer.content(OPENING + head)
+        if not (name := (yield from self._read_name(answer, _FUNCTION, _NAME_END))):
             return
-        answer.call(name := head.partition(_FUNCTION)[2])
         answer.arguments("{")
         parameters, separator = self._signatures[name].parameters, ""
         while (tag := (yield from answer.opens_with(_PARAMETER, _FUNCTION_END))) == _PARAMETER:

@@ -1,0 +1,215 @@
+"""A model's cache and graphs. Whatever would abort llama.cpp or read stray memory raises here instead."""
+
+import ctypes
+import math
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.kernels.ledger import Ledger
+from eagle3_gguf.llama.batch import Batch, BatchMemory, Rows
+from eagle3_gguf.llama.catcher import Catcher
+from eagle3_gguf.llama.handle import Handle
+from eagle3_gguf.llama.library import lib, logging_call, take_error
+from eagle3_gguf.llama.model import Model
+
+MAX_LANES = 256
+_STATE_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+def giving_address(function: Any) -> Any:
+    return ctypes.cast(function, ctypes.CFUNCTYPE(ctypes.c_void_p, *function.argtypes))
+
+
+_logits_at = giving_address(lib.llama_get_logits_ith)
+
+
+@lru_cache(maxsize=1024)  # the same few recur, and making one costs more than using it
+def floats_at(address: int | None, *shape: int) -> Rows:
+    if not address:
+        raise ValueError("llama.cpp has no such output")
+    floats: Any = (ctypes.c_float * math.prod(shape)).from_address(address)
+    return np.frombuffer(floats, np.float32).reshape(shape)
+
+
+class Clock:
+    """Adds up the time inside llama.cpp. A target and its drafter share one."""
+
+    seconds = 0.0
+
+    def call(self, function: Any, *arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        self.seconds += time.perf_counter() - started
+        return result
+
+
+class Context(Handle):
+    """What targets and drafters share. Outputs are copied out, because llama.cpp moves them between calls."""
+
+    def __init__(
+        self, model: Model, *, cells: int, lanes: int, batch_size: int, outputs: int, threads: int,
+        other: "Context | None" = None, flash_attention: bool | None = None,
+        catcher: Catcher | None = None, undo_depth: int = 0, small_cache: bool = False,
+    ) -> None:  # fmt: skip
+        if not 1 <= lanes <= min(MAX_LANES, batch_size):
+            raise ValueError(f"{lanes} lanes: there can be 1 to {MAX_LANES}, and no more than the batch size")
+        self.model, self.lanes, self.batch_size = model, lanes, batch_size
+        self.max_outputs = min(max(outputs, lanes), batch_size)
+        params = lib.llama_context_default_params()
+        params.n_ctx = max(cells, batch_size)  # llama.cpp would shrink the batch to fit a smaller cache
+        params.n_batch = params.n_ubatch = batch_size
+        params.n_outputs_max = self.max_outputs
+        params.n_seq_max = lanes
+        params.kv_unified = True  # lets lanes share a token
+        params.n_threads = params.n_threads_batch = threads
+        params.embeddings = False
+        params.ctx_other = other.pointer if other else None
+        params.n_rs_seq = undo_depth
+        params.swa_full = not small_cache
+        if catcher:
+            params.cb_eval = ctypes.cast(catcher.callback, lib.ggml_backend_sched_eval_callback)
+            params.cb_eval_user_data = catcher.address
+        if flash_attention is not None:
+            params.flash_attn_type = int(flash_attention)
+        elif model.kernels:
+            # Left to decide, llama.cpp turns it off on seeing that another device computes it.
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        with logging_call(), model.running():
+            pointer = lib.llama_init_from_model(model.pointer, params)
+            if not pointer:
+                raise Eagle3Error(
+                    f"llama.cpp cannot make a context of {cells} tokens for {model.header.name}: "
+                    f"{take_error()}. Lower -c or -ngl."
+                )
+            super().__init__(pointer, lib.llama_free, [model, other] if other else [model])
+        # A small cache recycles only the cells that one lane holds alone.
+        self.can_share = model.can_roll_back and not small_cache
+        # Drafts that a recurrent state can take back without a saved copy. Only some architectures can.
+        self.undo_depth: int = lib.llama_n_rs_seq(pointer)
+        self.clock: Clock = other.clock if other else Clock()
+        self._memory = BatchMemory(batch_size, lanes, model.width if other else 0)
+        self._cache = lib.llama_get_memory(pointer)
+        self._ledger = Ledger(lib.llama_n_ctx(pointer), lanes)
+        self._all_lanes = frozenset(range(lanes))
+        self._decoded: list[bool] = []  # the output flags of the last pass
+
+    def _decode(self, batch: Batch, states: Rows | None) -> None:
+        if not 0 < len(batch) <= self.batch_size or sum(batch.outputs) > self.max_outputs:
+            raise ValueError(
+                f"a batch holds 1 to {self.batch_size} tokens, at most {self.max_outputs} with outputs"
+            )
+        if min(batch.tokens) < 0 or max(batch.tokens) >= self.model.vocabulary_size:
+            raise ValueError("a token is outside the vocabulary")
+        self._check_lanes(*batch.lanes)
+        self._decoded = []
+        # A drafter's keys and values come before its attention, and with no outputs it needs nothing else.
+        only_caches = states is not None and not batch.outputs[0]
+        ledger = self._ledger.for_pass(batch.shares) if batch.shares else None
+        self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches, ledger)
+        self._decoded = list(batch.outputs)
+
+    def _run(self, function: Any, batch: Any, only_caches: bool = False, ledger: int | None = None) -> None:
+        if kernels := self.model.kernels:
+            status = self.clock.call(
+                kernels.backend.run,
+                kernels.table,
+                only_caches,
+                ledger,
+                function,
+                self.pointer,
+                ctypes.addressof(batch),
+            )
+        else:
+            status = self.clock.call(function, self.pointer, batch)
+        if status == 1:
+            raise Eagle3Error(f"The cache of {self.model.header.name} is full. Raise -c.")
+        if status != 0:
+            raise Eagle3Error(
+                f"llama.cpp failed to run {self.model.header.name} (status {status}). "
+                "If memory ran out, lower -c or -ngl."
+            )
+
+    def _check_lanes(self, *groups: Sequence[int]) -> None:
+        if not (all(groups) and all(map(self._all_lanes.issuperset, groups))):
+            raise ValueError(f"lanes run from 0 to {self.lanes - 1}, and a token needs at least one")
+
+    def _cache_with(self, *lanes: int) -> Any:
+        self._check_lanes(lanes)
+        return self.pointer and self._cache  # which is gone once the context is closed
+
+    def check_output(self, row: int) -> None:
+        if not (0 <= row < len(self._decoded) and self._decoded[row]):
+            raise ValueError(f"row {row} of the last pass has no output")
+
+    def _logits_address(self, row: int) -> int:
+        self.check_output(row)
+        address: int = _logits_at(self.pointer, row)
+        return address
+
+    def _logits_in_place(self, row: int) -> Rows:
+        return floats_at(self._logits_address(row), self.model.vocabulary_size)
+
+    def logits(self, row: int) -> Rows:
+        return self._logits_in_place(row).copy()
+
+    def best_token(self, row: int) -> int:
+        return int(self._logits_in_place(row).argmax())
+
+    def wait(self) -> None:
+        """Until the last pass is over. On a GPU, `decode` only starts it."""
+        self.clock.call(lib.llama_synchronize, self.pointer)
+
+    def cached(self, lane: int) -> int:
+        """How many positions a lane holds."""
+        return int(lib.llama_memory_seq_pos_max(self._cache_with(lane), lane)) + 1
+
+    def can_return_to(self, lane: int, length: int) -> bool:
+        """Whether a lane could go on from its first `length` positions."""
+        if not self.model.can_roll_back:
+            return length in (0, self.cached(lane))
+        if not self.model.sliding_window:
+            return True
+        # llama.cpp recycles the cells that a sliding window has left behind.
+        oldest: int = lib.llama_memory_seq_pos_min(self._cache_with(lane), lane)
+        return oldest <= max(length - self.model.sliding_window + 1, 0)
+
+    def truncate(self, lane: int, length: int) -> None:
+        if not self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, length or -1, -1):
+            raise ValueError("this cache can't roll back")
+
+    def forget_before(self, lane: int, start: int) -> None:
+        self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, 0, start)
+
+    def save_state(self, lane: int) -> "ctypes.Array[ctypes.c_uint8]":
+        """A lane's recurrent state, without its attention's cache."""
+        self._check_lanes((lane,))
+        size: int = lib.llama_state_seq_get_size_ext(self.pointer, lane, _STATE_ONLY)
+        state = (ctypes.c_uint8 * size)()
+        if not self.clock.call(
+            lib.llama_state_seq_get_data_ext, self.pointer, state, len(state), lane, _STATE_ONLY
+        ):
+            raise Eagle3Error(f"llama.cpp cannot save the state of {self.model.header.name}. Use --no-draft.")
+        return state
+
+    def restore_state(self, lane: int, state: "ctypes.Array[ctypes.c_uint8]") -> None:
+        """Then truncate the lane to the length that it had."""
+        self._check_lanes((lane,))
+        if not self.clock.call(
+            lib.llama_state_seq_set_data_ext, self.pointer, state, len(state), lane, _STATE_ONLY
+        ):
+            raise Eagle3Error(
+                f"llama.cpp cannot restore the state of {self.model.header.name}. Use --no-draft."
+            )
+
+    def share(self, source: int, destination: int, start: int, stop: int) -> None:
+        """Add a range of one lane's positions to another. No data moves."""
+        if not self.can_share:
+            raise ValueError("this cache can't share part of a lane")
+        self.clock.call(
+            lib.llama_memory_seq_cp, self._cache_with(source, destination), source, destination, start, stop
+        )
