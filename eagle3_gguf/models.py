@@ -10,6 +10,7 @@ from pathlib import Path
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.drafter import find_target
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.gguf_header import read_header
 from eagle3_convert.outputs import atomic_output, scratch_file
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.rewiring import rewire
@@ -22,6 +23,7 @@ from eagle3_convert.sources import (
     require_checkpoint,
 )
 from eagle3_convert.target_facts import TargetFacts, check_roles, names_a_drafter
+from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
 from eagle3_gguf.llama.preflight import check_target
 
@@ -104,6 +106,7 @@ def convert(
         paired = None if target is None else locate(target)
         path = _output_path(output, f"{Path(found.file).stem[:60]}-fixed.gguf", found, paired)
         rewire(found.fetch(), path, overrides)
+        Wiring.read(read_header(path)).warn_of_host_steps()
         return Converted(path, paired)
     checkpoint = require_checkpoint(found)
     paired = find_target(checkpoint, target) if target is not None or names_a_drafter(checkpoint) else None

@@ -15,8 +15,8 @@ import numpy as np
 
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
+from eagle3_gguf.llama.base_context import Context
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.sampler import Sampler
 
 

@@ -80,8 +80,8 @@ class Server(Client):
 
 
 @contextmanager
-def start_server(*arguments: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "eagle3_gguf", "serve", "--port", "0", *map(str, arguments)]
+def start_server(*arguments: object, program: tuple[str, ...] = ("-m", "eagle3_gguf")) -> Iterator[Server]:
+    command = [sys.executable, *program, "serve", "--port", "0", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:

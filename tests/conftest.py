@@ -7,6 +7,7 @@ import pytest
 
 import llama_source
 import tiny_models
+import with_fixed_costs
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
@@ -92,9 +93,8 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def server(tiny):
-    with start_server(
-        "-m", tiny.target, "-md", tiny.good, "-t", 1, "-c", 1024, "--alias", "org/tiny"
-    ) as running:
+    flags = ["-m", tiny.target, "-md", tiny.good, "-t", 1, "-c", 1024, "--alias", "org/tiny"]
+    with start_server(*flags, program=(with_fixed_costs.__file__,)) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
 

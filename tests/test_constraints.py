@@ -34,6 +34,7 @@ SCHEMAS = [
         "required": ["name", "age"],
     },
     {"type": "array", "items": {"enum": ["a", 1, None, {"b": 2}]}, "minItems": 2, "maxItems": 5},
+    {"type": "string", "maxLength": 3, "pattern": "^(?!never)"},
     {"type": "string", "pattern": "^[A-Z]{2}-\\d{3}$"},
     {
         "$defs": {

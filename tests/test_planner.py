@@ -11,7 +11,8 @@ from scipy.special import expit
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.drafters.lookup import Lookup
-from eagle3_gguf.llama.context import Context, Eagle3Context
+from eagle3_gguf.llama.base_context import Context
+from eagle3_gguf.llama.context import Eagle3Context
 from eagle3_gguf.loading import load_pair, make_tree_decoder
 from eagle3_gguf.models import Models
 from eagle3_gguf.planning.candidates import Candidates

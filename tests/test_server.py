@@ -227,6 +227,8 @@ NAMED = {"type": "function", "function": {"name": "f"}}
         ({"tools": [NAMED, NAMED]}, "given twice"),
         ({"tools": [NAMED], "grammar": saying("x")}, "can't be used with tools"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "itself a schema"),
+        ({"functions": [{"name": "f"}]}, "as tools"),
         ({"dry_multiplier": 0.8}, "dry_multiplier is not supported"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "not a boolean"),
     ],

@@ -162,7 +162,7 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     [
         ("--lora a.gguf", "--lora: LoRA"),
         ("--mmproj=a.gguf", "--mmproj: images"),
-        ("-mg 0", "-mg: serve has no such flag"),
+        ("--offline -mx 0", "instead. -mx: serve has no such flag"),
         ("--api-key=", "API key is empty"),
         ("--cors-origins localhost", "not an origin"),
         ("-hf a/b -m c", "given twice"),

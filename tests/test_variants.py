@@ -322,6 +322,7 @@ def test_overrides_mend_a_checkpoint_and_its_gguf_alike(tiny, tmp_path):
         assert arithmetic_of(output) == expected, done.stderr
         assert read_gguf(output)[0]["eagle3.tap_rule"] == "given with --taps"
         assert "llama-server" not in done.stdout
+        assert "needs eagle3-gguf" in done.stderr
     back = Overrides((2, 4, 5), 5000, norm_before_residual=False, norm_output=False)
     assert arithmetic_of(convert(output, None, tmp_path, None, back).output) == arithmetic_of(tiny.random)
 
@@ -330,7 +331,7 @@ def test_overrides_mend_a_checkpoint_and_its_gguf_alike(tiny, tmp_path):
     ("overrides", "phrase"),
     [
         ({"taps": [2, 4]}, "3 taps"),
-        ({"taps": [2, 4, 9]}, "at most 8|layers 0 to 7"),
+        ({"taps": [2, 4, 9]}, "at most 8. Correct --taps"),
         ({"taps": [-1]}, "--taps"),
         ({"rope_base": 0}, "--rope-base"),
     ],

@@ -53,6 +53,10 @@ def convert_drafter(
         if overrides.taps is None
         else Taps(tuple(overrides.taps), GIVEN)
     )
+    if overrides.taps is not None and max(taps.layers) > facts.layers:
+        raise Eagle3Error(
+            f"{facts.name} has {facts.layers} layers, so a tap is at most {facts.layers}. Correct --taps."
+        )
     conversion, wiring = plan(drafter, taps, facts)
 
     logger.info(
@@ -66,8 +70,7 @@ def convert_drafter(
     if found := doubts(drafter, taps, overrides):
         logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(found))
     write_gguf(replace(conversion, name=checkpoint.name), Path(output), outtype)
-    if trouble := wiring.trouble_in_llama_server():
-        logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
+    wiring.warn_of_host_steps()
 
 
 def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> Source:

@@ -67,7 +67,7 @@ def parse_json_object(text: str, name: object) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Eagle3Error(f"{name} is not valid JSON ({error}). Correct it or download it again.") from error
+        raise Eagle3Error(f"{name} is not valid JSON ({error}). Correct it.") from error
     if not isinstance(value, dict):
         raise Eagle3Error(f"{name} must hold a JSON object. Check that it is the right file.")
     level: list[Any] = [value]

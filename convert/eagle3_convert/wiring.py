@@ -3,6 +3,7 @@
 llama.cpp refuses a tensor that its graph does not use, so all of this is metadata.
 """
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,6 +25,8 @@ _DESCRIPTIONS = {
     "norm_output": "a normed state between depths (norm_output)",
     "sliding_window": "a sliding window",
 }
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class Wiring:
         if steps == ["sliding_window"]:
             outcome += f" past {self.sliding_window} tokens"
         return f"{outcome}, because it has {' and '.join(_DESCRIPTIONS[step] for step in steps)}"
+
+    def warn_of_host_steps(self) -> None:
+        if trouble := self.trouble_in_llama_server():
+            logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
 
     def metadata(self) -> Metadata:
         """Keys without the architecture's prefix."""

@@ -48,6 +48,7 @@ def _with_tools(arguments: Json) -> Json:
     """`functions` and `function_call` are the older names."""
     functions, call = arguments["functions"], arguments["function_call"]
     return arguments | {
+        "functions": None,
         "tools": arguments["tools"] or [{"function": function} for function in functions or ()],
         "tool_choice": arguments["tool_choice"] or ({"function": call} if isinstance(call, dict) else call),
     }

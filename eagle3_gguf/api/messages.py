@@ -51,10 +51,10 @@ def _callable(request: ChatRequest) -> dict[str, dict[str, Any]]:
     tools: dict[str, dict[str, Any]] = {}
     for tool in request.tools:
         name, parameters = tool.function.name, tool.function.parameters
-        if name in tools or parameters.get("type", "object") != "object":
-            raise RequestError(
-                f"The tool {name} is given twice, or its parameters are not an object. Correct it.", "tools"
-            )
+        if name in tools:
+            raise RequestError(f"The tool {name} is given twice. Rename or drop one.", "tools")
+        if parameters.get("type", "object") != "object":
+            raise RequestError(f"The parameters of {name} have another type than object. Use that.", "tools")
         tools[name] = {"type": "object"} | (parameters or {"properties": {}})
     choice = request.tool_choice
     if isinstance(choice, NamedTool):

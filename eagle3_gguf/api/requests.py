@@ -117,6 +117,13 @@ class NamedTool(Model):
 class NamedSchema(Model):
     body: Object = Field({}, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _not_the_schema_itself(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "schema" not in data and {"type", "properties"} & data.keys():
+            raise ValueError("response_format.json_schema is itself a schema. Put that under its key schema.")
+        return data
+
 
 class ResponseFormat(Model):
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -174,6 +181,8 @@ class Generation(Model):
     def _refuse_what_is_lacking(cls, data: Any) -> Any:
         if isinstance(data, dict):
             used = [name for name, off in _LACKING.items() if data.get(name) not in (None, *off)]
+            if data.get("functions"):
+                raise ValueError("functions is not supported. Send them as tools, with tool_choice.")
             if used := used + [name for name in ("lora", "suffix") if data.get(name)]:
                 raise ValueError(f"{used[0]} is not supported. Leave it out.")
         return data

@@ -12,7 +12,7 @@ _LABELS = {
     "tap_rule": "Why those taps",
     "rope_base": "RoPE base",
     "llama_server": "Stock llama-server",
-    "bytes": "Size",
+    "bytes": "Size of its tensors",
     "norm_before_residual": "norm_before_residual",
     "norm_before_fc": "norm_before_fc",
 }

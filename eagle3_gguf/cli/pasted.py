@@ -16,7 +16,7 @@ _ALREADY_SO = """
 # They tune llama-server, and change neither answers nor who may ask.
 _SWITCHES = """
     --mlock --no-mmap --no-warmup --slots --no-slots --perf --no-perf --spec-default -v --verbose
-    --log-disable --no-webui --no-ui
+    --log-disable --no-webui --no-ui -cmoe --cpu-moe
 """
 _WITH_A_VALUE = """
     -tb --threads-batch --threads-http -td --threads-draft --poll --prio -to --timeout -lm --load-mode
@@ -24,6 +24,8 @@ _WITH_A_VALUE = """
     --slot-prompt-similarity --sse-ping-interval -ngld --gpu-layers-draft --n-gpu-layers-draft
     --spec-draft-ngl -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
     --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min -lv --verbosity --log-verbosity
+    -sm --split-mode -mg --main-gpu -ts --tensor-split -ot --override-tensor -ncmoe --n-cpu-moe --numa
+    -dev --device -devd --device-draft
 """
 _WITH_ON_OR_OFF = "-fa --flash-attn -fit --fit"
 _REFUSED = {
@@ -32,6 +34,11 @@ _REFUSED = {
     "--embedding --embeddings --rerank --reranking": "this server only generates text. Leave it out",
     "--ssl-key-file --ssl-cert-file": "this server speaks plain HTTP. Put a TLS proxy in front of it",
     "--chat-template --no-jinja": "there are no built-in templates. Use the model's, or --chat-template-file",
+    "--offline": "set HF_HUB_OFFLINE=1 instead",
+    "--reasoning-budget": "reasoning has no budget. Leave it out, or use --reasoning off",
+    "--dry-multiplier --xtc-probability --top-n-sigma --dynatemp-range": "that sampler is not here. Drop it",
+    "--samplers": "the samplers' order is fixed. Leave it out",
+    "--rope-scaling --rope-scale --yarn-orig-ctx": "the model's own RoPE is used. Leave it out",
     "-hff --hf-file": "files are chosen by their tag. Use -hf org/name:Q4_K_M",
 }
 
@@ -39,8 +46,8 @@ logger = logging.getLogger(__name__)
 
 
 def sift(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
-    """Leaves only our own flags. The parser would read an unknown -mg as -m g."""
-    kept, ignored, rest = [], [], arguments[::-1]
+    """Leaves only our own flags. The parser would read an unknown -mx as -m x."""
+    kept, ignored, refusals, rest = [], [], [], arguments[::-1]
     while rest:
         flag, joined, _ = (argument := rest.pop()).partition("=")
         needs_next = bool(rest) and not joined
@@ -57,7 +64,9 @@ def sift(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
                 rest.pop()
         elif flag not in _ALREADY_SO.split():
             reason = next((why for flags, why in _REFUSED.items() if flag in flags.split()), None)
-            raise Eagle3Error(f"{flag}: {reason or 'serve has no such flag. See eagle3-gguf serve --help'}.")
+            refusals.append(f"{flag}: {reason or 'serve has no such flag. See eagle3-gguf serve --help'}.")
+    if refusals:
+        raise Eagle3Error(" ".join(refusals))
     if ignored:
         logger.warning("These flags of llama-server have no effect here: %s.", ", ".join(ignored))
     return kept

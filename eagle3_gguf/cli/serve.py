@@ -95,6 +95,9 @@ def serve(
     top_p: options.TopP = Sampling.top_p,
     min_p: options.MinP = Sampling.min_p,
     typical_p: Annotated[float, Option("--typical", "--typical-p", help="Typical sampling; 1 is off.")] = 1.0,
+    mirostat: Annotated[int, Option(help="Mirostat 1 or 2, in place of top-k and top-p.")] = 0,
+    mirostat_ent: Annotated[float, Option(help="Its target entropy.")] = FineSampling.mirostat_tau,
+    mirostat_lr: Annotated[float, Option(help="Its learning rate.")] = FineSampling.mirostat_eta,
     repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
     presence_penalty: Annotated[float, Option(help="Taken once off a repeated token's logit.")] = 0.0,
     frequency_penalty: Annotated[float, Option(help="The same, for each time that it came.")] = 0.0,
@@ -127,7 +130,9 @@ def serve(
     thinking = {} if reasoning == "auto" else {"enable_thinking": reasoning == "on"}
     defaults = Defaults(
         Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed),
-        FineSampling(frequency_penalty, presence_penalty, repeat_last_n, typical_p),
+        FineSampling(
+            frequency_penalty, presence_penalty, repeat_last_n, typical_p, mirostat, mirostat_ent, mirostat_lr
+        ),
         max_tokens,
         tuple(stop or ()),
         thinking | parse_json_object(chat_template_kwargs, "--chat-template-kwargs"),

@@ -1,6 +1,7 @@
 """JSON schemas, read as llama-server reads them."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ _OPTIONS = {
     "json_allow_general_unicode_escapes": True,
     "lenient": True,  # about keywords that no grammar can express, such as uniqueItems
 }
+# Look-arounds, word boundaries and back-references. Tools that users can't edit often have them.
+_NOT_REGULAR = re.compile(r"(?<!\\)(\\\\)*(\(\?<?[=!]|\\[bB1-9k])")
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalProperties")
@@ -54,8 +57,9 @@ def _close(part: Schema) -> None:
     properties, required = part.get("properties"), part.get("required", [])
     if isinstance(properties, dict) and isinstance(required, list):
         part.setdefault("type", "object")
-        if all(isinstance(name, str) and name in properties for name in required):
-            part.setdefault("additionalProperties", False)
+        unlisted = [name for name in required if isinstance(name, str) and name not in properties]
+        properties |= dict.fromkeys(unlisted, part.get("additionalProperties") or True)
+        part.setdefault("additionalProperties", False)
 
 
 def add_schema(rules: Rules, schema: Schema) -> str:
@@ -73,6 +77,8 @@ def add_schema(rules: Rules, schema: Schema) -> str:
         )
     may_close = not any(map(_merges, parts))
     for part in parts:
+        if _NOT_REGULAR.search(str(part.get("pattern"))):
+            del part["pattern"]
         _put_required_first(part)
         if may_close:
             _close(part)

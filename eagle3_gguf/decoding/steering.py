@@ -64,7 +64,8 @@ class Steering:
         logits = original.copy()
         logits[self._biased] += self._biases
         if self.edit_logits:
-            logits[:] = self.edit_logits(np.array(tokens, np.int32), logits)
+            edited = self.edit_logits(np.array(tokens, np.int32), logits)
+            logits[:] = logits if edited is None else edited
         token = _propose(sampler, logits)
         if self.constraint:
             # As in llama-server, the whole vocabulary is checked only if the free draw does not fit.
