@@ -46,7 +46,7 @@ def convert_drafter(
     checkpoint = require_checkpoint(locate(source, drafter=True))
     target = find_target(checkpoint, target)
     check_roles(target, checkpoint, "--target", "SOURCE")
-    settings_of(checkpoint)
+    settings_of(checkpoint)  # refuses what it can before the target is fetched
     facts, drafter = TargetFacts.read(target), DrafterCheckpoint.read(checkpoint, overrides)
     taps = (
         read_taps(checkpoint.config, drafter.dialect, facts.layers)

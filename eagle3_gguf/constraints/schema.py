@@ -71,7 +71,8 @@ def add_schema(rules: Rules, schema: Schema) -> str:
     parts = list(_parts(schema := json.loads(text)))
     if any(not str(part.get("$ref", "#")).startswith("#") for part in parts):
         raise Eagle3Error("A JSON schema has a $ref outside itself, and nothing is fetched. Put it in $defs.")
-    if any(isinstance(each := part.get("properties"), dict) and len(each) > MAX_PROPERTIES for part in parts):
+    members = [part.get(key) for part in parts for key in ("properties", "required")]
+    if any(isinstance(each, dict | list) and len(each) > MAX_PROPERTIES for each in members):
         raise Eagle3Error(
             f"An object in a JSON schema is over the limit of {MAX_PROPERTIES} properties. Split it."
         )

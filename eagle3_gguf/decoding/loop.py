@@ -38,9 +38,8 @@ class Decoder:
     def step(self, sequences: list[Sequence]) -> None:
         """One pass of the target, shared by unfinished sequences in different slots."""
         for sequence in sequences:
-            if (
-                sequence.running and not sequence.tally.rounds
-            ):  # only now, so that its first token is not late
+            # Not at the end of its prompt, which would hold its first token up.
+            if sequence.running and not sequence.tally.rounds:
                 started = time.perf_counter()
                 self.planner.prepare(sequence, len(sequences))
                 sequence.tally.prompt_seconds += time.perf_counter() - started
