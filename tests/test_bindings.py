@@ -156,6 +156,12 @@ def test_a_narrow_drafter_cannot_borrow(tiny, tmp_path, lacking):
         Engine(tiny.target, drafter)
 
 
+def test_tokens_that_differ_only_after_a_zero_byte_are_refused(tiny, tmp_path):
+    tokens = [*read_gguf(tiny.good)[0]["tokenizer.ggml.tokens"][:-1], "a\0b"]
+    with pytest.raises(Eagle3Error, match="repeats a token"):
+        Model(edit_gguf(tiny.good, tmp_path / "zero.gguf", {"tokenizer.ggml.tokens": tokens}))
+
+
 def test_tokenizers_must_agree_but_for_a_few_renamed_tokens(tiny, tmp_path):
     tokens = read_gguf(tiny.good)[0]["tokenizer.ggml.tokens"]
 

@@ -34,9 +34,9 @@ def _require(holds: bool, header: GgufHeader, problem: str) -> None:
 def check_model(header: GgufHeader) -> None:
     """For any model."""
     tokens, architecture = header_tokens(header), header.architecture
-    _require(
-        len(set(filter(None, tokens))) == sum(map(bool, tokens)), header, "its vocabulary repeats a token"
-    )
+    # As llama.cpp reads them: up to a zero byte, and numbered if empty.
+    names = {token.partition(b"\0")[0] or b"[EMPTY_%d]" % id for id, token in enumerate(tokens)}
+    _require(len(names) == len(tokens), header, "its vocabulary repeats a token")
     blocks = header.count("block_count")
     _require(1 <= blocks <= MAX_LAYERS, header, f"its block_count is {blocks}, not 1 to {MAX_LAYERS}")
     _require(header.count("nextn_predict_layers", 0) < blocks, header, "all its layers are prediction layers")
