@@ -60,6 +60,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         return read_stream(file, path, limit)
 
 
+def valid_text(value: object) -> str:
+    """Text that can be sent as UTF-8, which a file's name or a string from JSON need not be."""
+    return str(value).encode(errors="replace").decode()
+
+
 def parse_json_object(text: str, name: object) -> dict[str, Any]:
     too_deep = Eagle3Error(f"{name} nests over {MAX_JSON_DEPTH} levels. Check that it is the right file.")
     try:

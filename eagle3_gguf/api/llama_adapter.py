@@ -1,7 +1,6 @@
 """Where llama-cpp-python's calls differ from OpenAI's requests."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -59,7 +58,7 @@ class Adapter:
         self, prompter: Prompter, name: str, run: Callable[[Sequence], Iterable[Piece]],
         run_to_end: Callable[[Sequence], list[Piece]],
     ) -> None:  # fmt: skip
-        self._service = Service(prompter, name, replace(Defaults(), reasoning_format="none"))
+        self._service = Service(prompter, name, Defaults(reasoning_format="none"))
         self._model, self._run, self._run_to_end = prompter.model, run, run_to_end
 
     def complete(self, arguments: Json) -> Json | Iterator[Json]:

@@ -8,7 +8,7 @@ from typer import Option
 
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import MIB, parse_json_object, read_text
+from eagle3_convert.inputs import MIB, parse_json_object, read_text, valid_text
 from eagle3_gguf.cli import options
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.models import DEFAULT_TARGET
@@ -164,4 +164,4 @@ def _keys_in(path: Path | None) -> list[str]:
 
 def _name(alias: str | None, model: str | None) -> str:
     name = alias or (Path(model).name if model and os.path.exists(model) else model or DEFAULT_TARGET)
-    return name.encode(errors="replace").decode()
+    return valid_text(name)

@@ -110,8 +110,8 @@ def _check_head_and_map(header: GgufHeader, path: Path) -> None:
 def check_target(facts: TargetFacts, drafter: GgufHeader) -> None:
     """Whether an `eagle3` model was made for this target."""
     name, tokens = drafter.name, header_tokens(drafter)
-    width = Wiring.read(drafter).target_width
-    facts.check_fit(name, width=width, vocabulary_size=len(tokens), taps=drafter_taps(drafter))
+    wiring = Wiring.read(drafter)
+    facts.check_fit(name, width=wiring.target_width, vocabulary_size=len(tokens), taps=list(wiring.taps))
     if (layers := drafter.count("target_block_count", facts.layers)) != facts.layers:
         raise facts.mismatch(name, f"it expects {layers} layers, not {facts.layers}")
     # Fine-tunes rename a few reserved tokens and are still good targets.

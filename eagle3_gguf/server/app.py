@@ -112,10 +112,11 @@ def _page_headers(page: str) -> dict[str, str]:
 def _status_routes(engine: Engine, service: Service, metrics: Metrics) -> APIRouter:
     router, described = APIRouter(), properties(engine, service)
     page = files("eagle3_gguf.server").joinpath("page.html").read_text(encoding="utf-8")
+    page_headers = _page_headers(page)
 
     @router.get("/", response_class=HTMLResponse)
     async def chat_page() -> Response:
-        return HTMLResponse(page, headers=_page_headers(page))
+        return HTMLResponse(page, headers=page_headers)
 
     @router.get("/health")
     @router.head("/health", include_in_schema=False)

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict
 from importlib.metadata import version
 
+from eagle3_convert.inputs import valid_text
 from eagle3_gguf.api.replies import Json
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
@@ -37,7 +38,7 @@ def properties(engine: Engine, service: Service) -> Json:
         "default_generation_settings": {"params": params, "n_ctx": engine.ctx_size},
         "total_slots": engine.parallel,
         "model_alias": service.name,
-        "model_path": _text(engine.model_path),
+        "model_path": valid_text(engine.model_path),
         "modalities": {"vision": False, "video": False, "audio": False},
         "chat_template": prompter.template.source,
         "bos_token": prompter.bos,
@@ -46,13 +47,8 @@ def properties(engine: Engine, service: Service) -> Json:
         "device": engine.device,
         "kernels": engine.kernels,
         "drafting": {
-            "drafter": engine.draft_path and _text(engine.draft_path),
+            "drafter": engine.draft_path and valid_text(engine.draft_path),
             "lookup": engine.lookup,
             "chain": engine.chain,
         },
     }
-
-
-def _text(path: object) -> str:
-    """A file's name need not be valid UTF-8."""
-    return str(path).encode(errors="replace").decode()

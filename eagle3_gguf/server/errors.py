@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from starlette.responses import JSONResponse
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.inputs import valid_text
 from eagle3_gguf.api.requests import RequestError
 from eagle3_gguf.prompting import PromptTooLongError
 
@@ -38,8 +39,7 @@ class HttpError(Exception):
         super().__init__(message)
         self.status = status
         kind, self._headers = _KINDS.get(status, ("invalid_request_error", {}))
-        message = message.encode(errors="replace").decode()
-        self._detail = Detail(message=message, type=kind, param=param, code=code)
+        self._detail = Detail(message=valid_text(message), type=kind, param=param, code=code)
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
