@@ -29,10 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 class Engine(LlamaStyle):
-    """A target model and its drafter. With no `model`, SmolLM2-135M-Instruct and the bundled drafter.
+    """A target model and its drafter. With no `model`, SmolLM2-360M-Instruct and its bundled drafter.
 
-    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. The other arguments are the command
-    line's flags. Every mistake that a caller can fix raises `Eagle3Error`.
+    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a known target gets
+    its own, unless it is "none". The other arguments are the command line's flags. Every mistake that a
+    caller can fix raises `Eagle3Error`.
     """
 
     def __init__(
@@ -76,9 +77,9 @@ class Engine(LlamaStyle):
         self.threads = threads if threads and threads > 0 else settings.default_threads()
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         self.chain = chain  # None leaves it to the planner
-        self.draft_window = draft_window or settings.DEFAULT_DRAFT_WINDOW
         with ExitStack() as stack:
             pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
+            self.draft_window = draft_window or sizing.choose_draft_window(pair.drafter)
             capacity = sizing.choose_capacity(pair.target, pair.taps, parallel)
             self.parallel = capacity.parallel
             self.ctx_size = sizing.choose_context_size(pair.target, ctx_size, capacity.contexts)

@@ -4,15 +4,20 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.drafter import find_target
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
+from eagle3_convert.gguf_rows import GgufRows
+from eagle3_convert.inputs import describe_size
 from eagle3_convert.outputs import atomic_output, scratch_file
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.packing import Pack
 from eagle3_convert.rewiring import rewire
 from eagle3_convert.sources import (
     Checkpoint,
@@ -25,8 +30,12 @@ from eagle3_convert.sources import (
 from eagle3_convert.target_facts import TargetFacts, check_roles, names_a_drafter
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
-from eagle3_gguf.llama.preflight import check_target
+from eagle3_gguf.known import Known, known_by_shape
+from eagle3_gguf.llama.preflight import check_pair, check_target
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NO_DRAFTER = "none"  # as -md, leaves even a known target to the lookup
+# The target of a drafter that is given without one, and a whole drafter for it that needs no unpacking.
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
 
@@ -43,17 +52,35 @@ class Models:
 
     @classmethod
     def locate(cls, model: ModelArgument | None, draft: ModelArgument | None, *, no_draft: bool) -> "Models":
-        """Find both and check their roles, before the slow work on either."""
-        drafter = None if no_draft or draft is None else locate(draft, drafter=True)
-        target = locate(DEFAULT_TARGET if model is None else model)
-        if drafter is None and not no_draft and target.argument.partition(":")[0] == DEFAULT_TARGET:
-            drafter = locate(BUNDLED_DRAFTER)
+        """Find both and check their roles, before the slow work on either. With no `draft`, a known target
+        gets its own, and for that both are made ready here."""
+        drafter = None if no_draft or draft is None or draft == NO_DRAFTER else locate(draft, drafter=True)
+        target = locate(target_argument(model, draft))
+        if model is None:
+            _announce(target, "No model was given, so this uses")
         check_roles(target, drafter, "-m", "-md")
         if isinstance(drafter, Gguf) and drafter.header.architecture != "eagle3":
             raise Eagle3Error(
                 f"{drafter.argument} is a {drafter.header.architecture} drafter. Give an EAGLE-3 one as -md."
             )
-        return cls(target, drafter)
+        models = cls(target, drafter)
+        return models if no_draft or draft is not None else models._with_known_drafter()
+
+    def _with_known_drafter(self) -> "Models":
+        for known in known_by_shape(self.target):
+            if known.published and not known.is_named_by(self.target):
+                continue
+            target_file = self.target_file()  # whose failure is the user's to know
+            try:
+                if (path := _known_drafter(known, target_file)) is not None:
+                    return replace(self, drafter=locate(path))
+            except Eagle3Error as error:
+                logger.warning(
+                    "The drafter for %s is not available, so drafts come from the lookup alone. %s",
+                    known.name,
+                    error,
+                )
+        return self
 
     def target_file(self) -> Path:
         target = self.target
@@ -79,6 +106,38 @@ class Models:
             f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
             lambda output: _write(drafter, target, output, _quantisation(drafter)),
         )
+
+
+def target_argument(model: ModelArgument | None, draft: ModelArgument | None) -> ModelArgument:
+    """What -m means when it is left out."""
+    if model is not None:
+        return model
+    return DEFAULT_MODEL if draft is None or draft == NO_DRAFTER else DEFAULT_TARGET
+
+
+def _announce(source: Source, reason: str) -> None:
+    if isinstance(source, Checkpoint) and (size := source.bytes_to_download()):
+        logger.info("%s %s: a download of %s.", reason, source.argument, describe_size(size))
+
+
+def _known_drafter(known: Known, target_file: Path) -> Path | None:
+    """None if the target turns out to be another model of that shape."""
+    target = GgufRows(target_file)
+    if known.published:
+        drafter = locate(known.published, drafter=True)
+        _announce(
+            drafter, f"{known.name} has a published drafter, which -md {NO_DRAFTER} would leave out. It is"
+        )
+        path = cast(Path, Models(locate(target_file), drafter).drafter_file())
+    elif (pack := Pack(known.pack)).is_for(target):
+        identity = (
+            f"{hashlib.sha256(known.pack.read_bytes()).hexdigest()} {locate(target_file).fingerprint()}"
+        )
+        path = _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
+    else:
+        return None
+    check_pair(target.header, read_header(path))
+    return path
 
 
 @dataclass(frozen=True)
@@ -142,17 +201,23 @@ def default_file_name(checkpoint: Checkpoint, detail: str | None = None) -> str:
 
 
 def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
-    folder = cache_folder()
+    digest = _digest(f"{checkpoint.fingerprint()}\n{depends_on}")
+    return _cached_file(default_file_name(checkpoint, f"{digest}-{_quantisation(checkpoint)}"), write)
+
+
+def _digest(identity: str) -> str:
+    return hashlib.sha256(os.fsencode(f"{_CACHE_VERSION}\n{identity}")).hexdigest()[:12]
+
+
+def _cached_file(name: str, write: Callable[[Path], None]) -> Path:
+    path = cache_folder() / name
     try:
-        identity = f"{_CACHE_VERSION}\n{checkpoint.fingerprint()}\n{depends_on}"
-        digest = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
-        path = folder / default_file_name(checkpoint, f"{digest}-{_quantisation(checkpoint)}")
         if path.exists():
             return path
-        folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Eagle3Error(
-            f"Cannot cache a conversion of {checkpoint.argument} in {folder}: {error}. "
+            f"Cannot cache {name} in {path.parent}: {error}. "
             "Set EAGLE3_GGUF_CACHE to a folder that you can write to."
         ) from error
     write(path)

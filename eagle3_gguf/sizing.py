@@ -10,7 +10,7 @@ from eagle3_gguf.llama.context import taps_to_catch
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.memory import available_memory
 from eagle3_gguf.planning.curve import MAX_PASS
-from eagle3_gguf.settings import DEFAULT_CONTEXT
+from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW, MIN_DRAFT_WINDOW
 
 TARGET_BATCH, MAX_TARGET_BATCH = 512, 4096
 _BATCH_WITH_ALL_LOGITS = 128
@@ -42,6 +42,12 @@ def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> i
             "The model was trained on %d tokens; past that its answers decay.", model.trained_context
         )
     return size
+
+
+def choose_draft_window(drafter: Model | None) -> int:
+    """A drafter from our trainer says how long its texts were."""
+    stated = drafter.header.count("draft_window", 0) if drafter else 0
+    return max(stated or DEFAULT_DRAFT_WINDOW, MIN_DRAFT_WINDOW)
 
 
 def choose_capacity(model: Model, taps: list[int], parallel: int | None) -> Capacity:

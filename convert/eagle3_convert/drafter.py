@@ -142,6 +142,11 @@ def plan(drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None) -> 
         **({"target_block_count": metadata.count(target.layers)} if target else {}),
         "norm_before_residual": metadata.flag(drafter.norm_before_residual),
         **({"norm_before_fc": metadata.flag(True)} if graph_norms else {}),
+        **(
+            {"draft_window": metadata.count(config.count("draft_window"))}
+            if config.get("draft_window")
+            else {}
+        ),
         "dialect": metadata.text(drafter.dialect.name),
         "tap_rule": metadata.text(taps.rule),
     }

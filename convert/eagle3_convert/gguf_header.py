@@ -158,7 +158,7 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> GgufHeader:
         raise Eagle3Error(f"{name} is not a readable GGUF: {error}. {DOWNLOAD_AGAIN}") from error
 
 
-def _read_file(path: Path) -> GgufHeader:
+def read_part(path: Path) -> GgufHeader:
     if not read_start(path).startswith(MAGIC):
         raise Eagle3Error(
             f"{path} is not a GGUF file. Pass a GGUF, the folder of a checkpoint, or a Hugging Face id; "
@@ -181,7 +181,7 @@ def split_names(name: str) -> list[str]:
 
 def read_header(path: Path) -> GgufHeader:
     """The header of a complete GGUF. A split model lists the tensors of all its parts."""
-    header = _read_file(path)
+    header = read_part(path)
     if header.get("split.count", 0) not in (0, 1):
         first, *others = split_names(path.name)
         if first != path.name or not others:
@@ -191,5 +191,5 @@ def read_header(path: Path) -> GgufHeader:
         for part in map(path.with_name, others):
             if not part.exists():
                 raise Eagle3Error(f"{part}, a part of this split GGUF, is missing. Download every part.")
-            header.tensors.update(_read_file(part).tensors)
+            header.tensors.update(read_part(part).tensors)
     return header

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, IncompleteHeaderError, parse_header, read_header
-from eagle3_convert.inputs import MIB
+from eagle3_convert.inputs import MIB, describe_size
 from eagle3_convert.outputs import DISK_FULL
 
 LISTING_TIMEOUT_SECONDS = 10
+WEIGHT_FILES = (".safetensors", ".bin", ".gguf")
 
 _LOCAL_ROUTE = "pass the path of a GGUF file or checkpoint folder that is already on this machine"
 
@@ -103,7 +104,7 @@ class Repository:
             if not found:
                 raise
             logger.info("The hub did not give %s, so using what was downloaded before", repo_id)
-            return max(found, key=lambda repository: repository.has(".safetensors", ".bin", ".gguf"))
+            return max(found, key=lambda repository: repository.has(*WEIGHT_FILES))
 
     def has(self, *suffixes: str) -> bool:
         return any(name.endswith(suffixes) for name in self.files)
@@ -116,10 +117,22 @@ class Repository:
         path = hf.try_to_load_from_cache(self.id, name, revision=self.commit)
         return Path(path) if isinstance(path, str) else None
 
+    def bytes_to_download(self, names: Iterable[str]) -> int:
+        """Of those not here yet. Where the hub does not say, downloading will explain why."""
+        total = 0
+        for name in names:
+            if not self._cached(name):
+                with suppress(Eagle3Error), _explained(self.id):
+                    total += (
+                        hf.get_hf_file_metadata(hf.hf_hub_url(self.id, name, revision=self.commit)).size or 0
+                    )
+        return total
+
     def download(self, name: str) -> Path:
         if cached := self._cached(name):
             return cached
-        logger.info("Downloading %s from %s", name, self.id)
+        size = self.bytes_to_download([name]) if name.endswith(WEIGHT_FILES) else 0
+        logger.info("Downloading %s from %s%s", name, self.id, f" ({describe_size(size)})" if size else "")
         with _explained(self.id):
             return Path(hf.hf_hub_download(self.id, name, revision=self.commit))
 

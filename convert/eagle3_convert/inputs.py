@@ -17,6 +17,13 @@ DOWNLOAD_AGAIN = "Delete it and download it again."
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def describe_size(count: float) -> str:
+    """Of so many bytes."""
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
 @contextmanager
 def open_input(path: Path) -> Iterator[BinaryIO]:
     try:

@@ -26,6 +26,13 @@ def scratch_file(beside: Path) -> Iterator[Path]:
             path.unlink()
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What a killed process left. Only for a folder that no other process is writing to."""
+    for path in folder.glob(".eagle3-*.partial"):
+        with suppress(OSError):
+            path.unlink()
+
+
 @contextmanager
 def atomic_output(path: Path, size: int = 0) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` if the block succeeds. `size` is the room needed."""

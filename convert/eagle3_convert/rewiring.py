@@ -3,19 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from gguf import GGMLQuantizationType as TensorType
-from gguf import GGUFWriter
-
 from eagle3_convert import metadata
+from eagle3_convert.copying import Encoded, write_encoded
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import GgufHeader, Metadata, read_header
-from eagle3_convert.inputs import MIB, open_input
-from eagle3_convert.outputs import atomic_output
+from eagle3_convert.gguf_header import GgufHeader, Metadata
+from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.overrides import Overrides
 from eagle3_convert.taps import GIVEN
 from eagle3_convert.wiring import Wiring
-from eagle3_convert.writer import write_header
 
 
 def can_change_rope_base(header: GgufHeader) -> bool:
@@ -48,7 +43,8 @@ def _settings(header: GgufHeader, overrides: Overrides) -> Metadata:
 
 
 def rewire(source: Path, output: Path, overrides: Overrides) -> None:
-    header = read_header(source)
+    original = GgufRows(source)
+    header = original.header
     if header.architecture != "eagle3" or header.get("split.count", 1) not in (0, 1):
         raise Eagle3Error(f"{source} is not an EAGLE-3 drafter in one file. Give one, or its checkpoint.")
     tensors = sorted(header.tensors.items(), key=lambda item: item[1].offset)
@@ -56,20 +52,5 @@ def rewire(source: Path, output: Path, overrides: Overrides) -> None:
         raise Eagle3Error(
             f"{source} has tensors that are empty or of an unknown type. Convert its checkpoint."
         )
-    writer = GGUFWriter(None, "eagle3")
-    for key, value in _settings(header, overrides).items():
-        if key not in ("general.architecture", "general.alignment") and value.value != []:
-            writer.add_key_value(key, value.value, value.type, value.sub_type)
-    for name, tensor in tensors:
-        writer.add_tensor_info(
-            name, tensor.shape, np.dtype(np.float32), tensor.end - tensor.offset, TensorType(tensor.type)
-        )
-    with atomic_output(output, source.stat().st_size) as partial, open_input(source) as original:
-        write_header(writer, partial)
-        with partial.open("ab") as file:
-            writer.write_padding(file, file.tell())
-            for _, tensor in tensors:
-                original.seek(tensor.offset)
-                for start in range(tensor.offset, tensor.end, MIB):
-                    file.write(original.read(min(MIB, tensor.end - start)))
-                writer.write_padding(file, tensor.end - tensor.offset)
+    copies = {name: Encoded.copied(original, name) for name, _ in tensors}
+    write_encoded(output, "eagle3", _settings(header, overrides), copies)

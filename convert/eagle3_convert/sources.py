@@ -75,6 +75,18 @@ class Checkpoint:
             self.place / name if isinstance(self.place, Path) else self.place.download(self.subfolder + name)
         )
 
+    def bytes_to_download(self) -> int:
+        if isinstance(self.place, Path):
+            return 0
+        names = [
+            name.removeprefix(self.subfolder) for name in self.place.files if name.startswith(self.subfolder)
+        ]
+        unused = (".bin",) if self.place.has(".safetensors") else ()
+        needed = [name for name in names if "/" not in name and _CHECKPOINT_FILE.fullmatch(name)]
+        return self.place.bytes_to_download(
+            self.subfolder + name for name in needed if not name.endswith(unused)
+        )
+
     def lacks(self, message: str) -> Eagle3Error:
         return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
 

@@ -9,6 +9,7 @@ from eagle3_gguf.bench.prompts import Case
 from eagle3_gguf.bench.race import ask_engine, enter_peer, line_up, race, tokenize_cases
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.bench.tuning import tune
+from eagle3_gguf.models import NO_DRAFTER
 from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
     """For each part that is in use, the arguments that switch it off."""
     parts: list[tuple[str, object, dict[str, Any]]] = [
         ("kernels", ours.kernels != "stock", {"stock_kernels": True}),
-        ("drafter", ours.draft_path, {"draft": None, "chain": None, "no_lookup": not ours.lookup}),
+        ("drafter", ours.draft_path, {"draft": NO_DRAFTER, "chain": None, "no_lookup": not ours.lookup}),
         ("tree", ours.draft_path and not (ours.chain or arguments.get("no_tree")), {"no_tree": True}),
         ("lookup", ours.lookup, {"no_lookup": True}),
     ]
@@ -36,7 +37,7 @@ def run_benchmark(
         prompts = tokenize_cases(ours, cases, max_tokens)
 
         def variant(changes: dict[str, Any]) -> "Engine":
-            files: dict[str, Any] = {"model": ours.model_path, "draft": ours.draft_path}
+            files: dict[str, Any] = {"model": ours.model_path, "draft": ours.draft_path or NO_DRAFTER}
             return stack.enter_context(eagle3_gguf.Engine(**arguments | files | changes))
 
         tuned = None

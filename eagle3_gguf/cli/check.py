@@ -10,7 +10,7 @@ import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, EDIT_PROMPTS, read_prompts
 from eagle3_gguf.cli import options
-from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.models import target_argument
 
 _CONTEXT = 2048  # it makes three caches
 _FOUND_FAULT = 3
@@ -40,6 +40,6 @@ def check(
     cases = read_prompts(prompts) if prompts else read_prompts(BUNDLED_PROMPTS) + read_prompts(EDIT_PROMPTS)
     with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
         findings = run.check_pair(engine, cases)
-    described = report.as_json(findings, draft or str(engine.draft_path), model or DEFAULT_TARGET)
+    described = report.as_json(findings, draft or str(engine.draft_path), str(target_argument(model, draft)))
     print(json.dumps(described) if as_json else report.as_text(described))
     raise Exit(0 if findings.verdict == "sound" else _FOUND_FAULT)

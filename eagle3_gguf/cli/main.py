@@ -19,6 +19,7 @@ from eagle3_gguf.cli.generate import generate
 from eagle3_gguf.cli.inspect import inspect
 from eagle3_gguf.cli.pasted import PastedCommand
 from eagle3_gguf.cli.serve import serve
+from eagle3_gguf.cli.train import train
 from eagle3_gguf.settings import ENDING_SIGNALS
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (convert, inspect, check, generate, chat, bench):
+for command in (convert, inspect, check, generate, chat, bench, train):
     app.command()(command)
 app.command(cls=PastedCommand)(serve)
 
@@ -43,7 +44,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Convert EAGLE-3 drafters to GGUF, and generate with them on llama.cpp."""
+    """Convert or train EAGLE-3 drafters, and generate with them on llama.cpp."""
 
 
 class _Formatter(logging.Formatter):

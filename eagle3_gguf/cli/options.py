@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.models import DEFAULT_MODEL, NO_DRAFTER
 from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW
 
 
@@ -32,7 +32,7 @@ _MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/na
 
 Model = Annotated[
     str | None,
-    Option("-m", "--model", metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_TARGET}]"),
+    Option("-m", "--model", metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_MODEL}]"),
 ]
 Draft = Annotated[
     str | None,
@@ -40,7 +40,7 @@ Draft = Annotated[
         "-md",
         "--model-draft",
         metavar="MODEL",
-        help="Its EAGLE-3 drafter. The default target has one bundled.",
+        help=f"Its EAGLE-3 drafter, or '{NO_DRAFTER}'. [default: a known target's own]",
     ),
 ]
 ContextSize = Annotated[
@@ -79,7 +79,7 @@ DraftWindow = Annotated[
     Option(
         "--draft-window",
         metavar="N",
-        help=f"The drafter reads at most N tokens. [default: {DEFAULT_DRAFT_WINDOW}]",
+        help=f"The drafter reads at most N tokens. [default: what it states, or {DEFAULT_DRAFT_WINDOW}]",
     ),
 ]
 StockKernels = Annotated[

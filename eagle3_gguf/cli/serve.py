@@ -9,9 +9,10 @@ from typer import Option
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import MIB, parse_json_object, read_text, valid_text
+from eagle3_convert.sources import ModelArgument
 from eagle3_gguf.cli import options
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.models import target_argument
 from eagle3_gguf.settings import AUTO_PARALLEL, FineSampling, Sampling, check_max_tokens
 
 _SPEC_TYPES = ("draft-eagle3", "ngram-")
@@ -145,7 +146,11 @@ def serve(
         eagle3_gguf.Engine(**engine_arguments, parallel=parallel, batch_size=batch_size) as engine,
     ):
         run_server(
-            listener, engine, Service(engine.prompter, _name(alias, model), defaults), access, max_queue
+            listener,
+            engine,
+            Service(engine.prompter, _name(alias, target_argument(model, draft)), defaults),
+            access,
+            max_queue,
         )
 
 
@@ -162,6 +167,5 @@ def _keys_in(path: Path | None) -> list[str]:
     return keys
 
 
-def _name(alias: str | None, model: str | None) -> str:
-    name = alias or (Path(model).name if model and os.path.exists(model) else model or DEFAULT_TARGET)
-    return valid_text(name)
+def _name(alias: str | None, model: ModelArgument) -> str:
+    return valid_text(alias or (Path(model).name if os.path.exists(model) else model))

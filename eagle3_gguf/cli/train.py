@@ -1,0 +1,71 @@
+"""`eagle3-gguf train`"""
+
+import importlib.util
+import shlex
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.cli import options
+from eagle3_gguf.prompt_files import MAX_TRAINING_BYTES, read_prompts
+from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, DEFAULT_WIDTH, Hardware, Recipe
+
+
+def train(
+    model: options.Model = None,
+    prompts: Annotated[
+        Path | None,
+        Option(help="JSON Lines, or text with one prompt a line. [default: the target writes its own]"),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FOLDER", help="[default: TARGET-eagle3]")
+    ] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Adapt this drafter, instead of starting anew.")
+    ] = None,
+    collect_minutes: Annotated[
+        float, Option(help="The most time for the target's answers.")
+    ] = Recipe.collect_minutes,
+    disk_gb: Annotated[float, Option(help="The most disk for them.")] = Recipe.disk_gb,
+    fit_minutes: Annotated[
+        float, Option(help="The most time for the fit; 0 only collects.")
+    ] = Recipe.fit_minutes,
+    epochs: Annotated[float, Option(help="The most passes over the answers.")] = Recipe.epochs,
+    data: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where the answers are kept. [default: in the cache]")
+    ] = None,
+    ctx_size: Annotated[
+        int, Option("-c", "--ctx-size", help="Room for a prompt and its answer.")
+    ] = Recipe.ctx_size,
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", help="The most tokens in an answer.")
+    ] = Recipe.max_tokens,
+    width: Annotated[int | None, Option(help=f"Of the drafter. [default: at most {DEFAULT_WIDTH}]")] = None,
+    vocabulary: Annotated[
+        int | None, Option(help=f"How many tokens it can draft. [default: {DEFAULT_VOCABULARY}]")
+    ] = None,
+    outtype: Annotated[str, Option(help="The GGUF's type: f32, f16, bf16, q8_0 or q4_0.")] = Recipe.outtype,
+    seed: Annotated[int, Option("-s", "--seed", help="For the answers and the fit.")] = Recipe.seed,
+    threads: options.Threads = None,
+    n_gpu_layers: options.GpuLayers = None,
+    device: Annotated[str, Option(help="For the fit: auto, cpu, cuda, cuda:N or mps.")] = Hardware.device,
+) -> None:
+    """Train a drafter for a model. After an interruption, the same command goes on where it was."""
+    given = locals()
+    recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
+    hardware = Hardware(threads, n_gpu_layers, device)
+    cases = read_prompts(prompts, MAX_TRAINING_BYTES) if prompts else None
+    if importlib.util.find_spec("torch") is None:
+        raise Eagle3Error("Training needs torch. In the clone, run `pip install '.[torch]'`.")
+    from eagle3_gguf.training import run
+
+    trained = run.train(model, cases, output, recipe, hardware, init=init, data_folder=data)
+    print(f"The answers stay in {trained.data}. Delete it when you no longer need them.", file=sys.stderr)
+    if trained.drafter:
+        pair = shlex.join(["-m", trained.target.argument, "-md", str(trained.drafter)])
+        print(f"Use it with: eagle3-gguf chat {pair}", file=sys.stderr)
+        print(trained.drafter)

@@ -1,0 +1,64 @@
+"""The targets that get a drafter without being given one."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_convert.sources import Gguf, Source
+
+_DATA = Path(__file__).parent / "data"
+
+
+@dataclass(frozen=True)
+class Known:
+    target: str  # its Hugging Face id
+    width: int
+    layers: int
+    published: str | None = None  # its drafter's id. Without one, the drafter is bundled.
+    other_names: tuple[str, ...] = ()  # that its makers' own GGUFs give it
+
+    @property
+    def name(self) -> str:
+        return self.target.partition("/")[2]
+
+    @property
+    def pack(self) -> Path:
+        return _DATA / f"{self.name}.eagle3-pack"
+
+    def is_named_by(self, target: Source) -> bool:
+        """For models of which we hold no weights to compare. A file's name and its folder's play no part."""
+        if isinstance(target, Gguf):
+            # Converters take the name from the model's card or folder, and so a fine-tune gets its own.
+            name = target.header.text("general.name")
+            owner = self.target.partition("/")[0]
+            return _plain(name) in map(_plain, (self.name, owner + self.name, *self.other_names))
+        return not target.local_files() and target.argument.partition(":")[0].lower() == self.target.lower()
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9.]", "", name.lower())
+
+
+KNOWN = (
+    Known("HuggingFaceTB/SmolLM2-135M-Instruct", 576, 30),
+    Known("HuggingFaceTB/SmolLM2-360M-Instruct", 960, 32),
+    Known("Qwen/Qwen3-1.7B", 2048, 28, "AngelSlim/Qwen3-1.7B_eagle3", ("Qwen3 1.7B Instruct",)),
+    Known("Qwen/Qwen3-4B", 2560, 36, "AngelSlim/Qwen3-4B_eagle3", ("Qwen3 4B Instruct",)),
+    Known("Qwen/Qwen3-8B", 4096, 36, "AngelSlim/Qwen3-8B_eagle3", ("Qwen3 8B Instruct",)),
+    Known("Qwen/Qwen3-14B", 5120, 40, "AngelSlim/Qwen3-14B_eagle3", ("Qwen3 14B Instruct",)),
+    Known("Qwen/Qwen3-32B", 5120, 64, "AngelSlim/Qwen3-32B_eagle3", ("Qwen3 32B Instruct",)),
+    Known(
+        "meta-llama/Llama-3.1-8B-Instruct", 4096, 32, "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3",
+        ("Meta Llama 3.1 8B Instruct",),
+    ),
+)  # fmt: skip
+
+
+def known_by_shape(target: Source) -> list[Known]:
+    """Those that it could be. It takes none of the target's weights, and never fails."""
+    if isinstance(target, Gguf):
+        header = target.header
+        shape = [header.get(f"{header.architecture}.{key}") for key in ("embedding_length", "block_count")]
+    else:
+        shape = [target.config.get(key) for key in ("hidden_size", "num_hidden_layers")]
+    return [known for known in KNOWN if [known.width, known.layers] == shape]

@@ -1,0 +1,134 @@
+"""The first stage: fills a folder of shards until the prompts, the time or the disk run out."""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.inputs import describe_size
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.prompt_files import Case
+from eagle3_gguf.prompting import Prompter
+from eagle3_gguf.training import prompts
+from eagle3_gguf.training.answering import Answerer
+from eagle3_gguf.training.progress import Ticker, duration
+from eagle3_gguf.training.recipe import Recipe
+from eagle3_gguf.training.samples import Sample, bytes_per_token
+from eagle3_gguf.training.shards import ShardFolder
+
+SHARD_SECONDS = 60.0
+_SHARD_BYTES = 128e6
+_ESTIMATE_SECONDS = 5
+_SPARE_DISK = 1e9  # for the fit and its outputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """What this run may add to the folder."""
+
+    seconds: float
+    tokens: float
+    token_bytes: int
+
+    @classmethod
+    def of(cls, data: ShardFolder, recipe: Recipe, width: int) -> "_Allowance":
+        token_bytes = bytes_per_token(len(data.origin.taps), width)
+        seconds, room = (
+            60 * recipe.collect_minutes - data.seconds,
+            1e9 * recipe.disk_gb - data.tokens * token_bytes,
+        )
+        free = shutil.disk_usage(data.folder).free
+        if seconds > 0 and room > (spare := max(free - _SPARE_DISK, free / 2)):
+            logger.warning(
+                "The disk has %s free, so the shards get %s of it.", describe_size(free), describe_size(spare)
+            )
+            room = spare
+        return cls(seconds, room / token_bytes, token_bytes)
+
+    def announce(self, speed: float, in_prompts: float) -> None:
+        limits = {
+            "--collect-minutes": self.seconds * speed,
+            "--disk-gb": self.tokens,
+            "the prompts": in_prompts,
+        }
+        cause, tokens = min(limits.items(), key=lambda limit: limit[1])
+        logger.info(
+            "At %.0f tokens a second it will need about %s and %s of disk, for %s tokens. The limit is %s.",
+            speed,
+            duration(tokens / speed),
+            describe_size(tokens * self.token_bytes),
+            f"{tokens:,.0f}",
+            cause,
+        )
+
+
+def is_spent(data: ShardFolder, recipe: Recipe, width: int) -> bool:
+    used = data.tokens * bytes_per_token(len(data.origin.taps), width)
+    return data.seconds >= 60 * recipe.collect_minutes or used >= 1e9 * recipe.disk_gb
+
+
+def collect(
+    model: Model, cases: Sequence[Case] | None, data: ShardFolder, recipe: Recipe, threads: int
+) -> None:
+    """With no `cases`, the target writes its own prompts."""
+    context = min(recipe.ctx_size, model.trained_context)
+    if (longest := context - recipe.max_tokens) < 1:
+        raise Eagle3Error(f"-n {recipe.max_tokens} leaves no room in a context of {context}. Lower it.")
+    prompter, answered = Prompter(model, context), data.keys
+    questions = (
+        prompts.invented(prompter, longest, recipe.seed, answered)
+        if cases is None
+        else prompts.from_cases(prompter, cases, longest, recipe.seed, answered)
+    )
+    answerer = Answerer(
+        model, data.origin.taps, questions, context=context, longest_answer=recipe.max_tokens,
+        threads=threads, seed=recipe.seed,
+    )  # fmt: skip
+    if not answerer.done:
+        # Four characters to a token, a template, and answers that mostly run to their limit.
+        in_prompts = sum(
+            min(len(str(each.prompt)) / 4 + 30, longest) + 0.8 * recipe.max_tokens for each in cases or ()
+        )
+        _run(
+            answerer,
+            data,
+            _Allowance.of(data, recipe, model.width),
+            max(in_prompts - data.tokens, 1) if cases else math.inf,
+        )
+
+
+def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompts: float) -> None:
+    logger.info(
+        "Collecting the target's answers in %s, for at most %s and %s.",
+        data.folder, duration(allowance.seconds), describe_size(allowance.tokens * allowance.token_bytes),
+    )  # fmt: skip
+    before, started = data.tokens, time.monotonic()
+    saved, finished, announced, ticker = started, 0, False, Ticker()
+    waiting: list[Sample] = []
+    try:
+        while not answerer.done:
+            waiting += (ended := answerer.step())
+            finished += sum(len(sample.record) for sample in ended)
+            now, tokens = time.monotonic(), finished + answerer.tokens_in_flight
+            if now - started >= allowance.seconds or tokens + answerer.most_in_a_step > allowance.tokens:
+                waiting += answerer.unfinished()
+                break
+            unsaved_bytes = (before + finished - data.tokens) * allowance.token_bytes
+            if waiting and (now - saved >= SHARD_SECONDS or unsaved_bytes >= _SHARD_BYTES):
+                full, waiting, seconds, saved = waiting, [], now - saved, now
+                data.add(full, seconds)
+            if not announced and now - started >= _ESTIMATE_SECONDS:
+                announced = True
+                allowance.announce(tokens / (now - started), in_prompts)
+            if ticker.is_due():
+                logger.info(
+                    "Collected %s tokens in %s", f"{before + tokens:,}", duration(data.seconds + now - saved)
+                )
+    finally:  # also on Ctrl-C
+        if waiting:
+            data.add(waiting, time.monotonic() - saved)

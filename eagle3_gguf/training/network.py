@@ -1,0 +1,154 @@
+"""The EAGLE-3 layer as it is trained: many texts side by side, and drafts several steps deep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm, silu
+
+from eagle3_gguf.training.recipe import Shape
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts end to end. Row p pairs the target's taps at p with the token at p + 1."""
+
+    features: Tensor
+    embeddings: Tensor
+    positions: Tensor
+    lengths: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """One step of the drafts that start at some rows."""
+
+    rows: Tensor  # in rising order
+    states: Tensor
+    # Of each draft's own steps after the first, [draft, head, step, channel]. The texts hold the first's.
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def depth(self) -> int:
+        return self.keys.shape[2]
+
+    def only(self, kept: Tensor) -> "Drafts":
+        return Drafts(self.rows[kept], self.states[kept], self.keys[kept], self.values[kept])
+
+
+class Network(nn.Module):
+    """The embedding and the head are not trained, so they stay outside."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+        width, queries, keys = shape.width, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+
+        def matrix(rows: int, columns: int) -> nn.Parameter:
+            return nn.Parameter(torch.randn(rows, columns) / columns**0.5)
+
+        self.fc = matrix(width, shape.feature_width)
+        self.q_proj, self.k_proj, self.v_proj = (matrix(rows, 2 * width) for rows in (queries, keys, keys))
+        self.o_proj = matrix(width, queries)
+        self.gate_proj, self.up_proj = matrix(shape.mlp_width, width), matrix(shape.mlp_width, width)
+        self.down_proj = matrix(width, shape.mlp_width)
+        self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
+            nn.Parameter(torch.ones(width)) for _ in range(4)
+        )
+        # Gains that bring every channel of the taps to one size. They are measured, not trained.
+        self.input_norm: Tensor | None
+        self.register_buffer("input_norm", torch.ones(shape.feature_width) if shape.norm_before_fc else None)
+
+    def normed(self, x: Tensor, gains: Tensor | None = None) -> Tensor:
+        return rms_norm(x, x.shape[-1:], gains, self.shape.norm_epsilon)
+
+    def scaled(self, features: Tensor) -> Tensor:
+        """What fc reads."""
+        return features if self.input_norm is None else self.normed(features, self.input_norm)
+
+    def outputs(self, drafts: Drafts) -> Tensor:
+        """What the head reads."""
+        return self.normed(drafts.states, self.norm)
+
+
+class Unrolling:
+    """A network's pass over some texts. Each draft sees its text up to its row, and then itself."""
+
+    def __init__(self, network: Network, texts: Texts) -> None:
+        self._network, self._texts, shape = network, texts, network.shape
+        pairs = torch.arange(0, shape.head_size, 2, device=texts.positions.device)
+        angles = texts.positions[:, None, None] * shape.rope_base ** (-pairs / shape.head_size)
+        self._cos, self._sin = angles.cos(), angles.sin()
+        self._ends = torch.tensor(texts.lengths, device=pairs.device).cumsum(0)
+
+        # A token adds the same to a query, key or value at every depth, so that half is computed once.
+        halves = torch.cat([network.q_proj, network.k_proj, network.v_proj]).split(shape.width, dim=1)
+        self._from_tokens = linear(network.normed(texts.embeddings), halves[0] * network.input_layernorm)
+        self._state_weights = halves[1]
+        self._fused = linear(texts.features, network.fc)
+        self._queries, keys, values = self._project(self._fused, slice(None))
+        self._keys, self._values = (
+            each.transpose(0, 1).split(list(texts.lengths), dim=1) for each in (keys, values)
+        )
+
+    def first(self, rows: Tensor) -> Drafts:
+        queries = self._queries[rows]
+        nothing = queries.new_zeros(len(rows), queries.shape[1], 0, queries.shape[2])
+        return self._finish(Drafts(rows, self._fused[rows], nothing, nothing), queries)
+
+    def deeper(self, drafts: Drafts) -> Drafts:
+        """The next step, had each draft guessed its text's token. No draft may run past its text."""
+        queries, key, value = self._project(drafts.states, drafts.rows + drafts.depth + 1)
+        keys, values = (
+            torch.cat([earlier, new[:, :, None]], dim=2)
+            for earlier, new in ((drafts.keys, key), (drafts.values, value))
+        )
+        return self._finish(Drafts(drafts.rows, drafts.states, keys, values), queries)
+
+    def _project(self, states: Tensor, rows: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
+        network, shape = self._network, self._network.shape
+        both = self._from_tokens[rows] + linear(
+            network.normed(states, network.hidden_norm), self._state_weights
+        )
+        queries, keys, values = both.unflatten(1, (-1, shape.head_size)).split(
+            [shape.heads, shape.kv_heads, shape.kv_heads], dim=1
+        )
+        queries, keys = self._rotate(queries, rows) * shape.head_size**-0.5, self._rotate(keys, rows)
+        if (group := shape.heads // shape.kv_heads) > 1:
+            keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+        return queries, keys, values
+
+    def _rotate(self, x: Tensor, rows: Tensor | slice) -> Tensor:
+        (a, b), cos, sin = x.chunk(2, dim=-1), self._cos[rows], self._sin[rows]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+    def _finish(self, drafts: Drafts, queries: Tensor) -> Drafts:
+        network, x = self._network, drafts.states
+        if network.shape.norm_before_residual:
+            x = network.normed(x, network.hidden_norm)
+        x = x + linear(self._attend(drafts, queries).flatten(1), network.o_proj)
+        y = network.normed(x, network.post_attention_layernorm)
+        x = x + linear(silu(linear(y, network.gate_proj)) * linear(y, network.up_proj), network.down_proj)
+        return Drafts(drafts.rows, x, drafts.keys, drafts.values)
+
+    def _attend(self, drafts: Drafts, queries: Tensor) -> Tensor:
+        text_of_draft = torch.bucketize(drafts.rows, self._ends, right=True)
+        counts = torch.bincount(text_of_draft, minlength=len(self._ends)).tolist()
+        own_scores = (queries[:, :, None] * drafts.keys).sum(-1)
+        from_texts, own_weights = [], []
+        for keys, values, its_queries, own, positions in zip(
+            self._keys, self._values, queries.transpose(0, 1).split(counts, dim=1),
+            own_scores.transpose(0, 1).split(counts, dim=1), self._texts.positions[drafts.rows].split(counts),
+            strict=True,
+        ):  # fmt: skip
+            length = keys.shape[1]
+            ahead = torch.arange(length, device=keys.device) > positions[:, None]
+            scores = torch.baddbmm(torch.where(ahead, -torch.inf, 0.0), its_queries, keys.mT)
+            weights = (torch.cat([scores, own], dim=-1) if drafts.depth else scores).softmax(-1)
+            on_text, on_own = weights.split([length, drafts.depth], dim=-1)
+            from_texts.append(on_text @ values)
+            own_weights.append(on_own)
+        from_own = (torch.cat(own_weights, dim=1).transpose(0, 1)[..., None] * drafts.values).sum(2)
+        return torch.cat(from_texts, dim=1).transpose(0, 1) + from_own

@@ -1,0 +1,107 @@
+"""The loss that the fit lowers, and the accuracy that it reports."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from eagle3_gguf.training.corpus import Rows
+from eagle3_gguf.training.network import Drafts, Network, Texts, Unrolling
+from eagle3_gguf.training.tables import Tables
+
+DEPTH = 3
+_DEPTH_WEIGHT = 0.8  # of each depth's loss, against the one before
+_LABEL_TEMPERATURE = 0.7
+_LEAST_LABEL = 0.01
+# A draft is trained further only if the text's token has this share of its best guess's probability. In use,
+# nothing below a wrong token counts either.
+_LIKELY = 0.2
+_FEATURE_NOISE = 0.15
+_SAMPLED_RIVALS = 1536
+_HEAD_PART = 4096  # rows scored at once
+
+
+class Objective:
+    def __init__(self, network: Network, tables: Tables, token_weights: Tensor, opening: int) -> None:
+        self._network, self._tables, self._opening = network, tables, opening
+        device, count = tables.head.device, len(tables.tokens)
+        # The head's row for each token. Those that it lacks, and -1 for none, get one past the end.
+        self._head_rows = torch.full((len(tables.embedding) + 1,), count, device=device)
+        self._head_rows[tables.tokens] = torch.arange(count, device=device)
+        weights = token_weights.to(device)[tables.tokens] ** 0.75 + 0.5
+        self._chances = (weights * (_SAMPLED_RIVALS / weights.sum())).clamp(max=1)
+        if count <= _SAMPLED_RIVALS:
+            self._chances.fill_(1)
+
+    def _unroll(self, rows: Rows, noise: float = 0) -> Unrolling:
+        features = self._network.scaled(rows.features)
+        if noise:
+            spread = features.square().mean(0).sqrt() if self._network.input_norm is None else 1.0
+            features = features + (torch.rand_like(features) - 0.5) * (noise * 12**0.5 * spread)
+        embeddings = self._tables.embedding[rows.tokens].float()
+        return Unrolling(self._network, Texts(features, embeddings, rows.positions, rows.lengths))
+
+    def loss(self, rows: Rows, prompt_share: float) -> Tensor:
+        """Cross-entropy with the target's probabilities, on the answers and a share of the prompts."""
+        drawn = torch.rand(len(rows.positions), device=rows.positions.device) < prompt_share
+        trained = rows.in_answer | (drawn & (rows.positions >= self._opening))
+        wanted = rows.probabilities ** (1 / _LABEL_TEMPERATURE)
+        wanted = wanted / wanted.sum(1, keepdim=True)
+        wanted *= (wanted >= _LEAST_LABEL) & (self._head_rows[rows.labels] < len(self._tables.tokens))
+        needed = torch.cat([rows.labels[trained][wanted[trained] > 0], rows.tokens])
+        head, corrections, columns = self._part_of_head(needed)
+
+        unrolling = self._unroll(rows, _FEATURE_NOISE)
+        drafts, total = unrolling.first(trained.nonzero()[:, 0]), torch.zeros((), device=head.device)
+        for depth in range(DEPTH):
+            at = drafts.rows + depth
+            scores = torch.addmm(corrections, self._network.outputs(drafts), head.T).log_softmax(1)
+            labelled = columns[rows.labels[at]]
+            cost = -(scores.gather(1, labelled.clamp(min=0)) * wanted[at] * (labelled >= 0)).sum()
+            total = total + _DEPTH_WEIGHT**depth * cost
+            if depth + 1 < DEPTH:
+                chances, actual = scores.detach(), columns[rows.following[at]]
+                behind = chances.gather(1, actual.clamp(min=0)[:, None])[:, 0] - chances.amax(1)
+                drafts = unrolling.deeper(drafts.only((actual >= 0) & (behind.exp() >= _LIKELY)))
+        return total / trained.sum()
+
+    def _part_of_head(self, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Some rows, what to add to their logits, and each token's column or -1.
+
+        They are those `needed`, and a sample of the rest that is weighted to stand for all of it. So a step
+        costs the same with any vocabulary.
+        """
+        chances = torch.cat([self._chances, self._chances.new_zeros(1)])
+        chances[self._head_rows[needed]] = 1
+        kept = (torch.rand_like(self._chances) < chances[:-1]).nonzero()[:, 0]
+        columns = torch.full_like(self._head_rows, -1)
+        columns[self._tables.tokens[kept]] = torch.arange(len(kept), device=kept.device)
+        return self._tables.head[kept].float(), -chances[kept].log(), columns
+
+    @torch.no_grad()
+    def accuracy(self, batches: Iterable[Rows]) -> list[float]:
+        """By depth, how often the best guess is the target's, where those before it were the text's."""
+        right, tried = [0] * DEPTH, [0] * DEPTH
+        for rows in batches:
+            unrolling = self._unroll(rows)
+            drafts = unrolling.first(rows.in_answer.nonzero()[:, 0])
+            for depth in range(DEPTH):
+                at, guesses = drafts.rows + depth, self._guesses(drafts)
+                is_right = guesses == rows.labels[at, 0]
+                right[depth] += int(is_right.sum())
+                tried[depth] += len(at)
+                if depth + 1 < DEPTH:
+                    drafts = unrolling.deeper(drafts.only(is_right & (guesses == rows.following[at])))
+        return [count / max(total, 1) for count, total in zip(right, tried, strict=True)]
+
+    def _guesses(self, drafts: Drafts) -> Tensor:
+        outputs = self._network.outputs(drafts)
+        peaks, places = zip(
+            *((each.values, each.indices) for each in self._best_of_parts(outputs)), strict=True
+        )
+        part = torch.stack(peaks).argmax(0)
+        return self._tables.tokens[part * _HEAD_PART + torch.stack(places).gather(0, part[None])[0]]
+
+    def _best_of_parts(self, outputs: Tensor) -> Iterator[torch.return_types.max]:
+        for head in torch.split(self._tables.head, _HEAD_PART):
+            yield (outputs @ head.float().T).max(1)

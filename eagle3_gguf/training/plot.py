@@ -1,0 +1,29 @@
+"""Draws a fit's held-out accuracy against its time."""
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from eagle3_convert.outputs import atomic_output
+from eagle3_gguf.training.fit import Check
+
+logger = logging.getLogger(__name__)
+
+
+def draw(checks: Sequence[Check], path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        logger.warning("The plot needs matplotlib (`pip install matplotlib`). training.json has its figures.")
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for depth, shares in enumerate(zip(*(check.accuracy for check in checks), strict=True), 1):
+        percent = [100 * share for share in shares]
+        axes.plot([check.minutes for check in checks], percent, marker=".", label=f"depth {depth}")
+    axes.set(title="Held-out accuracy", xlabel="minutes of fitting", ylabel="% of first guesses right")
+    axes.set_xlim(left=0)
+    axes.legend(frameon=False)
+    with atomic_output(path) as partial:
+        figure.savefig(partial, format="png", dpi=90)

@@ -1,0 +1,75 @@
+"""A fit's state on disk, from which the same command goes on after a kill."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.outputs import atomic_output
+from eagle3_gguf.training.fit import Check, Fit, Progress
+from eagle3_gguf.training.network import Network
+from eagle3_gguf.training.recipe import Shape
+from eagle3_gguf.training.tables import Tables
+
+_VERSION = 1
+_MOMENTUM = "momentum."
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], stated: dict[str, str]) -> None:
+    with atomic_output(path, sum(each.nbytes for each in tensors.values())) as partial:
+        try:
+            save_file(
+                {name: each.detach().cpu().contiguous() for name, each in tensors.items()}, partial, stated
+            )
+        except SafetensorError as error:
+            raise Eagle3Error(
+                f"Cannot write {path} ({error}). Free some space, and run this again."
+            ) from error
+
+
+class SavedFit:
+    """`key` stands for the run's settings, so another run never takes up this one's state, or replaces it."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self._state, self._tables = (folder / f"fit-{key}{part}.safetensors" for part in ("", "-tables"))
+
+    def exists(self) -> bool:
+        return self._state.exists()
+
+    def save(self, fit: Fit) -> None:
+        if not self.exists():  # they are large, and never change
+            write_tensors(self._tables, vars(fit.tables), {})
+        tensors = fit.network.state_dict() | {_MOMENTUM + name: each for name, each in fit.momenta.items()}
+        stated = {"version": _VERSION, "shape": asdict(fit.network.shape), "progress": asdict(fit.progress)}
+        write_tensors(self._state, tensors, {key: json.dumps(value) for key, value in stated.items()})
+
+    def load(self) -> Fit:
+        try:
+            with safe_open(self._state, "pt") as file:
+                stated = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
+            if stated["version"] > _VERSION:
+                raise Eagle3Error(f"{self._state} was saved by a newer release. Update eagle3-gguf.")
+            tensors, network = load_file(self._state), Network(Shape(**stated["shape"]))
+            network.load_state_dict({name: tensors.pop(name) for name in network.state_dict()})
+            momenta = {name.removeprefix(_MOMENTUM): each for name, each in tensors.items()}
+            checks = [Check(**each) for each in stated["progress"].pop("checks")]
+            return Fit(
+                network,
+                Tables(**load_file(self._tables)),
+                momenta,
+                Progress(**stated["progress"], checks=checks),
+            )
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise Eagle3Error(
+                f"Cannot resume the fit in {self._state} ({error}). Delete it, and the fit will start again."
+            ) from error
+
+    def delete(self) -> None:
+        for path in (self._state, self._tables):
+            with suppress(OSError):
+                path.unlink()
