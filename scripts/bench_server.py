@@ -18,6 +18,7 @@ from eagle3_gguf.bench.peer import start_peer
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
 from eagle3_gguf.bench.race import SEED, Answer, Contender, Flags
 from eagle3_gguf.bench.tuning import fastest
+from eagle3_gguf.models import NO_DRAFTER
 from eagle3_gguf.settings import AUTO_PARALLEL
 from serving import CHAT, Client, start_server
 
@@ -160,7 +161,7 @@ def main() -> None:
                 flags = tune_peer(enter, bodies, clients, engine.draft_path is not None)
             else:
                 flags = tuple(given.peer_flags.split())
-            files = ["-m", engine.model_path, *(["-md", engine.draft_path] if engine.draft_path else [])]
+            files = ["-m", engine.model_path, "-md", engine.draft_path or NO_DRAFTER]
             contenders: dict[str, Ask] = {
                 "ours": partial(ask_server, stack.enter_context(start_server(*files, "-c", CONTEXT))),
                 "ours, --no-draft": partial(

@@ -66,7 +66,7 @@ def main() -> None:
     given = parser.parse_args()
     with (
         Engine(given.model, given.model_draft, stock_kernels=given.stock_kernels) as drafting,
-        Engine(given.model, no_draft=True, stock_kernels=given.stock_kernels) as plain,
+        Engine(drafting.model_path, no_draft=True, stock_kernels=given.stock_kernels) as plain,
     ):
         results = [
             compare(drafting, plain, case.prompt, temperature=given.temp, seed=seed, max_tokens=128)

@@ -53,7 +53,7 @@ def main() -> None:
             check(name, "-md", planted)
         for name, source in TEMPLATES.items():
             (template := Path(folder, "wrong.jinja")).write_text(source)
-            check(name, "--chat-template-file", template)
+            check(name, "-md", BUNDLED_DRAFTER, "--chat-template-file", template)
 
 
 if __name__ == "__main__":

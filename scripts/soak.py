@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("-md", "--model-draft")
     parser.add_argument("--requests", type=int, default=2000)
     given = parser.parse_args()
-    with Engine(given.model, no_draft=True) as plain:
+    with Engine(given.model, given.model_draft, no_draft=True) as plain:
         cases = make_cases(plain)
     files = [
         part

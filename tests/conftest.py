@@ -11,6 +11,7 @@ import with_fixed_costs
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
+from eagle3_gguf.models import DEFAULT_TARGET
 from serving import start_server
 from support import FixedCosts
 
@@ -87,7 +88,8 @@ def plain(tiny):
 
 @pytest.fixture(scope="session")
 def smollm():
-    with Engine(ctx_size=2048, chain=3) as engine:
+    """The 135M model, with the drafter that it gets by default."""
+    with Engine(DEFAULT_TARGET, ctx_size=2048, chain=3) as engine:
         yield engine
 
 

@@ -19,6 +19,7 @@ from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.planning.choice import Costs
 from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.prompt_files import Case
 from eagle3_gguf.settings import Sampling
 
 COMMAND = [sys.executable, "-m", "eagle3_gguf"]
@@ -53,9 +54,9 @@ class FixedCosts(CostModel):
         pass
 
 
-def run_cli(*arguments, stdin=b"", env=None, **options):
+def run_cli(*arguments, stdin=b"", env=None, command=COMMAND, **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         input=stdin,
         capture_output=True,
         env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
@@ -155,6 +156,12 @@ def random_tree(random, root, size):
 
 def path_to(tree, node):
     return [*path_to(tree, tree.parents[node]), node] if node >= ROOT else []
+
+
+def random_cases(count, seed=0):
+    random = np.random.default_rng(seed)
+    texts = ("".join(map(chr, random.integers(97, 123, random.integers(3, 30)))) for _ in range(count))
+    return [Case("", text, f"Line {number}") for number, text in enumerate(texts, 1)]
 
 
 def greedy_sequence(model, prompt, answer_length=500, slot=0):

@@ -15,6 +15,7 @@ from eagle3_gguf.checking.samples import Recorder
 from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
 from eagle3_gguf.checking.suspects import search, suspects_of
 from eagle3_gguf.checking.templates import other_template
+from eagle3_gguf.models import BUNDLED_DRAFTER
 from support import PROMPT, assert_refused, edit_gguf, run_cli
 
 
@@ -58,7 +59,7 @@ def diagnose(smollm, tmp_path_factory):
     scorer = Scorer(recorder.context, 0, 2, 512)
 
     def run(fault):
-        rewire(smollm.draft_path, planted := folder / "planted.gguf", fault)
+        rewire(BUNDLED_DRAFTER, planted := folder / "planted.gguf", fault)
 
         def score(overrides):
             rewire(planted, folder / "variant.gguf", overrides)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -11,6 +12,8 @@ import pytest
 
 import tiny_models
 from eagle3_convert import convert_target
+from eagle3_convert.inputs import describe_size
+from eagle3_gguf.models import DEFAULT_MODEL
 from support import arithmetic_of, assert_refused, edit_gguf, read_gguf, run_cli
 
 
@@ -227,3 +230,41 @@ def test_a_drafter_in_a_subfolder(hub, tiny, tmp_path):
     for source, name in (("org/one", "one-full"), ("org/two/full", "two-full")):
         assert run_cli("convert", source, *arguments, env=hub.env).returncode == 0
         assert arithmetic_of(tmp_path / f"{name}-F32.gguf") == arithmetic_of(tiny.random)
+
+
+def test_the_default_models_size_is_announced_before_its_download(hub):
+    hub.repos[DEFAULT_MODEL] = hub.repos["org/target"]
+    size = describe_size(sum(map(len, hub.repos[DEFAULT_MODEL].values())))
+    done = hub.generate()
+    assert answer(done)["tokens"]
+    assert done.stderr.splitlines()[0].endswith(f"{DEFAULT_MODEL}: a download of {size}.")
+    assert "a download of" not in hub.generate().stderr
+
+
+# The command, knowing of one published drafter, for the tiny target.
+KNOWING = """
+from eagle3_gguf import known
+known.KNOWN = (known.Known("org/target", 64, 8, "org/drafter"),)
+from eagle3_gguf.cli.main import main
+main()
+"""
+
+
+def test_a_published_drafter_is_announced_and_fetched_for_its_target_alone(tiny, hub, tmp_path):
+    def generate(model, *flags):
+        arguments = ["generate", "Hi", "-n", 8, "--temp", 0, "--json", "-m", model, *flags]
+        return run_cli(*arguments, env=hub.env, command=[sys.executable, "-c", KNOWING])
+
+    tuned = edit_gguf(tiny.target, tmp_path / "target.gguf", {"general.name": "Target Roleplay"})
+    assert_refused(generate(tuned, "--chain", 2), "--chain needs a drafter")
+    files = hub.repos.pop("org/drafter")
+    without = generate(tiny.target)
+    assert "Warning: The drafter for target is not available" in without.stderr
+    assert not hub.sent
+
+    hub.repos["org/drafter"] = files
+    done = generate(tiny.target, "--chain", 2)
+    assert "published drafter" in done.stderr.splitlines()[0]
+    assert "org/drafter: a download of" in done.stderr.splitlines()[0]
+    assert answer(done)["tokens"] == answer(without)["tokens"]
+    assert answer(generate("org/target", "--chain", 2))["stats"]["draft_n_accepted"] > 0

@@ -48,6 +48,7 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
         assert path.is_file()
         assert path.is_relative_to(site)
     command = [site / "bin/eagle3-gguf", "generate", "Count to ten.", "-n", "20", "--json"]
+    command += ["-m", smollm.model_path, "--chain", "2"]
     done = subprocess.run(command, capture_output=True, text=True, **outside)
     assert json.loads(done.stdout)["stats"]["draft_n"] > 0
     warnings = [line for line in done.stderr.splitlines() if "kernels" in line]

@@ -282,7 +282,10 @@ def test_smollm_answers_four_clients_as_it_would_each_alone_and_calls_a_tool(smo
     questions = ["What is the capital of France?", "Count to ten.", "Name three fruits.", "What is 2 plus 2?"]
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
-    with start_server("-c", 512) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="x") as client:
+    with (
+        start_server("-m", smollm.model_path, "-c", 512) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="x") as client,
+    ):
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(lambda text: content(client, text=text), questions))
         reply = client.chat.completions.create(

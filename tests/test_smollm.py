@@ -1,4 +1,4 @@
-"""The default model and the bundled drafter, end to end."""
+"""SmolLM2-135M and its bundled drafters, end to end."""
 
 import json
 
@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 from compare_plain import compare
+from eagle3_convert.overrides import Overrides
+from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
 from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
+from eagle3_gguf.models import BUNDLED_DRAFTER
 from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
-from support import edit_gguf, run_cli
+from support import run_cli
 
 PROMPTS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS) if case.task in ("chat", "code", "maths")]
 EDITS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS.with_name("edit-prompts.jsonl"))]
@@ -24,8 +27,9 @@ def acceptance_length(engine):
     return 1 + sum(each.draft_n_accepted for each in stats) / sum(each.rounds for each in stats)
 
 
-def test_the_command_answers_with_no_model_given(smollm):
-    done = run_cli("generate", "What is the capital of France?", "--temp", 0, "-n", 40, "--json")
+def test_a_drafter_given_alone_is_for_this_model(smollm):
+    flags = ["-md", BUNDLED_DRAFTER, "--temp", 0, "-n", 40, "--json"]
+    done = run_cli("generate", "What is the capital of France?", *flags)
     reply = json.loads(done.stdout)
     assert "Paris" in reply["text"]
     assert reply["stats"]["draft_n_accepted"] > 0
@@ -38,31 +42,38 @@ def test_an_answer_ends_at_eos(smollm):
 
 
 def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smollm, tmp_path):
-    floor = 1.85
+    floor = 2.1
     assert acceptance_length(smollm) > floor
-    miswired = edit_gguf(smollm.draft_path, tmp_path / "d.gguf", {"eagle3.target_layers": [27, 15, 2]})
+    rewire(smollm.draft_path, miswired := tmp_path / "d.gguf", Overrides(taps=(29, 22, 2)))
     with Engine(smollm.model_path, miswired, ctx_size=512, chain=3) as engine:
         assert acceptance_length(engine) < floor
 
 
+def test_so_does_the_one_that_is_bundled_whole(smollm):
+    with Engine(smollm.model_path, BUNDLED_DRAFTER, ctx_size=512, chain=3) as engine:
+        assert acceptance_length(engine) > 1.85
+    assert engine.draft_window == DEFAULT_DRAFT_WINDOW < smollm.draft_window
+
+
 def test_greedy_output_equals_plain_decoding(smollm):
-    with Engine(no_draft=True, ctx_size=512) as plain:
+    with Engine(smollm.model_path, no_draft=True, ctx_size=512) as plain:
         for prompt in PROMPTS[::2]:
             ours, expected = (e.generate(prompt, temperature=0, max_tokens=48) for e in (smollm, plain))
             assert ours.tokens == expected.tokens
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_trees_give_plain_decodings_bits_on_our_kernels(temperature):
-    with Engine(ctx_size=512) as engine, Engine(no_draft=True, ctx_size=512) as plain:
+def test_trees_give_plain_decodings_bits_on_our_kernels(smollm, temperature):
+    options = {"model": smollm.model_path, "ctx_size": 512}
+    with Engine(**options) as engine, Engine(no_draft=True, **options) as plain:
         for prompt in (PROMPTS[0], PROMPTS[5], EDITS[1]):
             result = compare(engine, plain, prompt, temperature=temperature, seed=1, max_tokens=40)
             assert (result.parted, result.rounding) == (False, 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_on_stock_kernels_answers_part_only_at_close_calls(temperature):
-    options = {"ctx_size": 512, "stock_kernels": True}
+def test_on_stock_kernels_answers_part_only_at_close_calls(smollm, temperature):
+    options = {"model": smollm.model_path, "ctx_size": 512, "stock_kernels": True}
     with Engine(**options) as engine, Engine(no_draft=True, **options) as plain:
         for prompt in PROMPTS[:2]:
             result = compare(engine, plain, prompt, temperature=temperature, seed=1, max_tokens=32)
@@ -72,7 +83,7 @@ def test_on_stock_kernels_answers_part_only_at_close_calls(temperature):
 
 
 def test_an_edit_is_mostly_looked_up(smollm):
-    with Engine(smollm.model_path, ctx_size=512) as engine:
+    with Engine(smollm.model_path, "none", ctx_size=512) as engine:
         assert engine.generate(EDITS[4], temperature=0, max_tokens=80).stats.acceptance_length > 3
 
 
@@ -81,7 +92,7 @@ def test_the_window_keeps_acceptance_up_after_4096_tokens(smollm):
     turns = [smollm.tokenize(prompt) for prompt in PROMPTS[::2]]
     turns = [turn + smollm.generate(turn, temperature=0, max_tokens=48).tokens for turn in turns]
     history = smollm.tokenize("\n\n".join(EDITS + PROMPTS)) * 3
-    with Model(smollm.model_path) as target, Model(smollm.draft_path) as model:
+    with Model(smollm.model_path) as target, Model(BUNDLED_DRAFTER) as model:
         context = TargetContext(target, cells=4600, taps=(2, 15, 27), threads=smollm.threads)
         drafter_context = Eagle3Context(model, context, cells=4600, threads=smollm.threads)
 

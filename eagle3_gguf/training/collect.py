@@ -3,9 +3,9 @@
 import logging
 import math
 import shutil
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import monotonic
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import describe_size
@@ -107,14 +107,14 @@ def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompt
         "Collecting the target's answers in %s, for at most %s and %s.",
         data.folder, duration(allowance.seconds), describe_size(allowance.tokens * allowance.token_bytes),
     )  # fmt: skip
-    before, started = data.tokens, time.monotonic()
+    before, started = data.tokens, monotonic()
     saved, finished, announced, ticker = started, 0, False, Ticker()
     waiting: list[Sample] = []
     try:
         while not answerer.done:
             waiting += (ended := answerer.step())
             finished += sum(len(sample.record) for sample in ended)
-            now, tokens = time.monotonic(), finished + answerer.tokens_in_flight
+            now, tokens = monotonic(), finished + answerer.tokens_in_flight
             if now - started >= allowance.seconds or tokens + answerer.most_in_a_step > allowance.tokens:
                 waiting += answerer.unfinished()
                 break
@@ -131,4 +131,4 @@ def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompt
                 )
     finally:  # also on Ctrl-C
         if waiting:
-            data.add(waiting, time.monotonic() - saved)
+            data.add(waiting, monotonic() - saved)

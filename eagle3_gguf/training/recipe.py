@@ -81,7 +81,7 @@ class Shape:
         width = width or min(DEFAULT_WIDTH, target_width)
         head_size = 128 if width >= 256 else 64
         heads = max(2, width // 256 * 2)
-        return cls(width, taps * target_width, width // 32 * 2 * 32, heads, heads, head_size)
+        return cls(width, taps * target_width, 2 * width, heads, heads, head_size)
 
 
 def choose_taps(layers: int) -> list[int]:

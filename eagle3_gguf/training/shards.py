@@ -74,10 +74,14 @@ class Shard:
             return file.get_tensor("labels")[kept], file.get_tensor("probabilities")[kept]
 
 
+def open_shards(folder: Path) -> list[Shard]:
+    return [Shard.open(path) for path in sorted(folder.glob(_PATTERN))]
+
+
 class ShardFolder:
     def __init__(self, folder: Path, origin: Origin) -> None:
         self.folder, self.origin = folder, origin
-        self.shards = [Shard.open(path) for path in sorted(folder.glob(_PATTERN))]
+        self.shards = open_shards(folder)
         for shard in self.shards:
             if shard.origin.identity != origin.identity:
                 raise Eagle3Error(
