@@ -74,7 +74,7 @@ class Engine(LlamaStyle):
         if n_gpu_layers and not has_gpu():
             logger.warning("This build of llama-cpp-python sees no GPU, so -ngl has no effect.")
 
-        self.threads = threads if threads and threads > 0 else settings.default_threads()
+        self.threads = settings.choose_threads(threads)
         self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         self.chain = chain  # None leaves it to the planner
         with ExitStack() as stack:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from eagle3_convert.sources import Gguf, Source
 
-_DATA = Path(__file__).parent / "data"
+
+def pack_of(target: str) -> Path:
+    """The bundled drafter of a Hugging Face id."""
+    return Path(__file__).parent / "data" / f"{target.partition('/')[2]}.eagle3-pack"
 
 
 @dataclass(frozen=True)
@@ -21,14 +24,10 @@ class Known:
     def name(self) -> str:
         return self.target.partition("/")[2]
 
-    @property
-    def pack(self) -> Path:
-        return _DATA / f"{self.name}.eagle3-pack"
-
     def is_named_by(self, target: Source) -> bool:
         """For models of which we hold no weights to compare. A file's name and its folder's play no part."""
         if isinstance(target, Gguf):
-            # Converters take the name from the model's card or folder, and so a fine-tune gets its own.
+            # Converters take the name from the model's card or folder, so most fine-tunes get their own.
             name = target.header.text("general.name")
             owner = self.target.partition("/")[0]
             return _plain(name) in map(_plain, (self.name, owner + self.name, *self.other_names))
@@ -39,14 +38,19 @@ def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9.]", "", name.lower())
 
 
+def _qwen3(size: str, width: int, layers: int) -> Known:
+    names = tuple(f"Qwen3 {size} {end}" for end in ("Instruct", "Instruct Awq", "Awq Compatible Instruct"))
+    return Known(f"Qwen/Qwen3-{size}", width, layers, f"AngelSlim/Qwen3-{size}_eagle3", names)
+
+
 KNOWN = (
     Known("HuggingFaceTB/SmolLM2-135M-Instruct", 576, 30),
     Known("HuggingFaceTB/SmolLM2-360M-Instruct", 960, 32),
-    Known("Qwen/Qwen3-1.7B", 2048, 28, "AngelSlim/Qwen3-1.7B_eagle3", ("Qwen3 1.7B Instruct",)),
-    Known("Qwen/Qwen3-4B", 2560, 36, "AngelSlim/Qwen3-4B_eagle3", ("Qwen3 4B Instruct",)),
-    Known("Qwen/Qwen3-8B", 4096, 36, "AngelSlim/Qwen3-8B_eagle3", ("Qwen3 8B Instruct",)),
-    Known("Qwen/Qwen3-14B", 5120, 40, "AngelSlim/Qwen3-14B_eagle3", ("Qwen3 14B Instruct",)),
-    Known("Qwen/Qwen3-32B", 5120, 64, "AngelSlim/Qwen3-32B_eagle3", ("Qwen3 32B Instruct",)),
+    _qwen3("1.7B", 2048, 28),
+    _qwen3("4B", 2560, 36),
+    _qwen3("8B", 4096, 36),
+    _qwen3("14B", 5120, 40),
+    _qwen3("32B", 5120, 64),
     Known(
         "meta-llama/Llama-3.1-8B-Instruct", 4096, 32, "RedHatAI/Llama-3.1-8B-Instruct-speculator.eagle3",
         ("Meta Llama 3.1 8B Instruct",),

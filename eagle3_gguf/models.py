@@ -30,7 +30,7 @@ from eagle3_convert.sources import (
 from eagle3_convert.target_facts import TargetFacts, check_roles, names_a_drafter
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
-from eagle3_gguf.known import Known, known_by_shape
+from eagle3_gguf.known import Known, known_by_shape, pack_of
 from eagle3_gguf.llama.preflight import check_pair, check_target
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -129,10 +129,8 @@ def _known_drafter(known: Known, target_file: Path) -> Path | None:
             drafter, f"{known.name} has a published drafter, which -md {NO_DRAFTER} would leave out. It is"
         )
         path = cast(Path, Models(locate(target_file), drafter).drafter_file())
-    elif (pack := Pack(known.pack)).is_for(target):
-        identity = (
-            f"{hashlib.sha256(known.pack.read_bytes()).hexdigest()} {locate(target_file).fingerprint()}"
-        )
+    elif (pack := Pack(packed := pack_of(known.target))).is_for(target):
+        identity = f"{hashlib.sha256(packed.read_bytes()).hexdigest()} {locate(target_file).fingerprint()}"
         path = _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
     else:
         return None
@@ -201,7 +199,10 @@ def default_file_name(checkpoint: Checkpoint, detail: str | None = None) -> str:
 
 
 def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
-    digest = _digest(f"{checkpoint.fingerprint()}\n{depends_on}")
+    try:
+        digest = _digest(f"{checkpoint.fingerprint()}\n{depends_on}")
+    except OSError as error:
+        raise Eagle3Error(f"Cannot read {checkpoint.argument}: {error}. Check its permissions.") from error
     return _cached_file(default_file_name(checkpoint, f"{digest}-{_quantisation(checkpoint)}"), write)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import MAX_TEXT_BYTES, MIB, parse_json_object, read_text
 
-MAX_TRAINING_BYTES = 1024 * MIB
+MAX_TRAINING_BYTES = 256 * MIB
 
 # Spec-Bench counts these MT-Bench categories as one task.
 _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
@@ -56,6 +56,8 @@ def _case(row: Any, origin: str) -> Case:
     prompt = next(filter(None, map(row.get, ("prompt", "messages", "conversations", "text"))), None)
     if not prompt and isinstance(turns := row.get("turns"), list) and turns:
         prompt, task = turns[0], "chat" if task in _MT_BENCH else task
+    if not prompt and row.get("conversations") == []:  # ShareGPT's dumps have some, which training skips
+        return Case(task, [], origin)
     if not prompt or not isinstance(prompt, str | list):
         raise Eagle3Error(
             f'{origin} has no prompt. Give it a "prompt", "messages", "conversations" or "turns".'

@@ -85,6 +85,10 @@ class FineSampling:
         check_range("mirostat_eta", self.mirostat_eta, 0.0, 10.0)
 
 
+def choose_threads(asked: int | None) -> int:
+    return asked if asked and asked > 0 else default_threads()
+
+
 def default_threads() -> int:
     """One thread for each core that this process may use. Like llama.cpp, leave out hyper-threads and
     Apple's efficiency cores, which only make the others wait; but a small machine needs all it has."""

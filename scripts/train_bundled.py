@@ -2,7 +2,7 @@
 
 python scripts/train_bundled.py 135M --prompts train-prompts.jsonl
 
-The larger models' drafters start from the 135M model's, so train that one first, on the same prompts.
+Each larger model's drafter starts from the bundled one of the next smaller model.
 """
 
 import argparse
@@ -10,34 +10,38 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from eagle3_convert import convert_drafter
 from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
 from eagle3_convert.packing import pack
 from eagle3_convert.target_facts import TargetFacts
-from eagle3_gguf.known import KNOWN
+from eagle3_gguf.known import pack_of
+from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import Models, cache_folder
 from eagle3_gguf.prompt_files import MAX_TRAINING_BYTES, read_prompts
+from eagle3_gguf.settings import default_threads
 from eagle3_gguf.training import export
-from eagle3_gguf.training.corpus import Corpus, Rows
+from eagle3_gguf.training.corpus import Corpus
 from eagle3_gguf.training.existing import ExistingDrafter
 from eagle3_gguf.training.network import Network
 from eagle3_gguf.training.prewiring import measure_features, regress
 from eagle3_gguf.training.recipe import Hardware, Recipe, choose_taps
 from eagle3_gguf.training.run import train
-from eagle3_gguf.training.samples import Sample
-from eagle3_gguf.training.shards import Shard, open_shards
+from eagle3_gguf.training.shards import open_shards
 from eagle3_gguf.training.tables import Tables, TargetTable
 
 # For two cores of a Zen 3. The layer keeps 8 bits, since the head is most of what a draft reads.
 RECIPES = {
     "135M": Recipe(collect_minutes=21, fit_minutes=16, outtype="q8_0"),
-    "360M": Recipe(collect_minutes=20, fit_minutes=8, outtype="q8_0"),
+    "360M": Recipe(collect_minutes=25, fit_minutes=10, outtype="q8_0"),
     "1.7B": Recipe(collect_minutes=90, fit_minutes=12, outtype="q8_0"),
 }
-SMALLEST = "135M"
-_PAIRED_ROWS = 40_000
+STARTS_FROM = {"360M": "135M", "1.7B": "360M"}
+_PAIRED_TOKENS = 16_000  # of answers
 
 
 class Job:
@@ -48,23 +52,19 @@ class Job:
         self.folder = cache_folder() / "training" / f"bundled-{size}"
         self.data, self.output = self.folder / "data", self.folder / "drafter"
 
-    @property
-    def drafter_file(self) -> Path | None:
-        return next(self.output.glob("*.gguf"), None)
 
-
-def _paired_features(old: list[Shard], new: list[Shard], opening: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two models' taps for the same text: the prompts that both were asked."""
-    places = {key: (shard, at) for shard in old for at, key in enumerate(shard.keys.tolist())}
-    pairs: list[list[Sample]] = []
-    for shard in new:
-        for at, key in enumerate(shard.keys.tolist()):
-            if key in places and sum(len(pair[0].record) for pair in pairs) < _PAIRED_ROWS:
-                both = (places[key][0].read(places[key][1]), shard.read(at))
-                pairs.append(
-                    [replace(each, record=each.record[opening - 3 : each.prompt_length + 1]) for each in both]
-                )
-    first, second = (Rows.of(samples, torch.device("cpu")).features for samples in zip(*pairs, strict=True))
+def _paired_features(source: Job, taps: list[int], corpus: Corpus) -> tuple[torch.Tensor, torch.Tensor]:
+    """The source model's taps for some of the corpus's texts, and the corpus's own."""
+    pairs, size = [], Recipe.ctx_size
+    with Model(source.target_file) as model:
+        context = TargetContext(model, cells=size, batch_size=size, taps=taps, threads=default_threads())
+        for sample in next(corpus.batches(min(_PAIRED_TOKENS, corpus.answer_tokens), seed=0)):
+            batch, rows = Batch(), range(corpus.opening, len(sample.record))
+            batch.extend(sample.record.tokens.tolist(), 0, [0], output=False)
+            context.truncate(0, 0)
+            context.decode(batch)
+            pairs.append((context.features(rows), sample.record.features()[rows]))
+    first, second = (torch.from_numpy(np.concatenate(each)) for each in zip(*pairs, strict=True))
     return first, second
 
 
@@ -74,11 +74,11 @@ def lift(source: Job, job: Job, output: Path) -> None:
 
     The small model's answers cost a fraction to collect, and most of what they teach is about the language.
     """
-    if source.drafter_file is None:
-        raise SystemExit(f"Train the {SMALLEST} model's drafter first.")
-    old = ExistingDrafter(source.drafter_file, source.target)
+    if (bundled := Models.locate(source.model, None, no_draft=False).drafter_file()) is None:
+        raise SystemExit(f"Train the drafter of {source.model} first.")
+    old = ExistingDrafter(bundled, source.target)
     old_network, old_tables = old.network(), old.tables()
-    facts, corpus = TargetFacts.from_header(job.target.header), Corpus(shards := open_shards(job.data))
+    facts, corpus = TargetFacts.from_header(job.target.header), Corpus(open_shards(job.data))
     taps = choose_taps(facts.layers)
 
     network = Network(replace(old.shape, feature_width=len(taps) * facts.width))
@@ -86,7 +86,7 @@ def lift(source: Job, job: Job, output: Path) -> None:
         name: each for name, each in old_network.state_dict().items() if name not in ("fc", "input_norm")
     }
     network.load_state_dict(layer, strict=False)
-    old_features, features = _paired_features(open_shards(source.data), shards, corpus.opening)
+    old_features, features = _paired_features(source, old.taps, corpus)
     network.fc.copy_(
         regress(measure_features(network, features), old_network.scaled(old_features) @ old_network.fc.T)
     )
@@ -116,14 +116,13 @@ def main() -> None:
     train(job.model, cases, None, replace(recipe, fit_minutes=0.0), Hardware(), data_folder=job.data)
     if given.collect_only:
         return
-    if job.drafter_file is None:
-        start = None if given.size == SMALLEST else job.folder / "lifted.gguf"
+    if not any(job.output.glob("*.gguf")):
+        start = job.folder / "lifted.gguf" if given.size in STARTS_FROM else None
         if start and not start.exists():
-            lift(Job(SMALLEST), job, job.folder / "lifted")
+            lift(Job(STARTS_FROM[given.size]), job, job.folder / "lifted")
             convert_drafter(job.folder / "lifted", job.target_file, start, "f16")
         train(job.model, cases, job.output, recipe, Hardware(), init=start, data_folder=job.data)
-    packed = next(known.pack for known in KNOWN if known.target == job.model)
-    pack(next(job.output.glob("*.gguf")), job.target_file, packed)
+    pack(next(job.output.glob("*.gguf")), job.target_file, packed := pack_of(job.model))
     print(packed)
 
 

@@ -41,8 +41,12 @@ def assert_records(sample, features, logits):
     np.testing.assert_allclose(record.probabilities[:, 0], expected.max(axis=1), atol=0.02)
 
 
-def test_shards_hold_what_transformers_computes_though_lanes_are_used_again(tiny, tmp_path):
-    samples = collected(tiny.target, tmp_path, random_cases(130))
+@pytest.mark.parametrize("memory", [1e12, 0])
+def test_shards_hold_what_transformers_computes_though_lanes_are_used_again(
+    tiny, tmp_path, monkeypatch, memory
+):
+    monkeypatch.setattr("eagle3_gguf.training.answering.available_memory", lambda: memory)
+    samples = collected(tiny.target, tmp_path, random_cases(130), replace(SHORT, ctx_size=200))
     assert len({sample.key for sample in samples}) == len(samples) == 130
     for sample in (samples[0], samples[70], samples[-1]):
         logits, states = transformers_pass(tiny.folder, sample.record.tokens.tolist())
@@ -92,6 +96,14 @@ def test_the_time_budget_ends_prompts_that_the_target_writes_without_end(tiny, t
     for text in texts:
         assert text.startswith("<|im_start|>user\n")
         assert text.endswith("<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_template_that_prints_the_date_prints_the_same_one_on_any_day(tiny):
+    template = "{{ strftime_now('%d %b %Y') }} {{ date_string }} {{ messages[0].content }}"
+    with Model(tiny.target) as model:
+        prompter = Prompter(model, 512, template)
+        (question,) = prompts.from_cases(prompter, [Case("", "Hi", "")], 100, 0, ())
+        assert prompter.detokenize(question.tokens) == "15 Jan 2026 15 Jan 2026 Hi"
 
 
 def test_another_targets_shards_are_refused_and_so_are_other_taps(tiny, tmp_path):

@@ -9,7 +9,7 @@ from eagle3_convert.copying import Encoded, write_encoded
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.metadata import text
 from eagle3_gguf import Engine
-from eagle3_gguf.known import KNOWN
+from eagle3_gguf.known import KNOWN, pack_of
 from eagle3_gguf.llama.quantize import quantize as requantise
 from eagle3_gguf.models import DEFAULT_MODEL, DEFAULT_TARGET, Models, convert
 from support import greedy
@@ -30,8 +30,8 @@ def changed(source, path, fields=None, tensors=None):
 
 @pytest.mark.parametrize("known", BUNDLED, ids=lambda known: known.name)
 def test_each_bundled_drafter_is_small_and_of_its_targets_shape(known):
-    assert known.pack.stat().st_size <= 25e6
-    header = GgufRows(known.pack).header
+    assert pack_of(known.target).stat().st_size <= 25e6
+    header = GgufRows(pack_of(known.target)).header
     assert [header.get(f"eagle3.target_{key}") for key in ("hidden_size", "block_count")] == [
         known.width,
         known.layers,

@@ -218,6 +218,7 @@ def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
     assert not output.exists()
     assert not list(data.glob("*.partial"))
 
+    assert_refused(run_cli("train", *flags, "-o", tiny.good_folder), "already holds a model")
     done = run_cli("train", *flags)
     assert "Resuming the fit after step 6" in done.stderr
     assert "held-out accuracy by depth" in done.stderr
@@ -226,6 +227,15 @@ def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
     trained_in(unbroken, tiny.target, Recipe(max_tokens=16, epochs=3), CASES[:80], data_folder=data)
     ours, expected = (load_file(folder / "model.safetensors") for folder in (output, unbroken))
     assert all(torch.equal(ours[name], expected[name]) for name in expected)
+
+
+def test_the_fit_ends_with_its_time(wide, tmp_path, monkeypatch):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("eagle3_gguf.training.fit.monotonic", lambda: next(ticks))  # one for each step
+    trained_in(tmp_path, wide[1], replace(RECIPE, width=64, fit_minutes=0.1))
+    last = json.loads((tmp_path / "training.json").read_text())["checks"][-1]
+    assert last["minutes"] == 0.1
+    assert 6 * 256 <= last["answer_tokens"] < 6 * 310
 
 
 def test_a_pack_and_its_target_give_the_drafter_back(wide, tmp_path):
@@ -260,6 +270,7 @@ def test_mistakes_are_refused_before_anything_is_lost(tiny, wide, tmp_path):
     normed = edit_gguf(tiny.good, tmp_path / "normed.gguf", {"eagle3.host.steps": ["norm_output"]})
     refused("already holds a model", shutil.copytree(wide[2].drafter.parent, tmp_path / "done"))
     refused("already holds a model", tiny.folder)
+    refused("as --init", recipe=Recipe(), init=tiny.target)
     refused("Cannot write to", tmp_path / "file" / "out")
     refused("Cannot make.*--data", data_folder=tmp_path / "file")
     refused("There are 2 answers", cases=CASES[:2])

@@ -16,7 +16,7 @@ from eagle3_convert import metadata
 from eagle3_convert.copying import Encoded, write_encoded
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_rows import EMBEDDING, HEAD, GgufRows
-from eagle3_convert.target_facts import TargetFacts
+from eagle3_convert.target_facts import TargetFacts, header_tokens
 
 ARCHITECTURE = "eagle3-pack"  # which no engine will mistake for a whole drafter
 FORMAT_VERSION = 1
@@ -84,6 +84,8 @@ class Pack:
 
     def is_for(self, target: GgufRows) -> bool:
         """Whether the target's weights are the ones it was trained on, but for their rounding."""
+        if len(header_tokens(target.header)) != self._file.header.get("eagle3.vocab_size"):
+            return False
         for stored in self._file.header.tensors:
             if (name := stored.removeprefix(_SAMPLE)) == stored:
                 continue

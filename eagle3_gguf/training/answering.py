@@ -1,5 +1,6 @@
 """Has the target answer many prompts at once, and records every token that it reads or writes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from eagle3_gguf.training.samples import Record, Sample
 # Warm enough that answers vary and seldom loop, and cool enough to resemble what people get.
 TEMPERATURE = 0.6
 _CPU_LANES, _GPU_LANES, _RECURRENT_LANES = 48, 128, 8
+_LEAST_LANES = 8
 _CELLS_FOR_A_LANE = 384  # on average
 
 
@@ -50,9 +52,25 @@ class Answerer:
         affordable = available_memory() / 4 / max(model.cache_bytes_per_token, 1)
         self._cells = max(int(min(lanes * _CELLS_FOR_A_LANE, affordable)), context)
         size = max(2 * lanes, 64)
-        self.context = TargetContext(
-            model, cells=self._cells, lanes=lanes, batch_size=size, outputs=size, threads=threads, taps=taps
-        )
+        while True:
+            try:
+                self.context = TargetContext(
+                    model,
+                    cells=self._cells,
+                    lanes=lanes,
+                    batch_size=size,
+                    outputs=size,
+                    threads=threads,
+                    taps=taps,
+                )
+                break
+            except Eagle3Error:  # a GPU's memory is only known by trying
+                if not model.offloaded or self._cells == context:
+                    raise
+                self._cells = max(self._cells // 2, context)
+        self.most_in_flight = (
+            math.inf
+        )  # tokens. A few lanes run whatever it is, to keep the passes efficient.
         self._questions, self._longest_answer, self._seed = iter(questions), longest_answer, seed
         self._next = next(self._questions, None)
         self._idle = [_Lane(index) for index in reversed(range(lanes))]
@@ -106,7 +124,9 @@ class Answerer:
             limit = self._next.longest + self._longest_answer
             unread = sum(len(lane.tokens) - lane.cached for lane in self._running)
             taken = sum(lane.limit for lane in self._running) + sum(lane.cached for lane in self._idle[:-1])
-            if unread >= self.context.batch_size:
+            if unread >= self.context.batch_size or (
+                taken > self.most_in_flight and len(self._running) >= _LEAST_LANES
+            ):
                 return
             if taken + limit <= self._cells:
                 self._start(self._idle.pop(), self._next, limit)
@@ -120,7 +140,9 @@ class Answerer:
         prompt = question.tokens
         # Prompts start alike, with the template and a system text, and the lane has read that already.
         pairs = zip(lane.tokens[: lane.cached], prompt[:-1], strict=False)
-        shared = next((at for at, (old, new) in enumerate(pairs) if old != new), 0)
+        shared = next(
+            (at for at, (old, new) in enumerate(pairs) if old != new), min(lane.cached, len(prompt) - 1)
+        )
         self._keep(lane, shared if self.context.can_return_to(lane.index, shared) else 0)
         lane.tokens, lane.prompt_length, lane.limit = list(prompt), len(prompt), limit
         lane.key, lane.closing = question.key, question.closing
@@ -139,7 +161,10 @@ class Answerer:
         weights = record.probabilities[-1].astype(np.float64) ** (1 if lane.closing else 1 / TEMPERATURE)
         token = int(lane.random.choice(record.labels[-1], p=weights / weights.sum()))
         most = MAX_QUESTION if lane.closing else self._longest_answer
-        if lane.cached - lane.prompt_length < most and not self.context.model.ends_answer(token):
+        model = self.context.model
+        # Some templates end the user's turn with a control token that does not end an answer.
+        ends = model.ends_answer(token) or (token in lane.closing and not model.piece(token))
+        if lane.cached - lane.prompt_length < most and not ends:
             lane.tokens.append(token)
             return None
         if lane.closing:

@@ -20,6 +20,7 @@ from eagle3_gguf.training.samples import Sample, bytes_per_token
 from eagle3_gguf.training.shards import ShardFolder
 
 SHARD_SECONDS = 60.0
+_MOST_SECONDS_IN_FLIGHT = 180  # of work on unfinished answers, which a kill would lose
 _SHARD_BYTES = 128e6
 _ESTIMATE_SECONDS = 5
 _SPARE_DISK = 1e9  # for the fit and its outputs
@@ -67,9 +68,19 @@ class _Allowance:
         )
 
 
-def is_spent(data: ShardFolder, recipe: Recipe, width: int) -> bool:
+def has_room(data: ShardFolder, recipe: Recipe, width: int) -> bool:
     used = data.tokens * bytes_per_token(len(data.origin.taps), width)
-    return data.seconds >= 60 * recipe.collect_minutes or used >= 1e9 * recipe.disk_gb
+    left = {
+        "--collect-minutes": 60 * recipe.collect_minutes - data.seconds,
+        "--disk-gb": 1e9 * recipe.disk_gb - used,
+    }
+    spent = " and ".join(flag for flag, amount in left.items() if amount <= 0)
+    if data.shards:
+        advice = f" Raise {spent} to collect more." if spent else ""
+        logger.info(
+            "%s holds %s tokens from %s.%s", data.folder, f"{data.tokens:,}", duration(data.seconds), advice
+        )
+    return not spent
 
 
 def collect(
@@ -89,17 +100,11 @@ def collect(
         model, data.origin.taps, questions, context=context, longest_answer=recipe.max_tokens,
         threads=threads, seed=recipe.seed,
     )  # fmt: skip
+    # Four characters to a token, a template, and answers that mostly run to their limit.
+    sizes = (min(len(str(case.prompt)) / 4 + 30, longest) + 0.8 * recipe.max_tokens for case in cases or ())
+    in_prompts = max(sum(sizes) - data.tokens, 1) if cases else math.inf
     if not answerer.done:
-        # Four characters to a token, a template, and answers that mostly run to their limit.
-        in_prompts = sum(
-            min(len(str(each.prompt)) / 4 + 30, longest) + 0.8 * recipe.max_tokens for each in cases or ()
-        )
-        _run(
-            answerer,
-            data,
-            _Allowance.of(data, recipe, model.width),
-            max(in_prompts - data.tokens, 1) if cases else math.inf,
-        )
+        _run(answerer, data, _Allowance.of(data, recipe, model.width), in_prompts)
 
 
 def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompts: float) -> None:
@@ -116,8 +121,8 @@ def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompt
             finished += sum(len(sample.record) for sample in ended)
             now, tokens = monotonic(), finished + answerer.tokens_in_flight
             if now - started >= allowance.seconds or tokens + answerer.most_in_a_step > allowance.tokens:
-                waiting += answerer.unfinished()
                 break
+            answerer.most_in_flight = _MOST_SECONDS_IN_FLIGHT * tokens / (now - started + 1e-3)
             unsaved_bytes = (before + finished - data.tokens) * allowance.token_bytes
             if waiting and (now - saved >= SHARD_SECONDS or unsaved_bytes >= _SHARD_BYTES):
                 full, waiting, seconds, saved = waiting, [], now - saved, now
@@ -130,5 +135,5 @@ def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompt
                     "Collected %s tokens in %s", f"{before + tokens:,}", duration(data.seconds + now - saved)
                 )
     finally:  # also on Ctrl-C
-        if waiting:
+        if waiting := waiting + answerer.unfinished():
             data.add(waiting, monotonic() - saved)

@@ -36,6 +36,8 @@ class ExistingDrafter:
     def __init__(self, path: Path, target: GgufRows) -> None:
         self.file, self._target = GgufRows(path), target
         header = self.file.header
+        if header.architecture != "eagle3":
+            raise Eagle3Error(f"{path} is a {header.architecture} drafter. Give an EAGLE-3 one as --init.")
         preflight.check_model(header)
         preflight.check_drafter(header, path)
         preflight.check_pair(target.header, header)

@@ -43,7 +43,7 @@ def write_checkpoint(
     shape, tokens, vocabulary_size = network.shape, tables.tokens, len(tables.embedding)
     weights = {_checkpoint_name(name): each for name, each in network.state_dict().items()}
     weights |= {"embed_tokens.weight": tables.embedding, "lm_head.weight": tables.head}
-    tensors = {name: each.to(torch.bfloat16) for name, each in weights.items()}
+    tensors = {name: each.cpu().to(torch.bfloat16) for name, each in weights.items()}
     if len(tokens) < vocabulary_size:
         offsets, everything = tokens - torch.arange(len(tokens)), torch.arange(vocabulary_size)
         tensors |= {"d2t": offsets, "t2d": torch.isin(everything, tokens)}

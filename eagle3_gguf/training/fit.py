@@ -2,9 +2,9 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 
 import torch
 
@@ -20,7 +20,7 @@ from eagle3_gguf.training.tables import Tables
 SAVE_SECONDS = 60.0
 _LARGEST_BATCH, _SMALLEST_BATCH = 2048, 256  # answer tokens
 _WANTED_STEPS = 400
-_RATE, _RATE_WHEN_ADAPTING = 0.02, 0.004
+_RATE, _RATE_WHEN_ADAPTING = 0.02, 0.01
 _WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS = 8
 _COOLING_SHARE = 0.7  # of the run, at its end
@@ -57,7 +57,8 @@ class Fit:
 
 
 def choose_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    # "auto" takes the first. MPS compiles a graph for each new shape, and every text has its own.
+    present = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
     usable = [kind for kind, is_present in present.items() if is_present]
     usable += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name != "auto" and name not in usable:
@@ -88,7 +89,7 @@ class Trainer:
 
     def run(self, save: Callable[[], None]) -> None:
         progress, lines, saves = self._fit.progress, Ticker(), Ticker(SAVE_SECONDS)
-        origin = time.monotonic() - progress.seconds
+        origin = monotonic() - progress.seconds
         batches = self._corpus.batches(self._batch, self._recipe.seed, progress.samples)
         while (done := self._share_done) < 1:
             samples = next(batches)
@@ -97,7 +98,7 @@ class Trainer:
             progress.steps += 1
             progress.samples += len(samples)
             progress.answer_tokens += sum(len(each.record) - each.prompt_length for each in samples)
-            progress.seconds = time.monotonic() - origin
+            progress.seconds = monotonic() - origin
             if len(progress.checks) + 1 <= min(self._share_done * _CHECKS, _CHECKS - 1):
                 self._check()
             elif lines.is_due():

@@ -134,21 +134,24 @@ class Unrolling:
         return Drafts(drafts.rows, x, drafts.keys, drafts.values)
 
     def _attend(self, drafts: Drafts, queries: Tensor) -> Tensor:
-        text_of_draft = torch.bucketize(drafts.rows, self._ends, right=True)
-        counts = torch.bincount(text_of_draft, minlength=len(self._ends)).tolist()
-        own_scores = (queries[:, :, None] * drafts.keys).sum(-1)
-        from_texts, own_weights = [], []
-        for keys, values, its_queries, own, positions in zip(
-            self._keys, self._values, queries.transpose(0, 1).split(counts, dim=1),
-            own_scores.transpose(0, 1).split(counts, dim=1), self._texts.positions[drafts.rows].split(counts),
-            strict=True,
-        ):  # fmt: skip
+        """A text at a time. No product gets an empty tensor, which MPS refuses."""
+        texts = torch.bucketize(drafts.rows, self._ends, right=True)
+        counts = torch.bincount(texts, minlength=len(self._ends)).tolist()
+        by_draft = (queries, drafts.keys, drafts.values, self._texts.positions[drafts.rows, None])
+        mixed = []
+        for keys, values, *parts in zip(
+            self._keys, self._values, *(each.split(counts) for each in by_draft), strict=True
+        ):
+            if not len(parts[0]):
+                continue
+            asking, own_keys, own_values, positions = (each.transpose(0, 1) for each in parts)
             length = keys.shape[1]
-            ahead = torch.arange(length, device=keys.device) > positions[:, None]
-            scores = torch.baddbmm(torch.where(ahead, -torch.inf, 0.0), its_queries, keys.mT)
-            weights = (torch.cat([scores, own], dim=-1) if drafts.depth else scores).softmax(-1)
+            ahead = torch.arange(length, device=keys.device) > positions.T
+            scores = torch.baddbmm(torch.where(ahead, -torch.inf, 0.0), asking, keys.mT)
+            if not drafts.depth:
+                mixed.append(scores.softmax(-1) @ values)
+                continue
+            weights = torch.cat([scores, (asking[:, :, None] * own_keys).sum(-1)], dim=-1).softmax(-1)
             on_text, on_own = weights.split([length, drafts.depth], dim=-1)
-            from_texts.append(on_text @ values)
-            own_weights.append(on_own)
-        from_own = (torch.cat(own_weights, dim=1).transpose(0, 1)[..., None] * drafts.values).sum(2)
-        return torch.cat(from_texts, dim=1).transpose(0, 1) + from_own
+            mixed.append(on_text @ values + (on_own[..., None] * own_values).sum(2))
+        return torch.cat(mixed, dim=1).transpose(0, 1)

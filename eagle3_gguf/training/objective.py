@@ -1,6 +1,6 @@
 """The loss that the fit lowers, and the accuracy that it reports."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -59,10 +59,11 @@ class Objective:
             labelled = columns[rows.labels[at]]
             cost = -(scores.gather(1, labelled.clamp(min=0)) * wanted[at] * (labelled >= 0)).sum()
             total = total + _DEPTH_WEIGHT**depth * cost
-            if depth + 1 < DEPTH:
-                chances, actual = scores.detach(), columns[rows.following[at]]
-                behind = chances.gather(1, actual.clamp(min=0)[:, None])[:, 0] - chances.amax(1)
-                drafts = unrolling.deeper(drafts.only((actual >= 0) & (behind.exp() >= _LIKELY)))
+            chances, actual = scores.detach(), columns[rows.following[at]]
+            behind = chances.gather(1, actual.clamp(min=0)[:, None])[:, 0] - chances.amax(1)
+            if depth + 1 == DEPTH or not (going_on := (actual >= 0) & (behind.exp() >= _LIKELY)).any():
+                break
+            drafts = unrolling.deeper(drafts.only(going_on))
         return total / trained.sum()
 
     def _part_of_head(self, needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,18 +91,14 @@ class Objective:
                 is_right = guesses == rows.labels[at, 0]
                 right[depth] += int(is_right.sum())
                 tried[depth] += len(at)
-                if depth + 1 < DEPTH:
-                    drafts = unrolling.deeper(drafts.only(is_right & (guesses == rows.following[at])))
+                if depth + 1 == DEPTH or not (going_on := is_right & (guesses == rows.following[at])).any():
+                    break
+                drafts = unrolling.deeper(drafts.only(going_on))
         return [count / max(total, 1) for count, total in zip(right, tried, strict=True)]
 
     def _guesses(self, drafts: Drafts) -> Tensor:
         outputs = self._network.outputs(drafts)
-        peaks, places = zip(
-            *((each.values, each.indices) for each in self._best_of_parts(outputs)), strict=True
-        )
-        part = torch.stack(peaks).argmax(0)
-        return self._tables.tokens[part * _HEAD_PART + torch.stack(places).gather(0, part[None])[0]]
-
-    def _best_of_parts(self, outputs: Tensor) -> Iterator[torch.return_types.max]:
-        for head in torch.split(self._tables.head, _HEAD_PART):
-            yield (outputs @ head.float().T).max(1)
+        bests = [(outputs @ head.float().T).max(1) for head in self._tables.head.split(_HEAD_PART)]
+        part = torch.stack([best.values for best in bests]).argmax(0)
+        place = torch.stack([best.indices for best in bests]).gather(0, part[None])[0]
+        return self._tables.tokens[part * _HEAD_PART + place]

@@ -9,13 +9,16 @@ import math
 import torch
 from torch import Tensor
 
-from eagle3_gguf.training.corpus import Rows
+from eagle3_gguf.training.corpus import Corpus, Rows
 from eagle3_gguf.training.network import Network
+from eagle3_gguf.training.recipe import Shape
+from eagle3_gguf.training.samples import block_size
 
 _COPYING_REACH = 2000  # positions, over which a matching channel turns by under a radian
 _MATCH_SCORE, _OWN_SCORE = 6.5, 7.0
 _RANDOM_SHARE = 0.3  # of the random weights that stay, so that heads can come to differ
 _RIDGE = 0.05
+_SAMPLE_TOKENS = 8192
 
 
 def regress(inputs: Tensor, outputs: Tensor) -> Tensor:
@@ -29,13 +32,17 @@ def regress(inputs: Tensor, outputs: Tensor) -> Tensor:
 def measure_features(network: Network, features: Tensor) -> Tensor:
     """Sets the gains that bring each channel to unit size, and returns the features as fc then reads them."""
     sizes = network.normed(features).square().mean(0).sqrt()
+    # Beside a huge channel, the shards have rounded the others away. That must not earn them a huge gain.
+    blocks = sizes.view(-1, block_size(len(sizes)))
+    sizes = blocks.maximum(blocks.amax(1, keepdim=True) / 127).flatten()
     network.input_norm = 1 / sizes.clamp(min=0.01 * float(sizes.median()) + 1e-6)
     return network.scaled(features)
 
 
 @torch.no_grad()
-def prewire(network: Network, rows: Rows, embedding: Tensor, opening: int) -> None:
-    shape, typical = network.shape, rows.positions >= min(opening, int(rows.positions.max()))
+def prewired(shape: Shape, corpus: Corpus, embedding: Tensor) -> Network:
+    rows = Rows.of(next(corpus.batches(min(_SAMPLE_TOKENS, corpus.answer_tokens), 0)), torch.device("cpu"))
+    network, typical = Network(shape), rows.positions >= min(corpus.opening, int(rows.positions.max()))
     width, size = shape.width, shape.head_size
     turning = math.ceil(size / 2 * math.log(_COPYING_REACH, shape.rope_base))
     still = torch.arange(size)[torch.arange(size) % (size // 2) >= turning][:width]
@@ -65,3 +72,4 @@ def prewire(network: Network, rows: Rows, embedding: Tensor, opening: int) -> No
             key.copy_(query)
             value[:, :width] *= 2**0.5
             value[:, width:] *= _RANDOM_SHARE
+    return network

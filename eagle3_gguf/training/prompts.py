@@ -5,6 +5,7 @@ import logging
 import random
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.prompt_files import Case
@@ -13,6 +14,13 @@ from eagle3_gguf.training.samples import prompt_key
 
 MAX_QUESTION = 96  # tokens that the target may add to an opening
 _MARK = "§§§"
+# Some templates print the date, and a prompt must be the same one when a run resumes the next day.
+_DAY = date(2026, 1, 15)
+_FIXED_DATE = {
+    "strftime_now": _DAY.strftime,
+    "datetime": f"{_DAY:%b %d %Y}",
+    "date_string": f"{_DAY:%d %b %Y}",
+}
 _OPENINGS = (
     "What", "What is", "What are", "Why", "How", "How do I", "How many", "Who", "When did", "Where", "Which",
     "Can you", "Could you", "Please", "I", "I need", "I'm", "My", "We", "Explain", "Describe", "Compare",
@@ -40,13 +48,18 @@ def from_cases(
     prompter: Prompter, cases: Sequence[Case], longest: int, seed: int, answered: Container[int]
 ) -> Iterator[Question]:
     """Shuffled, since a budget may end them early and files are often sorted by subject."""
-    seen, refusals = set(), []
+    seen: set[int] = set()
+    refusals: list[str] = []
+    warned = False
     for case in random.Random(seed).sample(cases, len(cases)):
         try:
             tokens = _fitting_tokens(prompter, case, longest)
         except Eagle3Error as error:
             refusals.append(f"{case.origin}: {error}")
             continue
+        if refusals and not warned:
+            warned = True
+            logger.warning("Prompts that cannot be used are skipped, such as %s", refusals[0])
         if (key := prompt_key(tokens)) not in seen:
             seen.add(key)
             if key not in answered:
@@ -54,7 +67,9 @@ def from_cases(
     if not seen:
         raise Eagle3Error(f"None of the prompts can be used. {refusals[0]}")
     if refusals:
-        logger.warning("Skipped %d of %d prompts. %s", len(refusals), len(cases), refusals[0])
+        logger.warning(
+            "Skipped %d of %d prompts.%s", len(refusals), len(cases), "" if warned else f" {refusals[0]}"
+        )
 
 
 def _fitting_tokens(prompter: Prompter, case: Case, longest: int) -> list[int]:
@@ -66,7 +81,7 @@ def _fitting_tokens(prompter: Prompter, case: Case, longest: int) -> list[int]:
     fitting: list[int] = []
     for end in ends:
         try:
-            tokens = prompter.tokenize(turns[:end])
+            tokens = prompter.tokenize_rendered(prompter.template.render(turns[:end], _FIXED_DATE))
         except PromptTooLongError:
             break
         if len(tokens) > longest:
@@ -79,7 +94,10 @@ def _fitting_tokens(prompter: Prompter, case: Case, longest: int) -> list[int]:
 
 def invented(prompter: Prompter, longest: int, seed: int, answered: Container[int]) -> Iterator[Question]:
     """A chat model that is shown the start of a user's turn goes on with a likely question."""
-    before, _, after = prompter.template.render([{"role": "user", "content": _MARK}]).partition(_MARK)
+    parts = prompter.template.render([{"role": "user", "content": _MARK}], _FIXED_DATE).split(_MARK)
+    if len(parts) != 2:
+        raise Eagle3Error("This chat template alters or repeats the user's text. Give --prompts.")
+    before, after = parts
     closing = prompter.split(after or "\n")
     openings = [prompter.tokenize_rendered(before + opening) for opening in _OPENINGS]
     if (needed := max(Question(0, tokens, closing).longest for tokens in openings)) > longest:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,27 +13,25 @@ from filelock import FileLock, Timeout
 
 from eagle3_convert import convert_drafter
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_rows import GgufRows
+from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
 from eagle3_convert.outputs import remove_partial_files
-from eagle3_convert.sources import Gguf, ModelArgument, Source
-from eagle3_convert.target_facts import TargetFacts
+from eagle3_convert.sources import Gguf, ModelArgument, Source, locate
+from eagle3_convert.target_facts import TargetFacts, check_roles
 from eagle3_gguf import settings
 from eagle3_gguf.llama.model import ALL_LAYERS, Model
-from eagle3_gguf.models import Models, cache_folder
+from eagle3_gguf.models import Models, cache_folder, target_argument
 from eagle3_gguf.prompt_files import Case
 from eagle3_gguf.training import export, plot
-from eagle3_gguf.training.collect import collect, is_spent
-from eagle3_gguf.training.corpus import Corpus, Rows
+from eagle3_gguf.training.collect import collect, has_room
+from eagle3_gguf.training.corpus import Corpus
 from eagle3_gguf.training.existing import ExistingDrafter
 from eagle3_gguf.training.fit import Fit, Trainer, choose_device
-from eagle3_gguf.training.network import Network
-from eagle3_gguf.training.prewiring import prewire
+from eagle3_gguf.training.folders import OutputFolder, make_folder
+from eagle3_gguf.training.prewiring import prewired
 from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, Hardware, Recipe, Shape, choose_taps
 from eagle3_gguf.training.saving import SavedFit
 from eagle3_gguf.training.shards import Origin, ShardFolder
 from eagle3_gguf.training.tables import new_tables
-
-_PREWIRING_TOKENS = 8192
 
 logger = logging.getLogger(__name__)
 
@@ -50,123 +48,120 @@ def train(
     hardware: Hardware, *, init: ModelArgument | None = None, data_folder: Path | None = None,
 ) -> Trained:  # fmt: skip
     """With no `cases` the target writes its own prompts, and with no minutes to fit it only collects."""
-    device = choose_device(hardware.device)
-    if init and (recipe.width or recipe.vocabulary):
-        raise Eagle3Error("--init keeps that drafter's width and vocabulary. Drop --width and --vocabulary.")
-    models = Models.locate(model, init, no_draft=init is None)
-    target = GgufRows(target_file := models.target_file())
-    facts, name = TargetFacts.from_header(target.header), _name_of(models.target)
-    start = ExistingDrafter(path, target) if (path := models.drafter_file()) else None
-    taps = start.taps if start else choose_taps(facts.layers)
-    shape = start.shape if start else Shape.new(facts.width, len(taps), recipe.width)
-    origin = Origin(target.identity(), name, taps)
-
-    output = output or Path(f"{name}-eagle3")
-    drafter_file = output / f"{name}-eagle3-{recipe.outtype.upper()}.gguf"
-    asked = cases and _digest([case.prompt for case in cases])
-    folder = data_folder or cache_folder() / "training" / f"{name}-{_digest(origin.identity, taps, asked)}"
-    saved = SavedFit(folder, _digest(origin.identity, asked, recipe, start and start.file.identity()))
+    device, job = choose_device(hardware.device), _Job(model, init, recipe)
+    origin = Origin(job.target.identity(), job.name, job.taps)
+    asked = _digest(origin.identity, job.taps, recipe.ctx_size, recipe.max_tokens, *(cases or ()))
+    folder = _expanded(data_folder or cache_folder() / "training" / f"{job.name}-{asked}")
+    key = _digest(asked, replace(recipe, outtype=Recipe.outtype), job.start and job.start.file.identity())
+    saved = SavedFit(folder, key)
+    results = OutputFolder(_expanded(output or Path(f"{job.name}-eagle3")), key)
     if recipe.fit_minutes:
-        _check_output(output, drafter_file, is_resuming=saved.exists())
+        results.check(is_resuming=saved.exists())
 
-    threads = hardware.threads if hardware.threads and hardware.threads > 0 else settings.default_threads()
+    threads = settings.choose_threads(hardware.threads)
     with _holding(folder):
         data = ShardFolder(folder, origin)
-        if data.shards:
-            logger.info("Going on from the %s tokens in %s", f"{data.tokens:,}", folder)
-        if not saved.exists() and not is_spent(data, recipe, facts.width):
+        if not saved.exists() and has_room(data, recipe, job.facts.width):
             layers = ALL_LAYERS if hardware.n_gpu_layers is None else hardware.n_gpu_layers
-            with Model(target_file, layers) as loaded:
+            with Model(job.target_file, layers) as loaded:
                 collect(loaded, cases, data, recipe, threads)
         if not recipe.fit_minutes:
-            return Trained(models.target, folder, None)
-
+            return Trained(job.source, folder, None)
         torch.set_num_threads(threads)
-        corpus = Corpus(data.shards)
-        weights = corpus.token_weights(len(facts.tokens))
+        with _memory_explained():
+            fit = job.fit(Corpus(data.shards), saved, device)
+        drafter = job.export(fit, data, results)
+        saved.delete()
+    return Trained(job.source, folder, drafter)
+
+
+class _Job:
+    """A target and the drafter that it is to get. What is wrong with either shows here, before any work."""
+
+    def __init__(self, model: ModelArgument | None, init: ModelArgument | None, recipe: Recipe) -> None:
+        if init and (recipe.width or recipe.vocabulary):
+            raise Eagle3Error(
+                "--init keeps that drafter's width and vocabulary. Drop --width and --vocabulary."
+            )
+        self._recipe, self.source = recipe, locate(target_argument(model, None))
+        drafter = locate(init, drafter=True) if init else None
+        check_roles(self.source, drafter, "-m", "--init")
+        models = Models(self.source, drafter)
+        self.name = (Path(self.source.file).stem if isinstance(self.source, Gguf) else self.source.name)[:60]
+        self.target_file = models.target_file()
+        self.target = GgufRows(self.target_file)
+        self.facts = TargetFacts.from_header(self.target.header)
+        for table in (EMBEDDING, self.target.head):
+            self.target.read(table, slice(1))
+        self.start = start = ExistingDrafter(path, self.target) if (path := models.drafter_file()) else None
+        self.taps = start.taps if start else choose_taps(self.facts.layers)
+        self._shape = start.shape if start else Shape.new(self.facts.width, len(self.taps), recipe.width)
+
+    def fit(self, corpus: Corpus, saved: SavedFit, device: torch.device) -> Fit:
+        recipe, weights = self._recipe, corpus.token_weights(len(self.facts.tokens))
         if saved.exists():
             fit = saved.load()
             logger.info("Resuming the fit after step %d", fit.progress.steps)
-        elif start:
-            fit = Fit(start.network(), start.tables())
         else:
-            fit = _new_fit(target, shape, corpus, weights, recipe)
-        saved.save(fit)
+            if saved.has_siblings():
+                logger.info("An unfinished fit with other flags is saved there too. This is a new one.")
+            fit = self._new_fit(corpus, weights)
+            saved.save(fit)
         logger.info("Fitting %s answer tokens on %s", f"{corpus.answer_tokens:,}", device)
-        with _memory_explained():
-            Trainer(fit, corpus, weights, recipe, device, adapting=bool(start)).run(lambda: saved.save(fit))
+        Trainer(fit, corpus, weights, recipe, device, adapting=bool(self.start)).run(lambda: saved.save(fit))
         saved.save(fit)
+        return fit
 
-        _make_folder(output, "-o")
+    def _new_fit(self, corpus: Corpus, token_weights: torch.Tensor) -> Fit:
+        if self.start:
+            return Fit(self.start.network(), self.start.tables())
+        recipe, shape = self._recipe, self._shape
+        torch.manual_seed(recipe.seed)
+        tables = new_tables(self.target, token_weights, shape.width, recipe.vocabulary or DEFAULT_VOCABULARY)
+        return Fit(prewired(shape, corpus, tables.embedding), tables)
+
+    def export(self, fit: Fit, data: ShardFolder, results: OutputFolder) -> Path:
+        recipe, folder = self._recipe, results.path
+        collected = {"collected_tokens": data.tokens, "collect_minutes": data.seconds / 60}
+        results.claim(collected | {"recipe": asdict(recipe), "checks": asdict(fit.progress)["checks"]})
         export.write_checkpoint(
-            output,
+            folder,
             fit.network,
             fit.tables,
-            taps=taps,
-            target=_lasting_name(models.target),
-            context=target.header.count("context_length", recipe.ctx_size),
+            taps=self.taps,
+            target=_lasting_name(self.source),
+            context=self.target.header.count("context_length", recipe.ctx_size),
             window=max(data.longest, settings.DEFAULT_DRAFT_WINDOW),
         )
-        summary = {
-            "collected_tokens": data.tokens,
-            "collect_minutes": data.seconds / 60,
-            "recipe": asdict(recipe),
-        }
-        export.write_json(output / "training.json", summary | {"checks": asdict(fit.progress)["checks"]})
-        plot.draw(fit.progress.checks, output / "training.png")
-        convert_drafter(output, target_file, drafter_file, recipe.outtype)
-        saved.delete()
-    return Trained(models.target, folder, drafter_file)
-
-
-def _new_fit(target: GgufRows, shape: Shape, corpus: Corpus, weights: torch.Tensor, recipe: Recipe) -> Fit:
-    torch.manual_seed(recipe.seed)
-    tables = new_tables(target, weights, shape.width, recipe.vocabulary or DEFAULT_VOCABULARY)
-    samples = next(corpus.batches(min(_PREWIRING_TOKENS, corpus.answer_tokens), recipe.seed))
-    prewire(
-        network := Network(shape), Rows.of(samples, torch.device("cpu")), tables.embedding, corpus.opening
-    )
-    return Fit(network, tables)
+        plot.draw(fit.progress.checks, folder / "training.png")
+        drafter = folder / f"{self.name}-eagle3-{recipe.outtype.upper()}.gguf"
+        convert_drafter(folder, self.target_file, drafter, recipe.outtype)
+        return drafter
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(ascii([part.prompt if isinstance(part, Case) else part]).encode())
+    return digest.hexdigest()[:12]
 
 
-def _name_of(target: Source) -> str:
-    return (Path(target.file).stem if isinstance(target, Gguf) else target.name)[:60]
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))
 
 
 def _lasting_name(target: Source) -> str:
     """One that still leads to the target from another working directory."""
-    return os.path.abspath(target.argument) if target.local_files() else target.argument.partition(":")[0]
-
-
-def _check_output(folder: Path, drafter_file: Path, *, is_resuming: bool) -> None:
-    """Before the hour's work, not after."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)):
-        raise Eagle3Error(f"Cannot write to {folder}. Give -o a folder that you can write to.")
-    is_finished = os.path.lexists(drafter_file)
-    is_taken = any(os.path.lexists(folder / name) for name in (export.CONFIG, export.WEIGHTS))
-    if is_finished or (is_taken and not is_resuming):
-        raise Eagle3Error(
-            f"{folder} already holds a model, which would be lost. Choose another folder with -o."
-        )
-
-
-def _make_folder(folder: Path, flag: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Eagle3Error(
-            f"Cannot make {folder}: {error.strerror}. Choose another folder with {flag}."
-        ) from error
+    return (
+        os.path.abspath(_expanded(target.argument))
+        if target.local_files()
+        else target.argument.partition(":")[0]
+    )
 
 
 @contextmanager
 def _holding(folder: Path) -> Iterator[None]:
-    _make_folder(folder, "--data")
+    make_folder(folder, "--data")
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
@@ -186,5 +181,5 @@ def _memory_explained() -> Iterator[None]:
         if "memory" not in str(error):
             raise
         raise Eagle3Error(
-            "The fit ran out of memory. Close other programs, or use --device cpu or a smaller --width."
+            "The fit ran out of memory. Close other programs, or use another --device."
         ) from error

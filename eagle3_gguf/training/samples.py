@@ -43,7 +43,7 @@ class Record:
     @classmethod
     def of(cls, tokens: Sequence[int], features: Rows, width: int, logits: Sequence[Rows]) -> "Record":
         """`features` holds taps of that `width` side by side."""
-        blocks = features.reshape(len(features), -1, _block(width))
+        blocks = features.reshape(len(features), -1, block_size(width))
         scales = (np.abs(blocks).max(axis=2) / 127).clip(1e-7, 65000).astype(np.float16)
         codes = np.rint(blocks / scales[..., None]).clip(-127, 127).astype(np.int8).reshape(features.shape)
         labels, probabilities = zip(*map(_likeliest, logits), strict=True)
@@ -68,10 +68,10 @@ def prompt_key(tokens: Sequence[int]) -> int:
 
 
 def bytes_per_token(taps: int, width: int) -> int:
-    return 4 + taps * (width + 2 * width // _block(width)) + 6 * LABELS
+    return 4 + taps * (width + 2 * width // block_size(width)) + 6 * LABELS
 
 
-def _block(width: int) -> int:
+def block_size(width: int) -> int:
     return math.gcd(width, _BLOCK)
 
 

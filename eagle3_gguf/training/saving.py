@@ -22,6 +22,8 @@ _MOMENTUM = "momentum."
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], stated: dict[str, str]) -> None:
     with atomic_output(path, sum(each.nbytes for each in tensors.values())) as partial:
+        partial.touch()
+        usual = partial.stat().st_mode  # safetensors makes its files private
         try:
             save_file(
                 {name: each.detach().cpu().contiguous() for name, each in tensors.items()}, partial, stated
@@ -30,6 +32,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], stated: dict[str, str]
             raise Eagle3Error(
                 f"Cannot write {path} ({error}). Free some space, and run this again."
             ) from error
+        partial.chmod(usual)
 
 
 class SavedFit:
@@ -40,6 +43,9 @@ class SavedFit:
 
     def exists(self) -> bool:
         return self._state.exists()
+
+    def has_siblings(self) -> bool:
+        return any(path != self._tables for path in self._state.parent.glob("fit-*-tables.safetensors"))
 
     def save(self, fit: Fit) -> None:
         if not self.exists():  # they are large, and never change
