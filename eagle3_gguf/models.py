@@ -125,9 +125,7 @@ def _known_drafter(known: Known, target_file: Path) -> Path | None:
     target = GgufRows(target_file)
     if known.published:
         drafter = locate(known.published, drafter=True)
-        _announce(
-            drafter, f"{known.name} has a published drafter, which -md {NO_DRAFTER} would leave out. It is"
-        )
+        _announce(drafter, f"Unless you give -md {NO_DRAFTER}, {known.name} gets the published drafter")
         path = cast(Path, Models(locate(target_file), drafter).drafter_file())
     elif (pack := Pack(packed := pack_of(known.target))).is_for(target):
         identity = f"{hashlib.sha256(packed.read_bytes()).hexdigest()} {locate(target_file).fingerprint()}"

@@ -34,11 +34,11 @@ from eagle3_gguf.training.run import train
 from eagle3_gguf.training.shards import open_shards
 from eagle3_gguf.training.tables import Tables, TargetTable
 
-# For two cores of a Zen 3. The layer keeps 8 bits, since the head is most of what a draft reads.
+# For two cores of a Zen 3.
 RECIPES = {
-    "135M": Recipe(collect_minutes=21, fit_minutes=16, outtype="q8_0"),
-    "360M": Recipe(collect_minutes=25, fit_minutes=10, outtype="q8_0"),
-    "1.7B": Recipe(collect_minutes=90, fit_minutes=12, outtype="q8_0"),
+    "135M": Recipe(collect_minutes=21, fit_minutes=16),
+    "360M": Recipe(collect_minutes=25, fit_minutes=10),
+    "1.7B": Recipe(collect_minutes=90, fit_minutes=12),
 }
 STARTS_FROM = {"360M": "135M", "1.7B": "360M"}
 _PAIRED_TOKENS = 16_000  # of answers

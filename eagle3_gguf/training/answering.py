@@ -15,7 +15,7 @@ from eagle3_gguf.training.prompts import MAX_QUESTION, Question
 from eagle3_gguf.training.samples import Record, Sample
 
 # Warm enough that answers vary and seldom loop, and cool enough to resemble what people get.
-TEMPERATURE = 0.6
+_TEMPERATURE = 0.6
 _CPU_LANES, _GPU_LANES, _RECURRENT_LANES = 48, 128, 8
 _LEAST_LANES = 8
 _CELLS_FOR_A_LANE = 384  # on average
@@ -38,6 +38,22 @@ class _Lane:
         return Sample(self.parts[0], self.prompt_length, self.key)
 
 
+def _largest_context(
+    model: Model, taps: Sequence[int], lanes: int, threads: int, cells: int, *, least: int
+) -> tuple[TargetContext, int]:
+    """And its cells. A GPU's memory is only known by trying."""
+    size = max(2 * lanes, 64)
+    try:
+        context = TargetContext(
+            model, cells=cells, lanes=lanes, batch_size=size, outputs=size, threads=threads, taps=taps
+        )
+    except Eagle3Error:
+        if not model.offloaded or cells == least:
+            raise
+        return _largest_context(model, taps, lanes, threads, max(cells // 2, least), least=least)
+    return context, cells
+
+
 class Answerer:
     """Each question and its answer must fit in `context`. It closes with the model."""
 
@@ -50,27 +66,10 @@ class Answerer:
             # llama.cpp reorders the rows of recurrent sequences, and the callback can't tell how.
             lanes = 1 if taps_to_catch(model, taps) else _RECURRENT_LANES
         affordable = available_memory() / 4 / max(model.cache_bytes_per_token, 1)
-        self._cells = max(int(min(lanes * _CELLS_FOR_A_LANE, affordable)), context)
-        size = max(2 * lanes, 64)
-        while True:
-            try:
-                self.context = TargetContext(
-                    model,
-                    cells=self._cells,
-                    lanes=lanes,
-                    batch_size=size,
-                    outputs=size,
-                    threads=threads,
-                    taps=taps,
-                )
-                break
-            except Eagle3Error:  # a GPU's memory is only known by trying
-                if not model.offloaded or self._cells == context:
-                    raise
-                self._cells = max(self._cells // 2, context)
-        self.most_in_flight = (
-            math.inf
-        )  # tokens. A few lanes run whatever it is, to keep the passes efficient.
+        cells = max(int(min(lanes * _CELLS_FOR_A_LANE, affordable)), context)
+        self.context, self._cells = _largest_context(model, taps, lanes, threads, cells, least=context)
+        # In tokens. A few lanes run whatever it is, to keep the passes efficient.
+        self.most_in_flight = math.inf
         self._questions, self._longest_answer, self._seed = iter(questions), longest_answer, seed
         self._next = next(self._questions, None)
         self._idle = [_Lane(index) for index in reversed(range(lanes))]
@@ -158,7 +157,7 @@ class Answerer:
         lane.cached += len(record)
         if lane.cached < len(lane.tokens):
             return None
-        weights = record.probabilities[-1].astype(np.float64) ** (1 if lane.closing else 1 / TEMPERATURE)
+        weights = record.probabilities[-1].astype(np.float64) ** (1 if lane.closing else 1 / _TEMPERATURE)
         token = int(lane.random.choice(record.labels[-1], p=weights / weights.sum()))
         most = MAX_QUESTION if lane.closing else self._longest_answer
         model = self.context.model
