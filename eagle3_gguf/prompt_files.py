@@ -30,7 +30,7 @@ class Case:
 
 
 def read_prompts(path: Path, limit: int = MAX_TEXT_BYTES) -> list[Case]:
-    text, is_json = read_text(path, limit), path.suffix.lower() in (".jsonl", ".json")
+    text, is_json = read_text(path, limit).replace("\r", "\n"), path.suffix.lower() in (".jsonl", ".json")
     if re.match(r"\s*\[" if is_json else r'\s*\[\s*\{\s*"', text):
         rows = parse_json_object(f'{{"rows": {text}}}', path)["rows"]
         cases = [_case(row, f"Item {number} of {path}") for number, row in enumerate(rows, 1)]

@@ -202,5 +202,5 @@ def test_prompts_that_cannot_be_used_are_skipped_unless_they_are_all(plain, capl
 
 
 def test_a_line_of_text_that_opens_with_a_bracket_is_text(tmp_path):
-    (tmp_path / "p.txt").write_text("[1] What is this?\nAnd this?")
+    (tmp_path / "p.txt").write_text("[1] What is this?\rAnd this?")
     assert [case.prompt for case in read_prompts(tmp_path / "p.txt")] == ["[1] What is this?", "And this?"]

@@ -31,7 +31,7 @@ class Encoded:
 
     @classmethod
     def copied(cls, file: GgufRows, name: str) -> "Encoded":
-        tensor, data = file.tensor(name), file.raw(name).reshape(-1)
+        tensor, data = file.tensor(name), file.raw(name)
         pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
         return cls(tensor.shape, TensorType(tensor.type), pieces)
 

@@ -35,17 +35,16 @@ class GgufRows:
         return self.header.tensors[name]
 
     def raw(self, name: str) -> NDArray[np.uint8]:
-        """A row of bytes for each row of the tensor, mapped from the file."""
+        """Its bytes, mapped from the file."""
         tensor = self.tensor(name)
-        data = np.memmap(self._parts[name], np.uint8, "r", tensor.offset, tensor.end - tensor.offset)
-        return data.reshape(math.prod(tensor.shape[:-1]), -1)
+        return np.memmap(self._parts[name], np.uint8, "r", tensor.offset, tensor.end - tensor.offset)
 
     def read(
         self, name: str, rows: Sequence[int] | NDArray[np.integer] | slice = slice(None)
     ) -> NDArray[np.float32]:
-        kind = self.tensor(name).type
+        kind, shape = self.tensor(name).type, self.tensor(name).shape
         try:
-            data = np.array(self.raw(name)[rows])
+            data = np.array(self.raw(name).reshape(math.prod(shape[:-1]), -1)[rows])
             values: NDArray[np.float32] = dequantize(data, GGMLQuantizationType(kind))
         except (NotImplementedError, ValueError) as error:
             raise Eagle3Error(
@@ -57,7 +56,7 @@ class GgufRows:
     def drafted_tokens(self, vocabulary_size: int) -> NDArray[np.int64]:
         """Of a drafter: the target's id for each row of its head."""
         has_map = "d2t" in self.header.tensors
-        return np.array(self.raw("d2t").view("<i8")[0]) if has_map else np.arange(vocabulary_size)
+        return np.array(self.raw("d2t").view("<i8")) if has_map else np.arange(vocabulary_size)
 
     def identity(self) -> str:
         """Tells apart any two fine-tunes or quantisations, by slices of every tensor. Names play no part."""
@@ -65,7 +64,7 @@ class GgufRows:
         for name, tensor in sorted(self.header.tensors.items()):
             digest.update(f"{name} {tensor.shape} {tensor.type}".encode())
             if size := tensor.end - tensor.offset:
-                data = self.raw(name).reshape(-1)
+                data = self.raw(name)
                 for start in range(0, size, math.ceil(size / _SLICES)):
                     digest.update(data[start : start + _SLICE_BYTES].tobytes())
         return digest.hexdigest()[:32]
