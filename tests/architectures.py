@@ -83,19 +83,36 @@ ARCHITECTURES = {
     ),
 }
 RECURRENT = ("qwen35", "lfm2", "nemotron_h", "mamba")
-_WRITE_BACK = ("attn_output", "ffn_down", "ffn_down_exps", "ssm_out", "shortconv.out_proj")
+_WRITE_BACK = ("attn_output", "attn_output_b", "ssm_out", "shortconv.out_proj")
+_WRITE_BACK += ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 
 
-def _weights(random, name, shape):
+def _weights(random, name, shape, strength):
     if name == "ssm_a":
         return -random.uniform(0.05, 0.5, shape)  # a slow decay, so that a wrong state shows
     if name.endswith("norm") or name == "ssm_d":
         return random.uniform(0.5, 1.5, shape)
-    return random.normal(0, (0.2 if name in _WRITE_BACK else 1) / shape[-1] ** 0.5, shape)
+    return random.normal(0, (strength if name in _WRITE_BACK else 1) / shape[-1] ** 0.5, shape)
 
 
-def make_target(architecture, tiny, folder):
-    settings, layers = ARCHITECTURES[architecture]
+def random_tensors(random, shapes, prefix="", strength=0.2):
+    tensors = {}
+    for name, shape in shapes.items():
+        suffix = "" if name.endswith(".bias") or name in ("ssm_a", "ssm_d") else ".weight"
+        tensors[f"{prefix}{name}{suffix}"] = _weights(random, name, shape, strength).astype(np.float32)
+    return tensors
+
+
+def random_layers(random, layers, strength=0.2):
+    tensors = {}
+    for block in range(LAYERS):
+        shapes = layers[block % len(layers)] | {"attn_norm": [WIDTH]}
+        tensors |= random_tensors(random, shapes, f"blk.{block}.", strength)
+    return tensors
+
+
+def shared_parts(architecture, settings, tiny):
+    """A target's metadata, and the tensors that it takes from the tiny one."""
     fields, shared = read_gguf(tiny.target)
     sizes = {
         "context_length": 2048,
@@ -108,13 +125,13 @@ def make_target(architecture, tiny, folder):
     fields |= {"general.architecture": architecture} | {
         f"{architecture}.{key}": each for key, each in sizes.items()
     }
+    return fields, {name: tensor.data for name, tensor in shared.items() if not name.startswith("blk.")}
 
-    tensors = {name: tensor.data for name, tensor in shared.items() if not name.startswith("blk.")}
+
+def make_target(architecture, tiny, folder):
+    settings, layers = ARCHITECTURES[architecture]
+    fields, tensors = shared_parts(architecture, settings, tiny)
     if architecture == "lfm2":
         tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
-    random = np.random.default_rng(0)
-    for block in range(LAYERS):
-        for name, shape in (layers[block % len(layers)] | {"attn_norm": [WIDTH]}).items():
-            suffix = "" if name.endswith(".bias") or name in ("ssm_a", "ssm_d") else ".weight"
-            tensors[f"blk.{block}.{name}{suffix}"] = _weights(random, name, shape).astype(np.float32)
+    tensors |= random_layers(np.random.default_rng(0), layers)
     return write_gguf(folder / f"{architecture}.gguf", fields, tensors)
