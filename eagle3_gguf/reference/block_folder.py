@@ -1,0 +1,35 @@
+"""Reads a block drafter's Hugging Face folder into the reference for its backbone."""
+
+import json
+import os
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .block import BlockReference
+from .deepseek_block import V4, V41, DeepseekBlockReference
+from .qwen3_block import Qwen3BlockReference
+
+
+def _read_tensors(folder: Path, prefix: str = "") -> dict[str, Tensor]:
+    """Opens only the shards that hold names with the prefix, so the others need not be there."""
+    index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
+    if index.exists():
+        shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
+        files = {file for name, file in shards.items() if name.startswith(prefix)}
+    return {
+        name: tensor
+        for file in sorted(files)
+        for name, tensor in load_file(folder / file).items()
+        if name.startswith(prefix)
+    }
+
+
+def load_block_reference(folder: str | os.PathLike[str], embedding: Tensor, head: Tensor) -> BlockReference:
+    """`embedding` and `head` are the target's tables, [vocabulary, width]."""
+    folder = Path(folder)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if config["architectures"][0] in (V4, V41):
+        return DeepseekBlockReference(config, _read_tensors(folder, "mtp."), embedding, head)
+    return Qwen3BlockReference(config, _read_tensors(folder), embedding, head)
