@@ -43,11 +43,20 @@ DIALECTS = (
 _OTHER_DRAFTERS = {
     "peagle": "a P-EAGLE drafter, which has several layers and drafts in parallel",
     "deepseek": "a drafter with latent attention (MLA), which llama.cpp's EAGLE-3 graph lacks",
-    "dflash": "a DFlash drafter, not EAGLE-3",
-    "dspark": "a DSpark drafter, not EAGLE-3",
+    "dflash2": "a DFlash2 drafter, which has a selector",
+    "lilicorr": "a LiLiCorr drafter",
+    "dflash": "a DFlash drafter with other layers than Qwen3's",
+    "dspark": "a DSpark drafter with other layers than Qwen3's or DeepSeek-V4's",
     "medusa": "a Medusa head, not EAGLE-3",
 }
 _EARLIER_EAGLES = ("EagleSpeculator", "EagleLlamaForCausalLM", "LlamaForCausalLMEagle", "EAGLEModel")
+DEEPSEEK_V4, DEEPSEEK_V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+
+
+def holds_dspark(config: Config) -> bool:
+    """Whether this is a full model that ships with a DSpark drafter, and so can be given as either."""
+    is_deepseek = config.architecture in (DEEPSEEK_V4, DEEPSEEK_V41, "DeepseekV4DSparkModel")
+    return is_deepseek and config.overlaid("text_config").get("dspark_block_size") is not None
 
 
 def is_drafter(config: Config) -> bool:
@@ -83,7 +92,8 @@ def _unknown(config: Config) -> Eagle3Error:
         kind = "an EAGLE-1 or EAGLE-2 drafter"
     return Eagle3Error(
         f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use a "
-        f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}."
+        f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
+        "DFlash or DSpark drafter with Qwen3's layers."
     )
 
 

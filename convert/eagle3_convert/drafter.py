@@ -1,4 +1,4 @@
-"""An EAGLE-3 checkpoint as an `eagle3` GGUF."""
+"""An EAGLE-3 checkpoint as an `eagle3` GGUF. Block drafters are passed on."""
 
 import logging
 from dataclasses import replace
@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert import metadata
-from eagle3_convert.dialects import TAP_COUNT, named_target
+from eagle3_convert.blocks.converting import convert_block, is_block_drafter
+from eagle3_convert.dialects import TAP_COUNT, holds_dspark, named_target
 from eagle3_convert.doubts import doubts, hint
 from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
 from eagle3_convert.drafter_checkpoint import (
@@ -46,6 +47,8 @@ def convert_drafter(
     checkpoint = require_checkpoint(locate(source, drafter=True))
     target = find_target(checkpoint, target)
     check_roles(target, checkpoint, "--target", "SOURCE")
+    if is_block_drafter(checkpoint):
+        return convert_block(checkpoint, TargetFacts.read(target), Path(output), outtype, overrides)
     settings_of(checkpoint)  # refuses what it can before the target is fetched
     facts, drafter = TargetFacts.read(target), DrafterCheckpoint.read(checkpoint, overrides)
     taps = (
@@ -76,6 +79,8 @@ def convert_drafter(
 def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> Source:
     if target is not None:
         return locate(target)
+    if holds_dspark(drafter.config):
+        return drafter
     if (named := named_target(drafter.config)) is None:
         raise Eagle3Error(
             f"{drafter.config.origin} does not name the model that it drafts for. "

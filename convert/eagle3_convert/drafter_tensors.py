@@ -27,6 +27,7 @@ _INEXPRESSIBLE = {
 
 
 def with_common_names(weights: dict[str, Weight], name: str) -> dict[str, Weight]:
+    """Less the biases that are all zeros."""
     renamed: dict[str, Weight] = {}
     for key, weight in weights.items():
         common = _VLLM_NAMES.get(short := key.removeprefix("model."), short)

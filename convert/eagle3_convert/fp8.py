@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from eagle3_convert.config import Config
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.weights import FLOAT_TYPES, FP8_TYPES, Weight
+from eagle3_convert.weights import EXPONENT_TYPES, FLOAT_TYPES, FP8_TYPES, Weight
 
 _SCALES = ("_scale", "_scale_inv")  # both are factors, despite the second's name
 _FOR_ACTIVATIONS = re.compile(r".*\.(input|k|v|kv|q|prob|output)_scale")
@@ -20,7 +21,19 @@ _OTHER_FORMATS = re.compile(
 _USUAL_BLOCK = 128
 
 
-def dequantised(weights: dict[str, Weight], config: Config, name: str) -> dict[str, Weight]:
+def refuse_exl3(tensors: Iterable[str], name: str) -> None:
+    if found := next((key for key in tensors if key.endswith((".trellis", ".suh", ".svh"))), None):
+        raise Eagle3Error(
+            f"{name} has EXL3 weights ({found}), which llama.cpp cannot run. Use the release that they were "
+            "quantised from."
+        )
+
+
+def dequantised(
+    weights: dict[str, Weight], config: Config, name: str, usual_block: int | None = None
+) -> dict[str, Weight]:
+    """`usual_block` is the side of the square that shares a scale, where the config does not say."""
+    refuse_exl3(weights, name)
     scaled = {key: key + end for key in weights for end in _SCALES if key + end in weights}
     others = [
         *filter(_OTHER_FORMATS.fullmatch, weights),
@@ -40,7 +53,7 @@ def dequantised(weights: dict[str, Weight], config: Config, name: str) -> dict[s
         bare := [key for key, each in plain.items() if each.type in FP8_TYPES and key not in scaled]
     ):
         raise Eagle3Error(f"{bare[0]} in {name} is FP8 but has no scale. Use the complete checkpoint.")
-    stated = config.section("quantization_config").get("weight_block_size")
+    stated = config.section("quantization_config").get("weight_block_size", [usual_block] * 2)
     for key, scale_key in scaled.items():
         weight, scale = weights[key], weights[scale_key]
         if (block := _block(weight, scale, stated)) is None:
@@ -54,7 +67,9 @@ def dequantised(weights: dict[str, Weight], config: Config, name: str) -> dict[s
 
 def _block(weight: Weight, scale: Weight, stated: Any) -> tuple[int, int] | None:
     """The rows and columns that share a scale: the whole tensor, a row, a group in a row, or a square."""
-    if len(weight.shape) != 2 or len(scale.shape) > 2 or scale.type not in FLOAT_TYPES or 0 in weight.shape:
+    if len(weight.shape) != 2 or len(scale.shape) > 2 or 0 in weight.shape:
+        return None
+    if scale.type not in (*FLOAT_TYPES, *EXPONENT_TYPES):
         return None
     if len(scale.shape) == 1 and scale.shape[0] not in (1, weight.shape[0]):
         return None  # one for each part of a stacked matrix, whose parts differ in size
@@ -80,6 +95,8 @@ def _read_scaled(
 ) -> NDArray[Any]:
     first, last = start // block[0], (stop - 1) // block[0]
     scales = scale.read_rows(first, last + 1).reshape(last + 1 - first, -1)
+    if scale.type in EXPONENT_TYPES:
+        scales = np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).astype(np.float32)
     rows, columns = np.arange(start, stop) // block[0] - first, np.arange(weight.shape[1]) // block[1]
     with np.errstate(all="ignore"):  # the writer reports what is not finite
         scaled: NDArray[Any] = weight.read_rows(start, stop) * scales[rows][:, columns]

@@ -1,18 +1,21 @@
 """Describes a checkpoint or a GGUF, without llama.cpp."""
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_convert.dialects import find_dialect, named_target
+from eagle3_convert.blocks.converting import is_block_drafter
+from eagle3_convert.blocks.describing import describe_checkpoint, describe_gguf
+from eagle3_convert.dialects import find_dialect, holds_dspark, named_target
 from eagle3_convert.doubts import doubts, hint
 from eagle3_convert.drafter import plan
 from eagle3_convert.drafter_checkpoint import DrafterCheckpoint
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, Metadata
+from eagle3_convert.mtp import head_prefix
+from eagle3_convert.reports import Report, borrowed_parts, plain_value, size_report
 from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.sources import Checkpoint, Gguf, ModelArgument, locate
 from eagle3_convert.taps import read_taps
@@ -27,10 +30,7 @@ from eagle3_convert.target_facts import (
 from eagle3_convert.weights import open_weights
 from eagle3_convert.wiring import Wiring
 
-Report = dict[str, Any]
-
 _TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
-_LENDABLE = {"token_embd.weight": "embedding", "output.weight": "head"}
 
 
 def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Report:
@@ -46,15 +46,18 @@ def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Repor
     }
     if isinstance(found, Gguf):
         return report | _gguf(found.header, facts)
+    if holds_dspark(found.config):
+        return (
+            report
+            | _target_checkpoint(found, with_size=False)
+            | {"role": "target and drafter"}
+            | describe_checkpoint(found, facts)
+        )
+    if is_block_drafter(found):
+        return report | describe_checkpoint(found, facts)
     return report | (
         _drafter_checkpoint(found, facts) if names_a_drafter(found) else _target_checkpoint(found)
     )
-
-
-def _size(tensors: Iterable[tuple[str, tuple[int, ...], str]], size: int) -> Report:
-    weights = [(shape, kind) for name, shape, kind in tensors if name not in ("d2t", "t2d")]
-    types = sorted({kind for shape, kind in weights if len(shape) > 1})
-    return {"parameters": sum(math.prod(shape) for shape, _ in weights), "bytes": size, "types": types}
 
 
 def _drafter(
@@ -66,10 +69,7 @@ def _drafter(
     target: TargetFacts | None,
 ) -> Report:
     def setting(key: str, default: Any = None) -> Any:
-        value = settings[key].value if key in settings else default
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        return value if isinstance(value, int | float) and math.isfinite(value) else default
+        return plain_value(settings, key, default)
 
     trouble = wiring.trouble_in_llama_server()
     if target and lacks_taps(target.architecture):
@@ -83,7 +83,7 @@ def _drafter(
         "target_layers": setting("target_block_count"),
         "vocabulary": vocabulary,
         "draft_vocabulary": head_rows,
-        "borrows": [part for name, part in _LENDABLE.items() if name not in tensors],
+        "borrows": borrowed_parts(tensors),
         "rope_base": setting("rope.freq_base", DEFAULT_BASE),
         "norm_before_residual": setting("norm_before_residual", False),
         "norm_before_fc": setting("norm_before_fc", wiring.feature_norm == "all_taps"),
@@ -96,15 +96,18 @@ def _drafter(
 def _gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
     tensors, vocabulary = header.tensors, len(header_tokens(header))
     listed = ((name, each.shape, _TYPE_NAMES.get(each.type, "unknown")) for name, each in tensors.items())
-    report = {"architecture": header.architecture} | _size(
+    report = {"architecture": header.architecture} | size_report(
         listed, sum(each.end - each.offset for each in tensors.values())
     )
+    if header.architecture == "dflash":
+        return report | describe_gguf(header, target)
     if header.architecture != "eagle3":
         is_tapped = header.architecture in TAPPED_ARCHITECTURES
         return report | {
             "layers": header.count("block_count") - header.count("nextn_predict_layers", 0),
             "hidden_size": header.count("embedding_length"),
             "vocabulary": vocabulary,
+            "has_mtp_head": head_prefix(header) is not None,
             "has_chat_template": bool(header.text("tokenizer.chat_template")),
             "llama_server": f"has {'' if is_tapped else 'no '}taps for it, which its EAGLE-3 mode needs",
         }
@@ -124,7 +127,7 @@ def _gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
 
 def _checkpoint_size(checkpoint: Checkpoint) -> Report:
     weights = open_weights(checkpoint)
-    return _size(
+    return size_report(
         ((name, each.shape, each.type) for name, each in weights.items()),
         sum(each.bytes for each in weights.values()),
     )
@@ -150,7 +153,7 @@ def _drafter_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> R
     return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": advice}
 
 
-def _target_checkpoint(checkpoint: Checkpoint) -> Report:
+def _target_checkpoint(checkpoint: Checkpoint, *, with_size: bool = True) -> Report:
     config = checkpoint.config.overlaid("text_config")
     report = {
         "architecture": checkpoint.config.architecture,
@@ -160,4 +163,4 @@ def _target_checkpoint(checkpoint: Checkpoint) -> Report:
     }
     # A target on the hub is too large to fetch for its size alone.
     has_weights = any(path.suffix in (".safetensors", ".bin") for path in checkpoint.local_files())
-    return report | (_checkpoint_size(checkpoint) if has_weights else {})
+    return report | (_checkpoint_size(checkpoint) if has_weights and with_size else {})

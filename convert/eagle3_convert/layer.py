@@ -152,6 +152,15 @@ class Layer:
             )
         ]
 
+    def head_norms(self, prefix: str, block: int) -> list[Entry]:
+        """Qwen3's, on queries and keys."""
+        return [
+            Entry(
+                f"{prefix}self_attn.{x}_norm.weight", f"blk.{block}.attn_{x}_norm.weight", (self.head_size,)
+            )
+            for x in "qk"
+        ]
+
     def derived_tensors(self) -> dict[str, Any]:
         divisors = self.rope.frequency_divisors
         return {} if divisors is None else {"rope_freqs.weight": divisors}

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gguf import GGMLQuantizationType as TensorType
+
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.weights import FLOAT_TYPES, FP8_TYPES, Weight
 
@@ -16,6 +18,8 @@ class Entry:
     shape: tuple[int, ...]
     rotary_head: int | None = None  # the head size, for q and k rows that must be interleaved
     rotated: int | None = None  # of a head's rows, if not all
+    type: TensorType | None = None  # of a matrix in the GGUF, whatever was asked for
+    stored_as: tuple[str, ...] = ()  # its types in the checkpoint, if it does not hold plain numbers
 
 
 def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpoint: str) -> None:
@@ -27,8 +31,9 @@ def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpo
             problems.append(f"{entry.source} is missing")
         elif weight.shape != entry.shape:
             problems.append(f"{entry.source} has shape {list(weight.shape)} instead of {list(entry.shape)}")
-        elif weight.type not in (*FLOAT_TYPES, *FP8_TYPES):
-            problems.append(f"{entry.source} has type {weight.type} instead of {', '.join(FLOAT_TYPES)}")
+        elif weight.type not in (entry.stored_as or (*FLOAT_TYPES, *FP8_TYPES)):
+            expected = ", ".join(entry.stored_as or FLOAT_TYPES)
+            problems.append(f"{entry.source} has type {weight.type} instead of {expected}")
     problems += [f"{name} is unexpected" for name in sorted(weights.keys() - {e.source for e in entries})]
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more"]

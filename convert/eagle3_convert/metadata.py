@@ -29,5 +29,9 @@ def numbers(values: Sequence[float]) -> GGUFValue:
     return GGUFValue(list(values), GGUFValueType.ARRAY, GGUFValueType.FLOAT32)
 
 
+def flags(values: Sequence[bool]) -> GGUFValue:
+    return GGUFValue(list(values), GGUFValueType.ARRAY, GGUFValueType.BOOL)
+
+
 def texts(values: Sequence[str]) -> GGUFValue:
     return GGUFValue([value.encode() for value in values], GGUFValueType.ARRAY, GGUFValueType.STRING)

@@ -35,5 +35,9 @@ class Overrides:
         switches = {"norm-before-residual": self.norm_before_residual, "norm-output": self.norm_output}
         return flags + [f"--{'' if on else 'no-'}{name}" for name, on in switches.items() if on is not None]
 
+    def refuse_norms(self, name: str) -> None:
+        if flags := [flag for flag in self.flags() if "norm-" in flag]:
+            raise Eagle3Error(f"{flags[0]} is for EAGLE-3 drafters, and {name} is not one. Drop it.")
+
 
 NO_OVERRIDES = Overrides()

@@ -75,13 +75,4 @@ def _plan(checkpoint: Checkpoint) -> Conversion:
 def _block_entries(family: _Family, layer: Layer, block: int) -> list[Entry]:
     prefix = f"model.layers.{block}."
     entries = layer.entries(prefix, block, input_width=layer.width, interleave=family.interleave)
-    if family.head_norms:
-        entries += [
-            Entry(
-                f"{prefix}self_attn.{part}_norm.weight",
-                f"blk.{block}.attn_{part}_norm.weight",
-                (layer.head_size,),
-            )
-            for part in "qk"
-        ]
-    return entries
+    return entries + (layer.head_norms(prefix, block) if family.head_norms else [])

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from eagle3_convert.dialects import is_drafter
+from eagle3_convert.dialects import holds_dspark, is_drafter
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, Metadata
+from eagle3_convert.mtp import is_only_a_head
 from eagle3_convert.sources import Gguf, Source
 from eagle3_convert.tokenizer import read_tokenizer
 
@@ -22,6 +23,7 @@ TAPPED_ARCHITECTURES = frozenset(
 _ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "deepseek_v2": "deepseek2",
     **{name: name for name in ("qwen2", "gemma2", "gemma3", "phi3", "smollm3", "llama4")},
 }
@@ -47,23 +49,30 @@ def lacks_taps(architecture: str) -> bool:
 
 def names_a_drafter(source: Source) -> bool:
     if isinstance(source, Gguf):
-        return source.header.architecture in DRAFTER_ARCHITECTURES
+        return source.header.architecture in DRAFTER_ARCHITECTURES or is_only_a_head(source.header)
     return is_drafter(source.config)
 
 
-def check_roles(target: Source, drafter: Source | None, target_flag: str, drafter_flag: str) -> None:
-    """Catch a drafter given as the target, or the reverse, before any weights are fetched."""
-    wrong_drafter = drafter is not None and not names_a_drafter(drafter)
+def holds_a_drafter(source: Source) -> bool:
+    return names_a_drafter(source) or (not isinstance(source, Gguf) and holds_dspark(source.config))
+
+
+def check_roles(
+    target: Source, drafter: Source | None, target_flag: str, drafter_flag: str, *, any_model: bool = False
+) -> None:
+    """Catch a drafter given as the target, or the reverse, before any weights are fetched. With `any_model`,
+    a full model may draft too."""
+    wrong_drafter = drafter is not None and not holds_a_drafter(drafter)
     if names_a_drafter(target):
         cause = "The arguments are swapped: " if wrong_drafter else ""
         raise Eagle3Error(
             f"{cause}{target.argument} is a drafter, not a target. "
             f"Give it as {drafter_flag}, and the model that it was trained for as {target_flag}."
         )
-    if drafter is not None and wrong_drafter:
+    if drafter is not None and wrong_drafter and not any_model:
         raise Eagle3Error(
-            f"{drafter.argument} is not an EAGLE-3 drafter. Give a full model as {target_flag}, "
-            f"and a drafter trained for it as {drafter_flag}."
+            f"{drafter.argument} is not an EAGLE-3 drafter, nor a block drafter. Give a full model as "
+            f"{target_flag}, and a drafter trained for it as {drafter_flag}."
         )
 
 
@@ -74,6 +83,7 @@ class TargetFacts:
     layers: int
     tokenizer: Metadata
     architecture: str = ""  # empty if it is not known
+    has_rope_sections: bool = False  # mRoPE
 
     @classmethod
     def read(cls, source: Source) -> "TargetFacts":
@@ -82,7 +92,10 @@ class TargetFacts:
         config = source.config.overlaid("text_config")
         width, layers = config.count("hidden_size"), config.count("num_hidden_layers")
         tokenizer = read_tokenizer(source, config.count("vocab_size"))
-        return cls(source.argument, width, layers, tokenizer, architecture_of(source))
+        has_sections = any(
+            config.section(key).get("mrope_section") for key in ("rope_parameters", "rope_scaling")
+        )
+        return cls(source.argument, width, layers, tokenizer, architecture_of(source), has_sections)
 
     @classmethod
     def from_header(cls, header: GgufHeader) -> "TargetFacts":
@@ -97,7 +110,13 @@ class TargetFacts:
                 if key.startswith("tokenizer.") and entry.value != []  # GGUFWriter refuses empty arrays
             },
             header.architecture,
+            bool(header.get(f"{header.architecture}.rope.dimension_sections")),
         )
+
+    @property
+    def scales_embedding(self) -> bool:
+        """By the root of its width, as a drafter that borrows it must too."""
+        return self.architecture.startswith("gemma")
 
     @property
     def tokens(self) -> list[bytes]:
@@ -123,6 +142,16 @@ class TargetFacts:
                 drafter,
                 f"it taps the inputs of layers {taps}, and the target has layers 0 to {self.layers - 1}",
             )
+
+    def check_made_for(self, drafter: GgufHeader, *, width: int, taps: list[int]) -> None:
+        """The same for a drafter's GGUF, which also holds its target's tokens."""
+        name, tokens = drafter.name, header_tokens(drafter)
+        self.check_fit(name, width=width, vocabulary_size=len(tokens), taps=taps)
+        if (layers := drafter.count("target_block_count", self.layers)) != self.layers:
+            raise self.mismatch(name, f"it expects {layers} layers, not {self.layers}")
+        # Fine-tunes rename a few reserved tokens and are still good targets.
+        if sum(ours != theirs for ours, theirs in zip(tokens, self.tokens, strict=True)) > len(tokens) // 50:
+            raise self.mismatch(name, "their tokenizers differ")
 
 
 def header_tokens(header: GgufHeader) -> list[bytes]:

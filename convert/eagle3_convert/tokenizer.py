@@ -16,12 +16,19 @@ PASS_A_GGUF = "Pass a GGUF of this model instead; llama.cpp's convert_hf_to_gguf
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_DEEPSEEK_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 # llama.cpp has its splitting rules built in, by name. These are the steps that each name stands for.
 _PRE_TOKENIZERS = {
     ("bytes with GPT-2's pattern",): "gpt-2",
     ("single digits", "bytes with GPT-2's pattern"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
+    (*_DEEPSEEK_SPLITS, "bytes"): "deepseek-v3",
 }
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}  # sic
 # llama.cpp treats these as control tokens even where the tokenizer does not.
@@ -40,8 +47,8 @@ def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
         pre_tokenizer = _pre_tokenizer(tokenizer)
         if pre_tokenizer is None:
             raise Eagle3Error(
-                f"The tokenizer of {checkpoint.argument} is not the byte-level BPE of Llama 3, Qwen, SmolLM "
-                f"or GPT-2. {PASS_A_GGUF}"
+                f"The tokenizer of {checkpoint.argument} is not the byte-level BPE of Llama 3, Qwen, SmolLM, "
+                f"DeepSeek or GPT-2. {PASS_A_GGUF}"
             )
         added = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
         added |= {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
@@ -74,7 +81,7 @@ def _describe_step(step: dict[str, Any]) -> str | None:
     if step["type"] == "Digits" and step.get("individual_digits"):
         return "single digits"
     if step["type"] == "Split" and step.get("behavior") == "Isolated" and not step.get("invert"):
-        return str(step["pattern"].get("Regex"))
+        return str(step["pattern"].get("Regex")).replace("\r", r"\r").replace("\n", r"\n")
     return None
 
 

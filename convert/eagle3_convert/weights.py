@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import DOWNLOAD_AGAIN, open_input, read_json_object, read_start
+from eagle3_convert.inputs import DOWNLOAD_AGAIN, MIB, open_input, read_json_object, read_start
 from eagle3_convert.sources import Checkpoint
 
 if TYPE_CHECKING:
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
+EXPONENT_TYPES = ("F8_E8M0", "U8")  # powers of two, read as their bytes
+ENCODED = "GGUF"  # of a weight whose rows come as the bytes to write
 
+MAX_INDEX_BYTES = 64 * MIB  # it names each matrix of each expert
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # Safetensors' name for a type, then NumPy's storage for it and torch's name.
 _TYPES = {
@@ -33,8 +36,10 @@ _TYPES = {
     "BF16": ("<u2", "bfloat16"),
     "F8_E4M3": ("u1", "float8_e4m3fn"),
     "F8_E5M2": ("u1", "float8_e5m2"),
+    "F8_E8M0": ("u1", "float8_e8m0fnu"),
     "I64": ("<i8", "int64"),
     "I32": ("<i4", "int32"),
+    "I8": ("i1", "int8"),
     "U8": ("u1", "uint8"),
     "BOOL": ("u1", "bool"),
 }
@@ -65,9 +70,10 @@ def _fp8_values(kind: str) -> NDArray[np.float32]:
     return np.where(codes & 0x7F == 0x7F, np.float32("nan"), values).astype(np.float32)
 
 
-def open_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
+def open_weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Weight]:
+    """Those whose names start with `prefix`. A shard with none of them is not fetched, and may be missing."""
     weights: dict[str, Weight] = {}
-    for name in _file_names(checkpoint):
+    for name in _file_names(checkpoint, prefix):
         path = checkpoint.fetch(name)
         read_start(path)
         shard = _open_safetensors(path) if name.endswith(".safetensors") else _open_pickle(path)
@@ -75,26 +81,41 @@ def open_weights(checkpoint: Checkpoint) -> dict[str, Weight]:
             raise Eagle3Error(f"{checkpoint.argument} has {repeated[0]} in two shards. Download it again.")
         weights |= shard
     # Old checkpoints store this table, which follows from the config.
-    return {name: weight for name, weight in weights.items() if not name.endswith("rotary_emb.inv_freq")}
+    return {
+        name: weight
+        for name, weight in weights.items()
+        if name.startswith(prefix) and not name.endswith("rotary_emb.inv_freq")
+    }
 
 
-def _file_names(checkpoint: Checkpoint) -> list[str]:
+def indexed_names(checkpoint: Checkpoint) -> list[str]:
+    """Of its tensors, without fetching them. None, unless it is in shards."""
+    name = _weights_or_index(checkpoint)
+    return list(_read_index(checkpoint.fetch(name))) if name.endswith(".json") else []
+
+
+def _weights_or_index(checkpoint: Checkpoint) -> str:
     for name in _WEIGHT_FILES:
-        if checkpoint.has(name):
-            return [name]
-        if checkpoint.has(index := f"{name}.index.json"):
-            return _shard_names(checkpoint, checkpoint.fetch(index))
+        if found := next(filter(checkpoint.has, (name, f"{name}.index.json")), None):
+            return found
     raise checkpoint.lacks(
         f"{checkpoint.argument} has no weights: expected {' or '.join(_WEIGHT_FILES)}, or an index of "
         "shards. Download the whole checkpoint."
     )
 
 
-def _shard_names(checkpoint: Checkpoint, index: Path) -> list[str]:
-    shards = read_json_object(index).get("weight_map")
+def _read_index(index: Path) -> dict[str, str]:
+    shards = read_json_object(index, MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise Eagle3Error(f"{index} has no valid weight_map. {DOWNLOAD_AGAIN}")
-    names = sorted(set(shards.values()))
+    return shards
+
+
+def _file_names(checkpoint: Checkpoint, prefix: str) -> list[str]:
+    if not (found := _weights_or_index(checkpoint)).endswith(".json"):
+        return [found]
+    index = checkpoint.fetch(found)
+    names = sorted({shard for tensor, shard in _read_index(index).items() if tensor.startswith(prefix)})
     for name in names:
         if not name == PurePosixPath(name).name == PureWindowsPath(name).name:
             raise Eagle3Error(f"{index} names {name!r}, outside its folder. Keep the shards beside it.")
@@ -162,4 +183,8 @@ def _open_pickle(path: Path) -> dict[str, Weight]:
 
 def _read_torch_rows(tensor: "torch.Tensor", start: int, stop: int) -> NDArray[Any]:
     rows = (tensor.detach() if tensor.dim() else tensor.detach()[None])[start:stop]
+    if _TORCH_TYPES.get(str(rows.dtype)) == "F8_E8M0":
+        import torch
+
+        rows = rows.view(torch.uint8)
     return (rows.float() if rows.is_floating_point() else rows).contiguous().numpy()

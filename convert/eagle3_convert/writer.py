@@ -19,7 +19,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import Metadata
 from eagle3_convert.manifest import Entry
 from eagle3_convert.outputs import atomic_output
-from eagle3_convert.weights import Weight
+from eagle3_convert.weights import ENCODED, Weight
 
 OUTPUT_TYPES = {
     "f32": (TensorType.F32, LlamaFileType.ALL_F32),
@@ -59,7 +59,10 @@ def check_output_type(outtype: str) -> str:
 
 def write_gguf(conversion: Conversion, output: Path, outtype: str) -> None:
     matrix_type, file_type = OUTPUT_TYPES[outtype]
-    types = [_tensor_type(entry.shape, matrix_type) for entry in conversion.entries]
+    types = [
+        _tensor_type(entry.shape, matrix_type if entry.type is None else entry.type)
+        for entry in conversion.entries
+    ]
     sizes = [_size(entry.shape, kind) for entry, kind in zip(conversion.entries, types, strict=True)]
 
     writer = GGUFWriter(None, conversion.architecture)
@@ -123,6 +126,9 @@ def _encode(entry: Entry, weight: Weight, kind: TensorType, checkpoint: str) -> 
     step = max(1, _VALUES_AT_ONCE // math.prod(entry.shape[1:]) // group) * group
     for start in range(0, entry.shape[0], step):
         rows = weight.read_rows(start, min(start + step, entry.shape[0]))
+        if weight.type == ENCODED:
+            yield rows.tobytes()
+            continue
         largest = float(np.abs(rows).max())
         if not math.isfinite(largest):
             raise Eagle3Error(

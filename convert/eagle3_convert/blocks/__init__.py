@@ -1,0 +1,1 @@
+"""Block drafters, DFlash and DSpark, which llama.cpp calls the `dflash` architecture."""
