@@ -16,6 +16,7 @@ from eagle3_gguf.api.llama_style import LlamaStyle
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.statistics import Tally
+from eagle3_gguf.drafters.kinds import kind_of
 from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.loading import load_pair, make_decoder, make_tree_decoder, saved_costs
@@ -31,9 +32,9 @@ logger = logging.getLogger(__name__)
 class Engine(LlamaStyle):
     """A target model and its drafter. With no `model`, SmolLM2-360M-Instruct and its bundled drafter.
 
-    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a known target gets
-    its own, unless it is "none". The other arguments are the command line's flags. Every mistake that a
-    caller can fix raises `Eagle3Error`.
+    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a target gets its
+    MTP head or a known drafter; "none" declines those. The other arguments are the command line's flags.
+    Every mistake that a caller can fix raises `Eagle3Error`.
     """
 
     def __init__(
@@ -110,7 +111,9 @@ class Engine(LlamaStyle):
             self._resources = stack.pop_all()
         self.lookup = self._saved_costs is not None and not no_lookup
         self.model_path = pair.target.path
-        self.draft_path = pair.drafter.path if pair.drafter else None
+        self.draft_path = pair.drafter.path if pair.drafter else None  # the target's, for its own head
+        # llama-server's name for its kind
+        self.draft_type = kind_of(pair.drafter).spec_type(pair.drafter.header) if pair.drafter else None
         self.kernels = pair.target.kernels.name if pair.target.kernels else "stock"
         self.device = pair.target.device
         self.prompter = Prompter(pair.target, self.ctx_size, template)

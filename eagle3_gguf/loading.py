@@ -1,21 +1,26 @@
 """Loads a target and its drafter, and wires them into a decoder."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
-from eagle3_convert.wiring import Wiring
+from eagle3_convert.gguf_header import read_header
+from eagle3_convert.target_facts import TargetFacts
 from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.planner import ChainPlanner
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter, lanes_for_a_slot
+from eagle3_gguf.drafters.kind import Sizes
+from eagle3_gguf.drafters.kinds import drafts_for_itself, kind_of
+from eagle3_gguf.drafters.protocol import Drafter, Reach
 from eagle3_gguf.kernels.backend import ATTENTION_CHUNK, LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
-from eagle3_gguf.llama import PINNED_VERSION, preflight
+from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.llama.base_context import MAX_LANES
-from eagle3_gguf.llama.context import Eagle3Context, TargetContext
+from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import Models, cache_folder
-from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.planning.tree_planner import TreePlanner
@@ -41,40 +46,38 @@ class Pair:
 
     @property
     def taps(self) -> list[int]:
-        return preflight.drafter_taps(self.drafter.header) if self.drafter else []
+        return kind_of(self.drafter).taps(self.drafter.header) if self.drafter else []
 
 
 def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
-    target = stack.enter_context(Model(models.target_file(), gpu_layers, stock_kernels=stock_kernels))
-    if (drafter_path := models.drafter_file()) is None:
+    """One file given as both is loaded once, and then it drafts with its MTP head if it has one."""
+    target_path, drafter_path = models.target_file(), models.drafter_file()
+    is_shared = drafter_path is not None and os.path.samefile(target_path, drafter_path)
+    with_head = is_shared and drafts_for_itself(read_header(target_path))
+    load = partial(Model, gpu_layers=gpu_layers, stock_kernels=stock_kernels)
+    target = stack.enter_context(load(target_path, with_head=with_head))
+    if drafter_path is None:
         return Pair(target, None)
-    drafter = stack.enter_context(Model(drafter_path, gpu_layers, stock_kernels=stock_kernels))
-    preflight.check_pair(target.header, drafter.header)
+    drafter = target if is_shared else stack.enter_context(load(drafter_path))
+    kind_of(drafter).check(TargetFacts.from_header(target.header), drafter.header)
     return Pair(target, drafter)
 
 
 def make_drafter(
     model: Model, target: TargetContext, *, slots: int, positions: int, drafts: int, window: int,
     threads: int, width: int = 1, batch_size: int = DRAFTER_BATCH,
-) -> Eagle3Drafter:  # fmt: skip
-    """For so many settled `positions` in each slot."""
-    lanes = slots * lanes_for_a_slot(width, Wiring.read(model.header).sliding_window)
-    context = Eagle3Context(
-        model,
-        target,
-        cells=slots * (positions + max(drafts, width * MAX_DEPTH)),
-        lanes=lanes,
-        batch_size=max(min(DRAFTER_BATCH, batch_size), lanes),
-        threads=threads,
-    )
-    return Eagle3Drafter(context, width=width, window=window)
+) -> Drafter:  # fmt: skip
+    """For so many settled `positions` in each slot, and paths of so many `drafts`."""
+    sizes = Sizes(slots, positions, window, threads, min(DRAFTER_BATCH, batch_size), width, drafts)
+    return kind_of(model).make(model, target, sizes)
 
 
 def _make_parts(
     pair: Pair, *, context_size: int, drafts: int, leaves: int, width: int, window: int, threads: int,
-    slots: int, batch_size: int, contexts: int | None, parallel: int | None, undo_depth: int,
-) -> tuple[TargetContext, Eagle3Drafter | None]:  # fmt: skip
-    """For trees of so many drafts and leaves, drafted `width` at a time. They close with their models.
+    slots: int, batch_size: int, contexts: int | None, parallel: int | None, undo_depth: int, depth: int,
+) -> tuple[TargetContext, Drafter | None]:  # fmt: skip
+    """For trees of so many drafts and leaves, drafted `width` at a time to that `depth`.
+    They close with their models.
 
     Of the `slots`, `parallel` run at once, in a cache that holds so many full `contexts`. None is all.
     """
@@ -93,7 +96,7 @@ def _make_parts(
     if pair.drafter is None:
         return target, None
     return target, make_drafter(
-        pair.drafter, target, slots=slots, positions=min(window, context_size), drafts=drafts, window=window,
+        pair.drafter, target, slots=slots, positions=min(window, context_size), drafts=depth, window=window,
         threads=threads, width=width, batch_size=batch_size,
     )  # fmt: skip
 
@@ -112,7 +115,7 @@ def make_decoder(
     target, drafter = _make_parts(
         pair, context_size=context_size, drafts=most_in_a_chain_pass(pair.target, depth), leaves=1, width=1,
         window=window, threads=threads, slots=slots, batch_size=batch_size, contexts=contexts,
-        parallel=parallel, undo_depth=depth,
+        parallel=parallel, undo_depth=depth, depth=depth,
     )  # fmt: skip
     return Decoder(
         Target(target, slots), drafter, ChainPlanner(drafter, depth, batch_size, _shared_piece(pair))
@@ -129,10 +132,11 @@ def make_tree_decoder(
     branches = branches and pair.target.can_roll_back and not pair.small_cache
     leaves = min(leaves, min(MAX_LANES, batch_size) // slots) if branches and pair.drafter else 1
     width = min(width, leaves, MAX_LANES // slots - 1)  # a sliding window takes one more
+    reach = kind_of(pair.drafter).reach(pair.drafter) if pair.drafter else Reach()
     target, drafter = _make_parts(
         pair, context_size=context_size, drafts=MAX_PASS - 1, leaves=leaves, width=width, window=window,
         threads=threads, slots=slots, batch_size=batch_size, contexts=contexts, parallel=parallel,
-        undo_depth=RECURRENT_DEPTH,
+        undo_depth=RECURRENT_DEPTH, depth=reach.depth,
     )  # fmt: skip
     # Only there can the answer be plain decoding's to the bit, so only there is the order worth its cost.
     in_order = pair.target.kernels is not None
@@ -146,6 +150,7 @@ def make_tree_decoder(
         run=run,
         shared_piece=_shared_piece(pair),
         max_depth=MAX_PASS - 1 if pair.target.can_roll_back else RECURRENT_DEPTH,
+        reach=reach,
     )
     return Decoder(Target(target, slots, in_order=in_order), drafter, planner)
 

@@ -27,11 +27,11 @@ from eagle3_convert.sources import (
     locate,
     require_checkpoint,
 )
-from eagle3_convert.target_facts import TargetFacts, check_roles, names_a_drafter
+from eagle3_convert.target_facts import TargetFacts, check_roles, holds_a_drafter
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
 from eagle3_gguf.known import Known, known_by_shape, pack_of
-from eagle3_gguf.llama.preflight import check_pair, check_target
+from eagle3_gguf.llama.preflight import check_pair
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_DRAFTER = "none"  # as -md, leaves even a known target to the lookup
@@ -52,19 +52,28 @@ class Models:
 
     @classmethod
     def locate(cls, model: ModelArgument | None, draft: ModelArgument | None, *, no_draft: bool) -> "Models":
-        """Find both and check their roles, before the slow work on either. With no `draft`, a known target
-        gets its own, and for that both are made ready here."""
+        """Find both and check their roles, before the slow work on either. With no `draft`, a target
+        gets its MTP head or a known drafter, and for that both are made ready here."""
         drafter = None if no_draft or draft is None or draft == NO_DRAFTER else locate(draft, drafter=True)
         target = locate(target_argument(model, draft))
         if model is None:
             _announce(target, "No model was given, so this uses")
-        check_roles(target, drafter, "-m", "-md")
-        if isinstance(drafter, Gguf) and drafter.header.architecture != "eagle3":
-            raise Eagle3Error(
-                f"{drafter.argument} is a {drafter.header.architecture} drafter. Give an EAGLE-3 one as -md."
-            )
+        check_roles(target, drafter, "-m", "-md", any_model=True)
         models = cls(target, drafter)
-        return models if no_draft or draft is not None else models._with_known_drafter()
+        if no_draft or draft is not None:
+            return models
+        return models._with_own_head() or models._with_known_drafter()
+
+    def _with_own_head(self) -> "Models | None":
+        target = self.target
+        if not (isinstance(target, Gguf) and target.header.count("nextn_predict_layers", 0)):
+            return None
+        from eagle3_gguf.drafters.kinds import drafts_for_itself  # it loads llama.cpp
+
+        if not drafts_for_itself(read_header(target.fetch())):  # which lists the tensors of all its parts
+            return None
+        logger.info("Drafting with the model's own MTP head. -md %s turns that off.", NO_DRAFTER)
+        return replace(self, drafter=target)
 
     def _with_known_drafter(self) -> "Models":
         for known in known_by_shape(self.target):
@@ -90,7 +99,9 @@ class Models:
         def write(output: Path) -> None:
             # A wrong pairing should show before the long download and conversion, not after.
             if isinstance(self.drafter, Gguf):
-                check_target(TargetFacts.read(target), self.drafter.header)
+                from eagle3_gguf.drafters.kinds import kind_of_file  # it loads llama.cpp
+
+                kind_of_file(self.drafter.header).check(TargetFacts.read(target), self.drafter.header)
             else:
                 self.drafter_file()
             _write(target, None, output, _quantisation(target))
@@ -101,6 +112,8 @@ class Models:
         drafter, target = self.drafter, self.target
         if not isinstance(drafter, Checkpoint):
             return drafter.fetch() if drafter else None
+        if not holds_a_drafter(drafter):
+            return _cached(drafter, "", lambda output: _write(drafter, None, output, _quantisation(drafter)))
         return _cached(
             drafter,
             f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
@@ -151,7 +164,7 @@ def convert(
 ) -> Converted:
     """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
     found = locate(source, drafter=target is not None or bool(overrides))
-    if overrides and not names_a_drafter(found):
+    if overrides and not holds_a_drafter(found):
         raise Eagle3Error(
             f"{overrides.flags()[0]} is for drafters, and {found.argument} is not one. Drop it."
         )
@@ -161,10 +174,11 @@ def convert(
         paired = None if target is None else locate(target)
         path = _output_path(output, f"{Path(found.file).stem[:60]}-fixed.gguf", found, paired)
         rewire(found.fetch(), path, overrides)
-        Wiring.read(read_header(path)).warn_of_host_steps()
+        if found.header.architecture == "eagle3":
+            Wiring.read(read_header(path)).warn_of_host_steps()
         return Converted(path, paired)
     checkpoint = require_checkpoint(found)
-    paired = find_target(checkpoint, target) if target is not None or names_a_drafter(checkpoint) else None
+    paired = find_target(checkpoint, target) if target is not None or holds_a_drafter(checkpoint) else None
     if outtype and checkpoint.quantisation not in (None, outtype.upper()):
         raise Eagle3Error(f"{checkpoint.argument} and --outtype {outtype} ask for different types. Drop one.")
     quantisation = outtype.upper() if outtype else _quantisation(checkpoint)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.planner import MAX_UNREAD
 from eagle3_gguf.decoding.scheduler import Capacity
+from eagle3_gguf.drafters.kinds import kind_of
 from eagle3_gguf.llama.context import taps_to_catch
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.memory import available_memory
@@ -45,9 +46,7 @@ def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> i
 
 
 def choose_draft_window(drafter: Model | None) -> int:
-    """A drafter from our trainer says how long its texts were."""
-    stated = drafter.header.count("draft_window", 0) if drafter else 0
-    return max(stated or DEFAULT_DRAFT_WINDOW, MIN_DRAFT_WINDOW)
+    return max(kind_of(drafter).window(drafter), MIN_DRAFT_WINDOW) if drafter else DEFAULT_DRAFT_WINDOW
 
 
 def choose_capacity(model: Model, taps: list[int], parallel: int | None) -> Capacity:

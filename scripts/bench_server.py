@@ -16,7 +16,7 @@ import llama_source
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.peer import start_peer
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import SEED, Answer, Contender, Flags
+from eagle3_gguf.bench.race import SEED, Answer, Contender, Flags, drafter_arguments
 from eagle3_gguf.bench.tuning import fastest
 from eagle3_gguf.models import NO_DRAFTER
 from eagle3_gguf.settings import AUTO_PARALLEL
@@ -75,7 +75,7 @@ def together(ask: Ask, bodies: list[dict[str, Any]], clients: int) -> tuple[list
 
 
 def enter_peer(server: str, engine: Engine, clients: int, flags: Flags, stack: ExitStack) -> Ask:
-    files = ["-m", engine.model_path, *(["-md", engine.draft_path] if "draft-eagle3" in flags else [])]
+    files = ["-m", engine.model_path, *drafter_arguments(engine, flags)]
     sizes = ["-c", CONTEXT * clients, "-np", clients, "-t", engine.threads]
     return partial(ask_server, Client(stack.enter_context(start_peer(server, [*files, *sizes, *flags])).port))
 

@@ -1,6 +1,8 @@
 """Our conversions against those of llama.cpp's own converter, from the pinned source release."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import tiny_models
+from block_drafters import BUILDERS
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
@@ -78,6 +81,26 @@ def test_a_drafter(llama_sources, smollm_folder, tmp_path):
     theirs = their_conversion(
         llama_sources, folder, tmp_path / "theirs.gguf", "q8_0", "--target-model-dir", smollm_folder
     )
+    assert_same(tmp_path / "ours.gguf", theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "outtype"),
+    [("sliding", "f16"), ("dspark", "q8_0"), ("speculators", "bf16"), ("v4", "q8_0"), ("v4.1", "q8_0")],
+)
+def test_a_block_drafter(llama_sources, smollm_folder, tmp_path, kind, outtype):
+    # Their converter takes only tokenizers that it knows.
+    model = tiny_models.target(vocab_size=49152)
+    target = tmp_path / "target"
+    target.mkdir()
+    (target / "config.json").write_text(json.dumps(model.config))
+    folder = BUILDERS[kind](model).save(tmp_path / "drafter")
+    for place in (target, folder):
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(f"{smollm_folder}/{name}", place / name)
+    options = ["--dspark", "--target-model-dir", folder] if "v4" in kind else ["--target-model-dir", target]
+    theirs = their_conversion(llama_sources, folder, tmp_path / "theirs.gguf", outtype, *options)
+    convert_drafter(folder, options[-1], tmp_path / "ours.gguf", outtype)
     assert_same(tmp_path / "ours.gguf", theirs)
 
 

@@ -184,7 +184,7 @@ class TestBadInput:
 
     def test_swapped_arguments(self, tiny, generate, tmp_path):
         assert_refused(generate("Hi", model=tiny.good, draft=tiny.target), "swapped", "-md")
-        assert_refused(generate("Hi", draft=tiny.folder), "not an EAGLE-3 drafter")
+        assert_refused(run_cli("convert", tiny.folder, "--target", tiny.target), "not an EAGLE-3 drafter")
         assert_refused(run_cli("generate", "Hi", "-m", tiny.good_folder), "is a drafter", "-md")
         for source in (tiny.folder, tiny.target):
             assert_refused(run_cli("convert", source, "--target", tiny.good_folder, cwd=tmp_path), "swapped")

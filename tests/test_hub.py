@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import tiny_blocks
 import tiny_models
 from eagle3_convert import convert_target
 from eagle3_convert.inputs import describe_size
@@ -136,6 +137,14 @@ def test_converting_a_drafter_fetches_none_of_the_targets_weights(tiny, hub, tmp
     )
     assert done.returncode == 0, done.stderr
     assert hub.sent.keys() == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_of_a_deepseek_checkpoint_only_the_drafters_shards_are_fetched(tiny, hub, tmp_path):
+    hub.publish("org/deepseek", tiny_blocks.deepseek(tiny.model).save(tmp_path / "whole"))
+    done = run_cli("convert", "org/deepseek", "-o", tmp_path / "d.gguf", env=hub.env)
+    assert "--spec-type draft-dspark" in done.stdout, done.stderr
+    shards = sorted(name for name in hub.sent if name.endswith(".safetensors"))
+    assert shards == [f"model-0000{number}-of-00004.safetensors" for number in (2, 3, 4)]
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -43,7 +43,7 @@ class Peer:
         last_lines = " / ".join(self.log.read().decode(errors="replace").strip().splitlines()[-3:])
         return Eagle3Error(
             f"The peer {what}. Its log ends: {last_lines or '(empty)'}. "
-            "Give --peer a llama-server that knows --spec-type draft-eagle3."
+            "Give --peer a llama-server that knows this drafter's --spec-type."
         )
 
     def wait_until_ready(self) -> None:

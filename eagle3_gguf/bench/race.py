@@ -66,15 +66,24 @@ def enter_peer(server: str, ours: "Engine", sampling: Sampling, flags: Flags, st
     """llama-server gets the same files, context, threads and offload."""
     layers = "all" if ours.n_gpu_layers < 0 else ours.n_gpu_layers
     arguments = ["-m", ours.model_path, "-c", ours.ctx_size, "-t", ours.threads, "-ngl", layers, "-np", 1]
-    if "draft-eagle3" in flags:
-        arguments += ["-md", ours.draft_path, "-ngld", layers]
-    return partial(_ask_peer, stack.enter_context(start_peer(server, [*arguments, *flags])), sampling)
+    arguments += [*drafter_arguments(ours, flags), "-ngld", layers, *flags]
+    return partial(_ask_peer, stack.enter_context(start_peer(server, arguments)), sampling)
+
+
+def drafter_arguments(ours: "Engine", flags: Flags) -> Flags:
+    """Our drafter's file, if `flags` call for it. llama-server finds a target's MTP head by itself."""
+    is_built_in = ours.draft_type == "draft-mtp" and ours.draft_path == ours.model_path
+    return (
+        ("-md", str(ours.draft_path))
+        if ours.draft_type in flags and "-md" not in flags and not is_built_in
+        else ()
+    )
 
 
 def drafting_flags(ours: "Engine") -> Flags:
     """Its own default length, unless ours is fixed."""
     length = ("--spec-draft-n-max", str(ours.chain)) if ours.chain else ()
-    return ("--spec-type", "draft-eagle3", *length) if ours.draft_path else ()
+    return ("--spec-type", ours.draft_type, *length) if ours.draft_type else ()
 
 
 def line_up(

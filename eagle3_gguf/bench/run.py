@@ -2,14 +2,16 @@
 
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import eagle3_gguf
+from eagle3_convert.gguf_header import read_header
 from eagle3_gguf.bench.prompts import Case
-from eagle3_gguf.bench.race import ask_engine, enter_peer, line_up, race, tokenize_cases
+from eagle3_gguf.bench.race import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
 from eagle3_gguf.bench.report import summarise
-from eagle3_gguf.bench.tuning import tune
-from eagle3_gguf.models import NO_DRAFTER
+from eagle3_gguf.bench.tuning import draft_settings, tune
+from eagle3_gguf.models import NO_DRAFTER, Models
 from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
@@ -27,11 +29,21 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
     return {f"without_{part}": changes for part, in_use, changes in parts if in_use}
 
 
+def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
+    drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
+    if ours.draft_path and ours.draft_type:
+        # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
+        thresholds = read_header(ours.draft_path).get("dflash.has_confidence_head", True)
+        drafts += draft_settings("--spec-type", ours.draft_type, thresholds=thresholds)
+    return drafts
+
+
 def run_benchmark(
     arguments: dict[str, Any], cases: list[Case], max_tokens: int, sampling: Sampling, server: str | None, *,
-    tune_peer: bool, ablate: bool,
+    tune_peer: bool, ablate: bool, peer_draft: str | None = None,
 ) -> dict[str, Any]:  # fmt: skip
-    """`arguments` are those of `Engine`."""
+    """`arguments` are those of `Engine`. The peer's tuning also tries `peer_draft` as its draft model."""
+    draft_model = None if peer_draft is None else Models.locate(peer_draft, None, no_draft=True).target_file()
     with ExitStack() as stack:
         ours = stack.enter_context(eagle3_gguf.Engine(**arguments))
         prompts = tokenize_cases(ours, cases, max_tokens)
@@ -43,7 +55,8 @@ def run_benchmark(
         tuned = None
         if server and tune_peer:  # first, while the other contenders take no memory
             start = partial(enter_peer, server, ours, sampling)
-            tuned = tune(start, prompts, max_tokens, has_drafter=ours.draft_path is not None)
+            drafts = _peer_drafts(ours, draft_model)
+            tuned = tune(start, prompts, max_tokens, has_drafter=bool(drafts), drafts=drafts)
         contenders = line_up(ours, variant({"no_draft": True}), server, stack, sampling)
         if server and tuned is not None:
             contenders["peer_tuned"] = enter_peer(server, ours, sampling, tuned, stack)

@@ -10,18 +10,9 @@ _HEAT = 4  # servers that run at once
 _SAMPLE = 6  # prompts for each heat. The final has twice as many.
 
 _ATTENTION: list[Flags] = [("-fa", "on"), ("-fa", "off")]
-_EAGLE3: list[Flags] = [
-    ("--spec-type", "draft-eagle3", "--spec-draft-n-max", length, "--spec-draft-p-min", threshold)
-    for length, threshold in (
-        ("1", "0"),
-        ("1", "0.7"),
-        ("3", "0.5"),
-        ("3", "0.8"),
-        ("7", "0.7"),
-        ("7", "0.9"),
-        ("5", "0"),
-    )
-]
+# A draft's greatest length, and the probability under which it ends.
+_DRAFTS = (("1", "0"), ("1", "0.7"), ("3", "0.5"), ("3", "0.8"), ("7", "0.7"), ("7", "0.9"), ("5", "0"))
+_WITHOUT_THRESHOLDS = tuple((length, "0") for length in ("1", "2", "3", "5", "7", "15"))
 _NGRAMS: list[Flags] = [
     tuple(f"--spec-type ngram-{mode}".split())
     for mode in (
@@ -63,15 +54,28 @@ def fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]],
     return winner
 
 
-def tune(start: Starter, prompts: list[list[int]], max_tokens: int, *, has_drafter: bool) -> Flags:
-    """Settles flash attention, the drafter's length and threshold, and the n-gram mode, then the best mix."""
+def draft_settings(*drafter: str, thresholds: bool = True) -> list[Flags]:
+    """What to try after the flags that name a `drafter`."""
+    return [
+        (*drafter, "--spec-draft-n-max", length, "--spec-draft-p-min", threshold)
+        for length, threshold in (_DRAFTS if thresholds else _WITHOUT_THRESHOLDS)
+    ]
+
+
+def tune(
+    start: Starter, prompts: list[list[int]], max_tokens: int, *, has_drafter: bool,
+    drafts: Sequence[Flags] = (),
+) -> Flags:  # fmt: skip
+    """Settles flash attention, the best of `drafts` (by default EAGLE-3's), and the n-gram mode, then the
+    best mix."""
     sample, larger = _spread(prompts, _SAMPLE), _spread(prompts, 2 * _SAMPLE)
     plain = fastest(start, _ATTENTION, sample, max_tokens)
     ngram = fastest(start, [plain + flags for flags in _NGRAMS], sample, max_tokens)
     finalists = [plain, ngram]
     if has_drafter:
-        eagle3 = fastest(start, [plain + flags for flags in _EAGLE3], sample, max_tokens)
-        finalists += [eagle3, ngram + eagle3[len(plain) :]]
+        drafts = drafts or draft_settings("--spec-type", "draft-eagle3")
+        drafting = fastest(start, [plain + flags for flags in drafts], sample, max_tokens)
+        finalists += [drafting, ngram + drafting[len(plain) :]]
     best = fastest(start, finalists, larger, max_tokens)
     if best == plain:
         return best

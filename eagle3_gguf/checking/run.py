@@ -11,13 +11,13 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.rewiring import can_change_rope_base, rewire
-from eagle3_convert.wiring import Wiring
 from eagle3_gguf.bench.prompts import Case
 from eagle3_gguf.checking.samples import ANSWER_TOKENS, AT_ONCE, Recorder, Sample
 from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
 from eagle3_gguf.checking.suspects import Suspect, search, suspects_of
 from eagle3_gguf.checking.templates import other_template
 from eagle3_gguf.decoding.statistics import NEAR_ZERO_ACCEPTANCE
+from eagle3_gguf.drafters.kinds import kind_of_file
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
@@ -97,7 +97,7 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
     header, cases = read_header(path), _spread(cases[:200])
     suspects = suspects_of(header, engine.prompter.model)
     tap_lists = [
-        Wiring.read(header).taps,
+        kind_of_file(header, as_head=engine.prompter.model.has_head).taps(header),
         *(cast(tuple[int, ...], each.better) for each in suspects if each.setting == "taps"),
     ]
     recorder = Recorder(engine.prompter, {tap for taps in tap_lists for tap in taps}, engine.threads)
@@ -119,6 +119,8 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
     with tempfile.TemporaryDirectory() as folder:
 
         def score(overrides: Overrides, its_samples: list[Sample] = samples) -> Score:
+            if overrides == Overrides(overrides.taps):  # which needs no copy of a file that may be large
+                return scorer.score(path, its_samples, overrides.taps)
             rewire(path, variant := Path(folder, "variant.gguf"), overrides)
             return scorer.score(variant, its_samples)
 
@@ -138,5 +140,5 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
         best if faults else None,
         remedy,
         retold if remedy else None,
-        can_change_rope_base(header),
+        can_change_rope_base(header) or not suspects,
     )

@@ -27,7 +27,8 @@ class Sample:
     taps: dict[int, Rows]
 
     def features(self, taps: Sequence[int]) -> Rows:
-        return np.concatenate([self.taps[tap] for tap in taps], axis=1)
+        nothing = np.empty((len(self.tokens), 0), np.float32)
+        return np.concatenate([nothing, *[self.taps[tap] for tap in taps]], axis=1)
 
 
 class Recorder:
@@ -58,6 +59,8 @@ class Recorder:
 
     def record(self, prompt: list[int], answer: list[int]) -> Sample:
         tokens, pieces = prompt + answer, []
+        if not self.context.taps:
+            return Sample(tokens, len(prompt), {})
         self.context.truncate(0, 0)
         for start in range(0, len(tokens), _PIECE):
             batch = Batch()

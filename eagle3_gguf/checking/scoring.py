@@ -3,6 +3,8 @@
 Every variant meets the same positions, so small differences show, and none costs a pass of the target.
 """
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,8 @@ from numpy.typing import NDArray
 
 from eagle3_gguf.checking.samples import Sample
 from eagle3_gguf.decoding.tree import ROOT
-from eagle3_gguf.drafters.protocol import Drafter
+from eagle3_gguf.drafters.kinds import kind_of
+from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import make_drafter
@@ -64,32 +67,40 @@ class Scorer:
     threads: int
     window: int
 
-    def score(self, path: Path, samples: list[Sample]) -> Score:
-        with Model(path, self.gpu_layers, stock_kernels=self.target.model.kernels is None) as model:
+    def score(self, path: Path, samples: list[Sample], taps: Sequence[int] | None = None) -> Score:
+        """`taps` stand in for the drafter's own."""
+        target = self.target.model
+        is_shared = path == target.path
+        with (
+            nullcontext(target)
+            if is_shared
+            else Model(path, self.gpu_layers, stock_kernels=target.kernels is None)
+        ) as model:
+            kind = kind_of(model)
             drafter = make_drafter(
                 model,
                 self.target,
                 slots=_SLOTS,
                 positions=self.window,
-                drafts=DEPTH,
+                drafts=min(DEPTH, kind.reach(model).depth),
                 window=self.window,
                 threads=self.threads,
             )
-            taps = drafter.context.wiring.taps
+            taps = taps or kind.taps(model.header)
             accepted = []
             for first in range(0, len(samples), _SLOTS):
                 accepted += _score_together(drafter, samples[first : first + _SLOTS], taps)
         return Score(accepted)
 
 
-def _score_together(
-    drafter: Drafter, samples: list[Sample], taps: tuple[int, ...]
-) -> list[NDArray[np.int64]]:
+def _score_together(drafter: Drafter, samples: list[Sample], taps: Sequence[int]) -> list[NDArray[np.int64]]:
     features = [sample.features(taps) for sample in samples]
     # The first token of an answer is never drafted, and the last few have no whole chain to compare with.
     accepted = [np.zeros(max(len(each.tokens) - each.prompt_length - DEPTH, 0), np.int64) for each in samples]
     for slot, sample in enumerate(samples):
         drafter.truncate(slot, 0)
+        if isinstance(drafter, ReadsFirstToken):
+            drafter.open(slot, sample.tokens[0])
         drafter.observe(
             slot, sample.tokens[1 : sample.prompt_length], features[slot][: sample.prompt_length - 1]
         )

@@ -9,8 +9,10 @@ from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.rewiring import can_change_rope_base
 from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.taps import usual_taps
+from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES
 from eagle3_convert.wiring import Wiring
 from eagle3_gguf.checking.scoring import Score
+from eagle3_gguf.drafters.kinds import kind_of_file
 from eagle3_gguf.llama.model import Model
 
 logger = logging.getLogger(__name__)
@@ -36,20 +38,22 @@ def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]
 
 
 def suspects_of(drafter: GgufHeader, target: Model) -> list[Suspect]:
-    wiring, residual = Wiring.read(drafter), drafter.get("eagle3.norm_before_residual", False)
-    reachable = {*range(1, target.layers + 1), *wiring.taps}  # not every target offers tap 0
-    others = dict.fromkeys(_other_taps(wiring.taps, target.layers))
-    suspects = [
-        Suspect("taps", wiring.taps, taps)
-        for taps in others
-        if taps != wiring.taps and reachable.issuperset(taps)
-    ]
-    suspects += [
-        Suspect("norm_before_residual", residual, not residual),
-        Suspect("norm_output", wiring.norm_output, not wiring.norm_output),
-    ]
+    """A draft model and an MTP head have none: no converter had to guess how they meet the target."""
+    if drafter.architecture not in DRAFTER_ARCHITECTURES:
+        return []
+    own = tuple(kind_of_file(drafter).taps(drafter))
+    last = target.layers - (target.header.architecture == "deepseek41")  # which lacks the last output
+    reachable = {*range(1, last + 1), *own}  # not every target offers tap 0
+    others = dict.fromkeys(_other_taps(own, target.layers))
+    suspects = [Suspect("taps", own, taps) for taps in others if taps != own and reachable.issuperset(taps)]
+    if drafter.architecture == "eagle3":
+        residual, output = drafter.get("eagle3.norm_before_residual", False), Wiring.read(drafter).norm_output
+        suspects += [
+            Suspect("norm_before_residual", residual, not residual),
+            Suspect("norm_output", output, not output),
+        ]
     if can_change_rope_base(drafter):
-        base = drafter.get("eagle3.rope.freq_base", DEFAULT_BASE)
+        base = drafter.get(f"{drafter.architecture}.rope.freq_base", DEFAULT_BASE)
         targets = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)
         suspects += [Suspect("rope_base", base, other) for other in sorted({DEFAULT_BASE, targets} - {base})]
     return suspects

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import find_server
 from eagle3_gguf.bench.plot import check_plot, draw
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
@@ -52,9 +53,16 @@ def bench(
         Path | None,
         Option(metavar="FILE", help="Draw speed by task and acceptance by depth: PNG, SVG or PDF."),
     ] = None,
+    peer_draft: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="A small model that the peer's tuning also tries as its draft model."),
+    ] = None,
 ) -> None:
     """Compare speed with plain decoding and llama-server."""
     sampling = Sampling(temperature, seed=SEED)
+    tune_peer = chain is None if tune_peer is None else tune_peer
+    if peer_draft is not None and not (peer and tune_peer):
+        raise Eagle3Error("--peer-draft is tried while the peer is tuned. Add --peer and --tune-peer.")
     cases = read_prompts(prompts or BUNDLED_PROMPTS)
     server = None if peer is None else find_server(peer)
     if plot:
@@ -65,7 +73,8 @@ def bench(
         max_tokens,
         sampling,
         server,
-        tune_peer=chain is None if tune_peer is None else tune_peer,
+        tune_peer=tune_peer,
+        peer_draft=peer_draft,
         ablate=ablate,
     )
     if as_json:

@@ -6,11 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from eagle3_convert.gguf_header import read_header
+from eagle3_convert.blocks.facts import BlockFacts
+from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.overrides import Overrides
 from eagle3_convert.sources import Gguf
 from eagle3_convert.target import is_convertible
-from eagle3_convert.target_facts import architecture_of, lacks_taps
+from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES, architecture_of, lacks_taps
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import OUTPUT_TYPES
 from eagle3_gguf import models
@@ -49,7 +50,7 @@ def convert(
         bool | None, Option(help="Whether each depth takes the last one's normed state.", show_default=False)
     ] = None,
 ) -> None:
-    """Convert an EAGLE-3 drafter, or a Llama or Qwen3 target, to GGUF.
+    """Convert an EAGLE-3, DFlash or DSpark drafter, or a Llama or Qwen3 target, to GGUF.
 
     With --taps, --rope-base or a norm flag, SOURCE may be a drafter's GGUF, to copy with that change.
     """
@@ -67,11 +68,19 @@ def _layers(text: str | None) -> list[int] | None:
     return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
 
 
+def _spec_type(drafter: GgufHeader) -> str | None:
+    """None if llama-server would not run it rightly."""
+    if drafter.architecture == "eagle3":
+        return None if Wiring.read(drafter).host_steps else "draft-eagle3"
+    facts = BlockFacts.read(drafter)
+    return None if facts.trouble_in_llama_server(None) else facts.spec_type
+
+
 def _commands(converted: models.Converted) -> list[list[str]]:
     output, target = os.fspath(converted.output), converted.target
     prompt = "Why is the sky blue?"
     header = read_header(converted.output)
-    if target is None and header.architecture == "eagle3":
+    if target is None and header.architecture in DRAFTER_ARCHITECTURES:
         return [["eagle3-gguf", "generate", "-m", "TARGET.gguf", "-md", output, prompt]]
     if target is None:
         return [["eagle3-gguf", "generate", "-m", output, prompt], ["llama-server", "-m", output]]
@@ -85,9 +94,9 @@ def _commands(converted: models.Converted) -> list[list[str]]:
         output,
         prompt,
     ]
-    if Wiring.read(header).host_steps or lacks_taps(architecture_of(target)):
+    if (spec_type := _spec_type(header)) is None or lacks_taps(architecture_of(target)):
         return [ours]
-    drafting = ["-md", output, "--spec-type", "draft-eagle3"]
+    drafting = ["-md", output, "--spec-type", spec_type]
     if isinstance(target, Gguf):
         return [ours, ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting]]
     if needs_gguf:

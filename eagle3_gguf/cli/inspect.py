@@ -10,6 +10,7 @@ from eagle3_gguf.cli import options
 
 _LABELS = {
     "tap_rule": "Why those taps",
+    "has_mtp_head": "Has an MTP head",
     "rope_base": "RoPE base",
     "llama_server": "Stock llama-server",
     "bytes": "Size of its tensors",

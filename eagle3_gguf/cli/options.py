@@ -40,7 +40,8 @@ Draft = Annotated[
         "-md",
         "--model-draft",
         metavar="MODEL",
-        help=f"Its EAGLE-3 drafter, or '{NO_DRAFTER}'. [default: a known target's own]",
+        help=f"Its drafter (EAGLE-3, DFlash, DSpark or MTP), a smaller related model, or '{NO_DRAFTER}'. "
+        "[default: its MTP head, or a known target's own]",
     ),
 ]
 ContextSize = Annotated[

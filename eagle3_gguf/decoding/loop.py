@@ -7,7 +7,7 @@ from eagle3_gguf.decoding.planner import Planner
 from eagle3_gguf.decoding.sequence import Sequence, shared_length
 from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.decoding.verify import Target, Verified
-from eagle3_gguf.drafters.protocol import Drafter
+from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
 
 # Tokens at the end of a prompt that the next turn's may not share, such as an opened <think>.
 _REWRITTEN = 8
@@ -73,6 +73,8 @@ class Decoder:
             self.target.mark(sequence.slot)
         seen, sequence.settled = sequence.settled, start + verified.plan.reading + len(path)
         if self.drafter:
+            if not seen and isinstance(self.drafter, ReadsFirstToken):
+                self.drafter.open(sequence.slot, sequence.tokens[0])
             following = sequence.tokens[seen + 1 : sequence.settled + 1]
             self.drafter.observe(sequence.slot, following, verified.features(path)[seen - start :])
         if tree is not None and was_answering:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from eagle3_gguf.decoding.planner import Plan
 from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.llama.batch import Batch, Rows
@@ -29,6 +31,8 @@ class Verified(NamedTuple):
     def features(self, path: list[int]) -> Rows:
         """The taps of the tokens that were read, then of the path."""
         root = self.root_row
+        if not self.context.taps:
+            return np.empty((self.plan.reading + len(path), 0), np.float32)
         return self.context.features(
             [*range(root - self.plan.reading, root), *[root + node for node in path]]
         )

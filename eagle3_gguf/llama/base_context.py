@@ -51,10 +51,14 @@ class Clock:
 class Context(Handle):
     """What targets and drafters share. Outputs are copied out, because llama.cpp moves them between calls."""
 
+    # Then its keys and values come before its attention, and a pass with no outputs needs nothing else.
+    _has_one_layer = False
+
     def __init__(
         self, model: Model, *, cells: int, lanes: int, batch_size: int, outputs: int, threads: int,
         other: "Context | None" = None, flash_attention: bool | None = None,
         catcher: Catcher | None = None, undo_depth: int = 0, small_cache: bool = False,
+        state_width: int = 0, of_head: bool = False,
     ) -> None:  # fmt: skip
         if not 1 <= lanes <= min(MAX_LANES, batch_size):
             raise ValueError(f"{lanes} lanes: there can be 1 to {MAX_LANES}, and no more than the batch size")
@@ -70,6 +74,7 @@ class Context(Handle):
         params.embeddings = False
         params.ctx_other = other.pointer if other else None
         params.n_rs_seq = undo_depth
+        params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP if of_head else params.ctx_type
         params.swa_full = not small_cache
         if catcher:
             params.cb_eval = ctypes.cast(catcher.callback, lib.ggml_backend_sched_eval_callback)
@@ -87,12 +92,13 @@ class Context(Handle):
                     f"{take_error()}. Lower -c or -ngl."
                 )
             super().__init__(pointer, lib.llama_free, [model, other] if other else [model])
+        self.can_roll_back = model.can_roll_back or of_head  # an MTP head has attention alone
         # A small cache recycles only the cells that one lane holds alone.
-        self.can_share = model.can_roll_back and not small_cache
+        self.can_share = self.can_roll_back and not small_cache
         # Drafts that a recurrent state can take back without a saved copy. Only some architectures can.
         self.undo_depth: int = lib.llama_n_rs_seq(pointer)
         self.clock: Clock = other.clock if other else Clock()
-        self._memory = BatchMemory(batch_size, lanes, model.width if other else 0)
+        self._memory = BatchMemory(batch_size, lanes, state_width)
         self._cache = lib.llama_get_memory(pointer)
         self._ledger = Ledger(lib.llama_n_ctx(pointer), lanes)
         self._all_lanes = frozenset(range(lanes))
@@ -107,8 +113,7 @@ class Context(Handle):
             raise ValueError("a token is outside the vocabulary")
         self._check_lanes(*batch.lanes)
         self._decoded = []
-        # A drafter's keys and values come before its attention, and with no outputs it needs nothing else.
-        only_caches = states is not None and not batch.outputs[0]
+        only_caches = self._has_one_layer and not batch.outputs[0]
         ledger = self._ledger.for_pass(batch.shares) if batch.shares else None
         self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches, ledger)
         self._decoded = list(batch.outputs)
@@ -170,7 +175,7 @@ class Context(Handle):
 
     def can_return_to(self, lane: int, length: int) -> bool:
         """Whether a lane could go on from its first `length` positions."""
-        if not self.model.can_roll_back:
+        if not self.can_roll_back:
             return length in (0, self.cached(lane))
         if not self.model.sliding_window:
             return True

@@ -13,6 +13,8 @@ from eagle3_gguf.llama.library import lib
 
 Rows = NDArray[np.float32]
 
+_AXES = 4  # of the positions that a model with mRoPE reads for embeddings. Others read only the first.
+
 
 @dataclass
 class Batch:
@@ -60,6 +62,25 @@ class RowMemory:
         self._rows[: len(rows), : rows.shape[1]] = rows  # any further columns stay zero
         self.native.n_tokens = len(rows)
         return self.native
+
+
+class FeatureMemory:
+    """The same with a lane and a position for each row, and no outputs."""
+
+    def __init__(self, capacity: int, width: int) -> None:
+        self._rows = RowMemory(capacity, width)
+        native = self._rows.native
+        native.pos = self._positions = _array(ctypes.c_int32, _AXES * capacity)
+        native.n_seq_id = self._lane_counts = (ctypes.c_int32 * capacity)(*[1] * capacity)
+        native.logits = self._outputs = _array(ctypes.c_int8, capacity)
+        self._lanes = [_array(ctypes.c_int32, 1) for _ in range(capacity)]
+        native.seq_id = (ctypes.POINTER(ctypes.c_int32) * capacity)(*self._lanes)
+
+    def fill(self, rows: Rows, lanes: Sequence[int], positions: Sequence[int]) -> Any:
+        self._positions[: _AXES * len(rows)] = [*positions] * (_AXES - 1) + [0] * len(rows)
+        for memory, lane in zip(self._lanes, lanes, strict=False):
+            memory[0] = lane
+        return self._rows.fill(rows)
 
 
 class BatchMemory:

@@ -7,25 +7,27 @@ from dataclasses import replace
 import numpy as np
 
 from eagle3_convert.dialects import TAP_COUNT
-from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.target_facts import TAPPED_ARCHITECTURES, no_taps_error
 from eagle3_gguf.llama import preflight
 from eagle3_gguf.llama.base_context import Context, floats_at, giving_address
 from eagle3_gguf.llama.batch import Batch, RowMemory, Rows
 from eagle3_gguf.llama.catcher import Catcher
-from eagle3_gguf.llama.guesses import GuessPicker
+from eagle3_gguf.llama.draft_context import DraftContext, states_at
 from eagle3_gguf.llama.host_steps import HostSteps
 from eagle3_gguf.llama.library import lib, logging_call
 from eagle3_gguf.llama.model import Model
 
+FINAL_STATE = 1 << 16  # as the only tap, and past any layer: what the model hands its MTP head
+
 _tap_at = giving_address(lib.llama_get_embeddings_layer_inp)
-_states_at = giving_address(lib.llama_get_embeddings_nextn)
 
 
 def taps_to_catch(model: Model, taps: Sequence[int]) -> list[int]:
     """Those that its graph does not offer. Asking for one of them would abort the process."""
     has_taps = model.header.architecture in TAPPED_ARCHITECTURES
-    return [tap for tap in taps if not has_taps or tap == model.layers]
+    # Its layers' outputs are several streams, and only its own taps give their mean.
+    offered = range(model.layers + (model.header.architecture == "deepseek4")) if has_taps else ()
+    return [tap for tap in taps if tap != FINAL_STATE and tap not in offered]
 
 
 class TargetContext(Context):
@@ -36,18 +38,14 @@ class TargetContext(Context):
         threads: int = 1, taps: Sequence[int] = (), flash_attention: bool | None = None, undo_depth: int = 0,
         small_cache: bool = False,
     ) -> None:  # fmt: skip
-        header = model.header
-        if not model.generates_text:
-            raise Eagle3Error(
-                f"{header.name} ({header.architecture}) does not generate text token by token. "
-                "Pass a causal language model with -m."
-            )
-        if not all(0 <= tap <= model.layers for tap in taps):
+        model.require_text_generation("-m")
+        gives_final_state = list(taps) == [FINAL_STATE]
+        if not (gives_final_state or all(0 <= tap <= model.layers for tap in taps)):
             raise ValueError(f"taps run from 0 to {model.layers}")
         self.taps, caught = tuple(taps), taps_to_catch(model, taps)
         self._catcher = Catcher(caught, batch_size, model.width) if caught else None
         # The last layer runs only for the rows that want logits.
-        self._wants_all_rows = model.layers in taps
+        self._wants_all_rows = model.layers in caught
         super().__init__(
             model,
             cells=cells,
@@ -60,7 +58,9 @@ class TargetContext(Context):
             undo_depth=undo_depth,
             small_cache=small_cache,
         )
-        for tap in set(taps) - set(caught):
+        if gives_final_state:
+            lib.llama_set_embeddings_nextn(self.pointer, True, False)
+        for tap in set(taps) - {*caught, FINAL_STATE}:
             lib.llama_set_embeddings_layer_inp(self.pointer, tap, True)
         with logging_call():  # the first pass sizes the buffers and pages the weights in
             started = time.perf_counter()
@@ -79,6 +79,8 @@ class TargetContext(Context):
             raise no_taps_error(self.model.header.name, self.model.header.architecture)
 
     def _tapped(self, tap: int, size: int) -> Rows:
+        if tap == FINAL_STATE:
+            return floats_at(states_at(self.pointer), size, self.model.final_width)
         if self._catcher and tap in self._catcher:
             return self._catcher.rows(tap, size)
         return floats_at(_tap_at(self.pointer, tap), size, self.model.width)
@@ -92,8 +94,10 @@ class TargetContext(Context):
         return features if list(rows) == list(range(size)) else features.take(rows, axis=0)
 
 
-class Eagle3Context(Context):
-    """The drafter's two graphs. It borrows what it lacks from the target, so closing that closes this."""
+class Eagle3Context(DraftContext):
+    """The drafter's two graphs, and the steps around them."""
+
+    _has_one_layer = True
 
     def __init__(
         self, model: Model, target: TargetContext, *, cells: int, lanes: int = 1, batch_size: int = 64,
@@ -102,27 +106,20 @@ class Eagle3Context(Context):
         if model.header.architecture != "eagle3":
             raise ValueError(f"{model.header.name} is not an eagle3 model")
         preflight.check_pair(target.model.header, model.header)
-        super().__init__(
-            model,
-            cells=cells,
-            lanes=lanes,
-            batch_size=batch_size,
-            outputs=batch_size,
-            threads=threads,
-            other=target,
-        )
         self._host = HostSteps(model)
         self.wiring = self._host.wiring
         self.feature_width = len(self.wiring.taps) * target.model.width
         self._features = RowMemory(batch_size, TAP_COUNT * self.wiring.graph_width)
+        super().__init__(
+            model, target, cells=cells, lanes=lanes, batch_size=batch_size, threads=threads,
+            state_width=model.width,
+        )  # fmt: skip
+
+    def _first_pass(self) -> None:
         lib.llama_set_embeddings_nextn(self.pointer, True, True)
-        with logging_call():
-            self.decode(
-                Batch([0], [0], [[0]], [True]), self.encode(np.zeros((1, self.feature_width), np.float32))
-            )
-            self.truncate(0, 0)
-        self._picker = GuessPicker(self._logits_in_place(0), model.kernels)
-        self._decoded = []
+        self.decode(
+            Batch([0], [0], [[0]], [True]), self.encode(np.zeros((1, self.feature_width), np.float32))
+        )
 
     def encode(self, features: Rows) -> Rows:
         """Fuse the target's taps into the drafter's states."""
@@ -132,26 +129,7 @@ class Eagle3Context(Context):
             )
         self._decoded = []
         self._run(lib.llama_encode, self._features.fill(self._host.before_fc(features)))
-        return self._host.after_fc(
-            floats_at(_states_at(self.pointer), len(features), self.model.width).copy()
-        )
-
-    def decode(self, batch: Batch, states: Rows) -> None:
-        if states.shape != (len(batch), self.model.width):
-            raise ValueError(f"the decoder takes a state of width {self.model.width} with each token")
-        if any(batch.outputs) and not all(batch.outputs):
-            # The graph never selects rows, so llama.cpp would hand back the first ones.
-            raise ValueError("a drafter's batch asks for every output or for none")
-        self._decode(batch, states)
-
-    def likeliest(self, row: int) -> list[tuple[int, float]]:
-        """The first choice and any close rivals, with their probabilities, in order."""
-        address = self._logits_address(row)
-        return self._picker.pick(floats_at(address, self.model.vocabulary_size), address)
+        return self._host.after_fc(floats_at(states_at(self.pointer), len(features), self.model.width).copy())
 
     def states(self, rows: Sequence[int]) -> Rows:
-        """The layer's outputs, as they feed the next depth."""
-        for row in rows:
-            self.check_output(row)
-        states = floats_at(_states_at(self.pointer), len(self._decoded), self.model.width)
-        return self._host.between_depths(states.take(rows, axis=0))
+        return self._host.between_depths(super().states(rows))

@@ -5,14 +5,18 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from eagle3_convert.blocks.facts import BlockFacts
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import read_header
+from eagle3_convert.gguf_header import GgufHeader, read_header
+from eagle3_convert.mtp import is_only_a_head
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, ggml, preflight
+from eagle3_gguf.llama import PINNED_VERSION, block_preflight, ggml, preflight
 from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
+from eagle3_gguf.settings import MAX_INT32
 
 ALL_LAYERS = -1
 
@@ -32,22 +36,44 @@ def _load_error(path: Path) -> Eagle3Error:
     return Eagle3Error(f"llama.cpp cannot load {path}: {cause}. Convert or download it again.")
 
 
+def _overrides(header: GgufHeader) -> Any:
+    """Settings that llama.cpp should take in place of the file's."""
+    if header.architecture != "dflash" or not (facts := BlockFacts.read(header)).window_on_host:
+        return None
+    overrides = (lib.llama_model_kv_override * 2)()  # an empty key ends them
+    overrides[0].key, overrides[0].tag = b"dflash.attention.sliding_window", lib.LLAMA_KV_OVERRIDE_TYPE_INT
+    overrides[0].value.val_i64 = min(facts.window_on_host + facts.block_size, MAX_INT32)
+    return overrides
+
+
 class Model(Handle):
-    """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`."""
+    """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`. Its MTP head is
+    left on disk, unless `with_head` or it has nothing else."""
 
     def __init__(
-        self, path: Path, gpu_layers: int = ALL_LAYERS, *, stock_kernels: bool = False, mmap: bool = True
+        self,
+        path: Path,
+        gpu_layers: int = ALL_LAYERS,
+        *,
+        stock_kernels: bool = False,
+        mmap: bool = True,
+        with_head: bool = False,
     ) -> None:
         self.path = path
         self.header = read_header(path)
         preflight.check_model(self.header)
         if self.header.architecture == "eagle3":
             preflight.check_drafter(self.header, path)
+        if self.header.architecture == "dflash":
+            block_preflight.check_drafter(self.header, path)
+        self.has_head = with_head or is_only_a_head(self.header)
         self.offloaded = gpu_layers != 0 and has_gpu()
         self.kernels = None if stock_kernels or self.offloaded else fastest_kernels()
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
+        params.load_mtp = self.has_head
+        params.kv_overrides = _overrides(self.header)
         if not mmap:
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         no_devices = (ctypes.c_void_p * 1)()
@@ -63,6 +89,7 @@ class Model(Handle):
             super().__init__(pointer, lib.llama_model_free)
 
         self.width: int = lib.llama_model_n_embd(pointer)
+        self.final_width: int = lib.llama_model_n_embd_out(pointer)
         self.layers: int = lib.llama_model_n_layer(pointer)
         self.trained_context: int = lib.llama_model_n_ctx_train(pointer)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
@@ -75,6 +102,7 @@ class Model(Handle):
         self.generates_text = (
             not (lib.llama_model_has_encoder(pointer) or lib.llama_model_is_diffusion(pointer))
             and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
+            and not is_only_a_head(self.header)
         )
         self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 for none
         self._in_answer: dict[int, bytes | None] = {}
@@ -85,6 +113,13 @@ class Model(Handle):
         types = types_to_take(self.kernels, self.header.tensors.values())
         tied = "output.weight" not in self.header.tensors
         return self.kernels.selected(loading=types, tied_embedding=tied, mapped=mapped)
+
+    def require_text_generation(self, flag: str) -> None:
+        if not self.generates_text:
+            raise Eagle3Error(
+                f"{self.header.name} ({self.header.architecture}) does not generate text token by token. "
+                f"Pass a causal language model with {flag}."
+            )
 
     def running(self) -> AbstractContextManager[None]:
         """Wrap every call that builds or runs this model's graphs."""

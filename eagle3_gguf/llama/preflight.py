@@ -15,18 +15,12 @@ from eagle3_convert.wiring import Wiring
 
 _NOT_WEIGHT_TYPES = (TensorType.I8, TensorType.I16, TensorType.I32, TensorType.I64, TensorType.F64)
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
-# Keys that llama.cpp reads for every architecture, and that the EAGLE-3 graphs can't honour.
-_NOT_FOR_DRAFTERS = (
-    "expert_count",
-    "expert_used_count",
-    "expert_group_count",
-    "nextn_predict_layers",
-    "embedding_length_out",
-    "pooling_type",
-)
+# Keys that llama.cpp reads for every architecture, and that the drafters' graphs can't honour.
+_NOT_FOR_DRAFTERS = ("nextn_predict_layers", "embedding_length_out", "pooling_type")
+_FOR_EXPERTS = ("expert_count", "expert_used_count", "expert_group_count")
 
 
-def _require(holds: bool, header: GgufHeader, problem: str) -> None:
+def require(holds: bool, header: GgufHeader, problem: str) -> None:
     if not holds:
         raise Eagle3Error(f"{header.name} cannot be run: {problem}. Convert or download it again.")
 
@@ -36,34 +30,37 @@ def check_model(header: GgufHeader) -> None:
     tokens, architecture = header_tokens(header), header.architecture
     # As llama.cpp reads them: up to a zero byte, and numbered if empty.
     names = {token.partition(b"\0")[0] or b"[EMPTY_%d]" % id for id, token in enumerate(tokens)}
-    _require(len(names) == len(tokens), header, "its vocabulary repeats a token")
+    require(len(names) == len(tokens), header, "its vocabulary repeats a token")
     blocks = header.count("block_count")
-    _require(1 <= blocks <= MAX_LAYERS, header, f"its block_count is {blocks}, not 1 to {MAX_LAYERS}")
-    _require(header.count("nextn_predict_layers", 0) < blocks, header, "all its layers are prediction layers")
+    require(1 <= blocks <= MAX_LAYERS, header, f"its block_count is {blocks}, not 1 to {MAX_LAYERS}")
+    require(header.count("nextn_predict_layers", 0) < blocks, header, "all its layers are prediction layers")
     scaling = header.text(f"{architecture}.rope.scaling.type") or "none"
-    _require(scaling in _ROPE_SCALINGS, header, f"its RoPE scaling {scaling!r} is unknown")
+    require(scaling in _ROPE_SCALINGS, header, f"its RoPE scaling {scaling!r} is unknown")
     epsilon = header.get(f"{architecture}.attention.layer_norm_rms_epsilon", 0.0)
-    _require(isinstance(epsilon, float) and 0 <= epsilon < math.inf, header, f"its norm epsilon is {epsilon}")
+    require(isinstance(epsilon, float) and 0 <= epsilon < math.inf, header, f"its norm epsilon is {epsilon}")
     heads, kv_heads = (header.get(f"{architecture}.attention.head_count{end}") for end in ("", "_kv"))
     if isinstance(heads, int) and isinstance(kv_heads, int) and kv_heads:
-        _require(heads % kv_heads == 0, header, f"its {heads} heads don't divide by {kv_heads} KV heads")
+        require(heads % kv_heads == 0, header, f"its {heads} heads don't divide by {kv_heads} KV heads")
     if (embedding := header.tensors.get("token_embd.weight")) is not None:
         covered = len(embedding.shape) == 2 and embedding.shape[0] >= len(tokens)
-        _require(covered, header, f"its token_embd.weight has no row for some of its {len(tokens)} tokens")
+        require(covered, header, f"its token_embd.weight has no row for some of its {len(tokens)} tokens")
 
 
 def check_drafter(header: GgufHeader, path: Path) -> None:
     """For an `eagle3` model on its own."""
-    _require(
+    require(
         header.count("block_count") == 1, header, "an EAGLE-3 drafter has exactly one layer (block_count)"
     )
-    for key in _NOT_FOR_DRAFTERS:
-        _require(not header.get(f"eagle3.{key}"), header, f"it sets eagle3.{key}")
-    _require(header.get("eagle3.attention.causal", True) is True, header, "its attention is not causal")
+    require(header.get("eagle3.attention.causal", True) is True, header, "its attention is not causal")
     if Wiring.read(header).norm_output:
-        _require(
-            header.get("split.count", 1) in (0, 1), header, "a drafter with norm_output must be one file"
-        )
+        require(header.get("split.count", 1) in (0, 1), header, "a drafter with norm_output must be one file")
+    check_drafter_tensors(header, path)
+
+
+def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool = False) -> None:
+    """What EAGLE-3 and block drafters have in common."""
+    for key in _NOT_FOR_DRAFTERS + (() if has_experts else _FOR_EXPERTS):
+        require(not header.get(name := f"{header.architecture}.{key}"), header, f"it sets {name}")
     _check_heads(header)
     for name, tensor in header.tensors.items():
         if name != "d2t":
@@ -72,7 +69,7 @@ def check_drafter(header: GgufHeader, path: Path) -> None:
                 if len(tensor.shape) == 1
                 else tensor.type not in _NOT_WEIGHT_TYPES
             )
-            _require(typed, header, f"its {name} has the wrong type")
+            require(typed, header, f"its {name} has the wrong type")
     _check_head_and_map(header, path)
 
 
@@ -82,15 +79,13 @@ def drafter_taps(header: GgufHeader) -> list[int]:
 
 def _check_heads(header: GgufHeader) -> None:
     heads = header.count("attention.head_count")
-    _require(heads > 0 and header.count("attention.head_count_kv", heads) > 0, header, "it has no heads")
+    require(heads > 0 and header.count("attention.head_count_kv", heads) > 0, header, "it has no heads")
     usual = header.count("embedding_length") // heads
     size = header.count("attention.key_length", usual)
-    _require(
-        size == header.count("attention.value_length", usual), header, "its key and value lengths differ"
-    )
+    require(size == header.count("attention.value_length", usual), header, "its key and value lengths differ")
     rotated = header.count("rope.dimension_count", size)
     fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
-    _require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
+    require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
 
 
 def _check_head_and_map(header: GgufHeader, path: Path) -> None:
@@ -98,30 +93,29 @@ def _check_head_and_map(header: GgufHeader, path: Path) -> None:
     head, d2t = header.tensors.get("output.weight"), header.tensors.get("d2t")
     if d2t is None:
         whole = head is None or head.shape[:1] == (vocabulary_size,)
-        _require(whole, header, "it has a reduced head (output.weight) but no d2t")
+        require(whole, header, "it has a reduced head (output.weight) but no d2t")
         return
-    _require(d2t.type == TensorType.I64, header, "its d2t is not I64")
+    require(d2t.type == TensorType.I64, header, "its d2t is not I64")
     matched = head is not None and d2t.shape == head.shape[:1] and 0 < math.prod(d2t.shape) <= vocabulary_size
-    _require(matched, header, "its d2t does not have one entry for each row of its own head (output.weight)")
-    _require(header.get("split.count", 1) <= 1, header, "a drafter with d2t must be one file, not split")
+    require(matched, header, "its d2t does not have one entry for each row of its own head (output.weight)")
+    require(header.get("split.count", 1) <= 1, header, "a drafter with d2t must be one file, not split")
     check_draft_ids(np.fromfile(path, "<i8", d2t.shape[0], offset=d2t.offset), vocabulary_size, header.name)
 
 
 def check_target(facts: TargetFacts, drafter: GgufHeader) -> None:
     """Whether an `eagle3` model was made for this target."""
-    name, tokens = drafter.name, header_tokens(drafter)
     wiring = Wiring.read(drafter)
-    facts.check_fit(name, width=wiring.target_width, vocabulary_size=len(tokens), taps=list(wiring.taps))
-    if (layers := drafter.count("target_block_count", facts.layers)) != facts.layers:
-        raise facts.mismatch(name, f"it expects {layers} layers, not {facts.layers}")
-    # Fine-tunes rename a few reserved tokens and are still good targets.
-    if sum(ours != theirs for ours, theirs in zip(tokens, facts.tokens, strict=True)) > len(tokens) // 50:
-        raise facts.mismatch(name, "their tokenizers differ")
+    facts.check_made_for(drafter, width=wiring.target_width, taps=list(wiring.taps))
 
 
 def check_pair(target: GgufHeader, drafter: GgufHeader) -> None:
     """For an `eagle3` model that passed `check_drafter`, with the target that it borrows from."""
-    check_target(facts := TargetFacts.from_header(target), drafter)
+    check_target(TargetFacts.from_header(target), drafter)
+    check_borrowing(target, drafter)
+
+
+def check_borrowing(target: GgufHeader, drafter: GgufHeader) -> None:
+    facts = TargetFacts.from_header(target)
     embedding = target.tensors.get("token_embd.weight")
     lendable = {
         "token_embd.weight": embedding,

@@ -55,7 +55,8 @@ def pays_to_deepen(
     `hoped` are the scores that the next depth is expected to add. Each depth after it keeps `onward` of them.
     """
     for depth in range(round.depth, min(round.depth + _LOOKAHEAD, len(costs.draft))):
-        if sum(hoped) <= rate * costs.draft[depth]:  # not even if verifying were free
+        pays_for_the_next = depth + 1 < len(costs.draft) and 4 * costs.draft[depth + 1] < costs.draft[depth]
+        if sum(hoped) <= rate * costs.draft[depth] and not pays_for_the_next:  # even if verifying were free
             return False
         scores = sorted((*scores, *hoped), reverse=True)
         if choose_size(costs, scores, Round(round.roots, round.fixed, depth + 1)).rate > rate:

@@ -45,13 +45,12 @@ class Rest:
     def _probe(self, sequence: Sequence, confidence: Confidence) -> None:
         """See how the drafter would have done lately. The answers are known, so the target is spared."""
         started = time.perf_counter()
-        for index, (guesses, token) in enumerate(self._drafter.rehearse(sequence.slot, _PROBE_POSITIONS)):
+        rehearsed = self._drafter.rehearse(sequence.slot, _PROBE_POSITIONS)
+        for index, (guesses, token) in enumerate(rehearsed):
             candidates = Candidates(token, None, confidence, max_depth=1)
             candidates.add_guesses([guesses])
             candidates.learn([token])
-            if (
-                index >= _PROBE_POSITIONS // 2
-            ):  # the earlier ones had too little context to be held against it
+            if index >= len(rehearsed) // 2:  # the earlier ones had too little context to be held against it
                 sequence.tally.count_guess(guesses[0][0] == token)
         passes = self._costs.in_units(time.perf_counter() - started) or 0.5
         self._rounds, self._next_probe = 0, min(int(passes / _PROBE_SHARE), _LONGEST_WAIT)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from eagle3_gguf.decoding.planner import Plan, most_drafts, plan_prompts
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.drafters.lookup import Lookup
-from eagle3_gguf.drafters.protocol import Drafter
+from eagle3_gguf.drafters.protocol import Drafter, Reach
 from eagle3_gguf.planning.candidates import Candidates
 from eagle3_gguf.planning.choice import Costs, Round, choose_size, pays_to_deepen
 from eagle3_gguf.planning.confidence import Confidence
@@ -20,6 +20,7 @@ from eagle3_gguf.settings import MAX_INT32
 _PAYBACK_ROUNDS = 32  # over which catching up must earn its cost
 _LONGEST_CHARGED_LAG = 128  # or a drafter that waits would only ever get dearer
 _USUAL_LAG = 4  # a draft that reads more first is no guide to the cost of the next
+_ROW_OF_A_BLOCK = 0.02  # of its pass: the cost of picking one more depth's guesses
 
 _Ranked = tuple[float, int, int]  # minus a score, a slot, and a node
 
@@ -40,10 +41,12 @@ class TreePlanner:
     def __init__(
         self, drafter: Drafter | None, costs: CostModel, *, lookup: bool, leaves: int, batch_size: int,
         run: int | None = None, shared_piece: int = MAX_INT32, max_depth: int = MAX_PASS - 1,
+        reach: Reach | None = None,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
         self._lookup, self._leaves, self._batch_size, self._run = lookup, leaves, batch_size, run
         self._shared_piece, self._max_depth = shared_piece, max_depth
+        self._reach = reach or Reach()
         self._followers: WeakKeyDictionary[Sequence, _Follower] = WeakKeyDictionary()
         self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._rest = Rest(drafter, costs) if drafter else None
@@ -67,9 +70,16 @@ class TreePlanner:
         follower.candidates, follower.length = None, len(sequence.tokens)
         return follower
 
+    def _costs_at(self, context: int, *, may_insist: bool = True) -> Costs:
+        costs = self._costs.costs(context, may_insist=may_insist)
+        if not self._reach.in_one_pass:
+            return costs
+        first = costs.draft[0]
+        return costs._replace(draft=[first, *[_ROW_OF_A_BLOCK * first] * (self._reach.depth - 1)])
+
     def prepare(self, sequence: Sequence, sharing: int) -> None:
         outlook = self._follow(sequence).confidence.outlook
-        costs = self._costs.costs(sequence.cached, may_insist=False)._replace(reshape=0.0)
+        costs = self._costs_at(sequence.cached, may_insist=False)._replace(reshape=0.0)
         should_pay = sharing < MAX_PASS and pays_to_deepen(
             costs, [], Round(sharing, sharing), sharing / costs.verify[sharing], [outlook] * sharing, outlook
         )
@@ -113,7 +123,7 @@ class TreePlanner:
             context, fixed = max(context, sequence.cached), fixed + sequence.unread + 1
             drafts += len(candidates.tree.tokens) - 1
         costs, drafter = (
-            self._costs.costs(context),
+            self._costs_at(context),
             self._drafter if self._rest and self._rest.is_awake else None,
         )
         chosen, depth = (
@@ -180,7 +190,8 @@ class TreePlanner:
         for slot, each in growing.items():
             each.add_guesses(guesses[slot])
         seconds = time.perf_counter() - started
-        if depth or lag <= _USUAL_LAG:
+        # A block's pass dwarfs its catching up, and it is often longer than the usual lag.
+        if depth or lag <= (MAX_PASS if self._reach.in_one_pass else _USUAL_LAG):
             self._costs.time_draft(depth, seconds)
         else:
             self._time_catching_up(lag, seconds)

@@ -1,0 +1,214 @@
+"""Drafters that take a pass for each depth. A position pairs the target's features with the next token."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from eagle3_gguf.decoding.tree import Tree
+from eagle3_gguf.drafters.kind import Sizes
+from eagle3_gguf.drafters.protocol import Guesses, Step, chains
+from eagle3_gguf.llama.batch import Batch, Rows
+from eagle3_gguf.llama.draft_context import DraftContext
+
+_OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
+_LONGEST_REHEARSAL = 32
+
+_Context = TypeVar("_Context", bound=DraftContext)
+
+
+@dataclass
+class _Slot:
+    lanes: range  # the first holds the settled positions, and the others only branches
+    keeper: int | None = None  # a lane for the settled positions, while a sliding window hides some
+    # The window. What is not yet cached rides in the pass that drafts the first token, which saves a pass.
+    tokens: list[int] = field(default_factory=list)
+    features: list[Rows] = field(default_factory=list)
+    cached: int = 0
+    skipped: int = 0  # positions left out after the opening
+    # Of the tree being drafted: the lanes that it has used, its depth, and each deepest node's row and lane.
+    used: set[int] = field(default_factory=set)
+    depth: int = 0
+    frontier: list[tuple[int, int]] = field(default_factory=list)
+
+
+def lanes_for_a_slot(width: int, sliding_window: int) -> int:
+    return width + bool(sliding_window)
+
+
+def context_sizes(sizes: Sizes, lanes_in_a_slot: int | None = None) -> dict[str, int]:
+    lanes = sizes.slots * (lanes_in_a_slot or sizes.width)
+    cells = sizes.slots * (sizes.positions + 1 + max(sizes.width * sizes.depth, _LONGEST_REHEARSAL))
+    return {
+        "cells": cells,
+        "lanes": lanes,
+        "batch_size": max(sizes.batch_size, lanes),
+        "threads": sizes.threads,
+    }
+
+
+class SteppingDrafter(Generic[_Context]):
+    """Between trees its cache holds only positions built from the target's true features.
+
+    It sees at most `window` of them. Past that it starts again with half as many: the opening and the most
+    recent, as one text. So it never meets a distance, or a length, that training on short text left out.
+    """
+
+    def __init__(self, context: _Context, *, width: int, window: int, sliding_window: int = 0) -> None:
+        self.context = context
+        self.width = width
+        self._window, self._opening = window, min(_OPENING, window // 4)
+        self._sliding = sliding = sliding_window
+        self._slots = [
+            _Slot(range(lane, lane + width), lane + width if sliding else None)
+            for lane in range(0, context.lanes, lanes_for_a_slot(width, sliding))
+        ]
+
+    def observe(self, slot: int, following: list[int], features: Rows) -> None:
+        state = self._slots[slot]
+        state.tokens += following
+        state.features.extend(features)
+        if len(state.tokens) > self._window:
+            middle = slice(self._opening, self._opening + len(state.tokens) - self._window // 2)
+            del state.tokens[middle], state.features[middle]
+            state.skipped += middle.stop - middle.start
+            self._uncache(state, self._opening)
+        if state.cached < self._opening < len(state.tokens):  # every rehearsal needs it
+            self._read_up_to(slot, self._opening)
+
+    def lag(self, slot: int) -> int:
+        state = self._slots[slot]
+        return len(state.tokens) - state.cached
+
+    def catch_up(self, slot: int) -> None:
+        self._read_up_to(slot, len(self._slots[slot].tokens) - 1)
+
+    def _read_up_to(self, slot: int, end: int) -> None:
+        while (count := end - self._slots[slot].cached) > 0:
+            self._read({slot: min(count, self.context.batch_size)}, output=False)
+
+    def _read(self, counts: Mapping[int, int], *, output: bool) -> None:
+        """Decode each slot's oldest waiting positions, teacher-forced."""
+        batch, features = Batch(), []
+        for slot, count in counts.items():
+            state = self._slots[slot]
+            self._drop_tree(state)
+            start, lane = state.cached, state.lanes[0]
+            if output:
+                self._slide(state, [lane], start + count - 1)
+            batch.extend(state.tokens[start : start + count], start, (lane,), output=output)
+            features += state.features[start : start + count]
+            state.cached, state.depth, state.frontier = start + count, 0, [(len(batch) - 1, lane)]
+        self.context.decode(batch, self.context.encode(np.array(features)))
+
+    def _slide(self, state: _Slot, lanes: Collection[int], position: int) -> None:
+        """Hide what a sliding window has left by `position`. One layer's keys don't depend on the window, so
+        only rows with outputs need it."""
+        if state.keeper is not None and position >= self._sliding:
+            state.used.add(state.keeper)
+            self.context.share(state.lanes[0], state.keeper, 0, state.cached)
+            for lane in lanes:
+                self.context.forget_before(lane, position - self._sliding + 1)
+
+    def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
+        if not all(map(self.lag, slots)):
+            raise ValueError("a drafter needs a newly observed position to draft from")
+        for slot in slots:
+            if self.lag(slot) > min(self.context.batch_size // len(slots), self._sliding or math.inf):
+                self.catch_up(slot)
+        self._read({slot: self.lag(slot) for slot in slots}, output=True)
+        return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}
+
+    def deepen(self, steps: Mapping[int, Sequence[Step]]) -> dict[int, list[Guesses]]:
+        batch, parent_rows = Batch(), []
+        for slot, its_steps in steps.items():
+            state, frontier = self._slots[slot], []
+            if not state.depth:
+                self.context.hold(state.lanes[0])
+            parents = [state.frontier[parent][1] for parent, _ in its_steps]
+            self._slide(state, set(parents), state.cached + state.depth)
+            lanes = self._branch(state, parents)
+            for (parent, token), lane in zip(its_steps, lanes, strict=True):
+                parent_rows.append(state.frontier[parent][0])
+                frontier.append((len(batch), lane))
+                batch.add(token, state.cached + state.depth, (lane,), output=True)
+            state.depth, state.frontier = state.depth + 1, frontier
+        self.context.decode(batch, self.context.states(parent_rows))
+        return {
+            slot: [self.context.likeliest(row) for row, _ in self._slots[slot].frontier] for slot in steps
+        }
+
+    def _branch(self, state: _Slot, parents: list[int]) -> list[int]:
+        """A lane for each child. The first stays in its parent's, and the others get a copy of it."""
+        if len(parents) > self.width:
+            raise ValueError(f"a depth may have {self.width} nodes, not {len(parents)}")
+        spare = (lane for lane in state.lanes if lane not in parents)
+        lanes: list[int] = []
+        for parent in parents:
+            lanes.append(next(spare) if parent in lanes else parent)
+            state.used.add(lanes[-1])  # first, so that an interrupt leaves no lane unaccounted for
+            if lanes[-1] != parent:
+                self.context.truncate(lanes[-1], 0)
+                self.context.share(parent, lanes[-1], 0, state.cached + state.depth)
+        return lanes
+
+    def _drop_tree(self, state: _Slot) -> None:
+        if state.keeper is not None and state.keeper in state.used:
+            self.context.share(state.keeper, state.lanes[0], 0, state.cached)
+        for lane in state.used:
+            self.context.truncate(lane, state.cached if lane == state.lanes[0] else 0)
+        state.used.clear()
+
+    def propose(self, depths: Mapping[int, int]) -> dict[int, Tree]:
+        trees = chains(
+            self, {slot: self._slots[slot].tokens[-1] for slot in depths if self.lag(slot)}, depths
+        )
+        for slot in depths:
+            self._drop_tree(self._slots[slot])
+        return trees
+
+    def rehearse(self, slot: int, count: int) -> list[tuple[Guesses, int]]:
+        state, batch = self._slots[slot], Batch()
+        self._drop_tree(state)
+        tokens, lane = state.tokens[-count - 1 :], state.lanes[0]
+        state.used.add(lane)
+        self.context.hold(lane)
+        batch.extend(tokens[:-1], state.cached, (lane,), output=True)
+        self.context.decode(batch, self.context.encode(np.array(state.features[-count - 1 : -1])))
+        return [(self.context.likeliest(row), token) for row, token in enumerate(tokens[1:])]
+
+    def copy(self, source: int, slot: int) -> None:
+        self.truncate(slot, 0)
+        original, state = self._slots[source], self._slots[slot]
+        self._drop_tree(original)
+        state.tokens, state.features = list(original.tokens), list(original.features)
+        state.skipped = original.skipped
+        if self.context.can_share:
+            state.cached = original.cached
+            self.context.share(original.lanes[0], state.lanes[0], 0, state.cached)
+
+    def truncate(self, slot: int, length: int) -> None:
+        state = self._slots[slot]
+        kept = max(length - state.skipped, min(length, self._opening))
+        del state.tokens[kept:], state.features[kept:]
+        state.skipped = length - kept
+        self._uncache(state, kept)
+
+    def _uncache(self, state: _Slot, kept: int) -> None:
+        if kept < state.cached:
+            state.cached = kept if self.context.can_return_to(state.lanes[0], kept) else 0
+        state.used.add(state.lanes[0])
+        self._drop_tree(state)
+
+
+class WholeTextDrafter(SteppingDrafter[_Context]):
+    """It has one position more: the first token, which is paired with zeros."""
+
+    def open(self, slot: int, token: int) -> None:
+        self.truncate(slot, 0)
+        self.observe(slot, [token], np.zeros((1, self.context.state_width), np.float32))
+
+    def truncate(self, slot: int, length: int) -> None:
+        super().truncate(slot, length and length + 1)

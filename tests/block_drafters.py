@@ -1,0 +1,98 @@
+"""Tiny block drafters, converted, and a drive of one that a reference can follow."""
+
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import tiny_blocks
+from eagle3_convert import convert_drafter
+from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.loading import make_drafter
+from eagle3_gguf.reference.block_folder import load_block_reference
+
+BUILDERS = {
+    "dflash": tiny_blocks.dflash,
+    "sliding": partial(tiny_blocks.dflash, window=8, is_causal=False),
+    "dspark": tiny_blocks.dspark,
+    "speculators": partial(tiny_blocks.dspark, speculators=True),
+    "v4": partial(tiny_blocks.deepseek, version="4"),
+    "v4.1": partial(tiny_blocks.deepseek, version="4.1"),
+}
+
+
+class Round(NamedTuple):
+    features: np.ndarray  # of all positions so far
+    anchor: int
+    tokens: list[int]
+    scores: list[float]
+    logits: np.ndarray
+
+
+def converted(checkpoint, target, folder, outtype="f32"):
+    convert_drafter(checkpoint.save(folder / "checkpoint"), target, folder / "drafter.gguf", outtype)
+    return folder / "checkpoint", folder / "drafter.gguf"
+
+
+def tables_of(model):
+    return [torch.from_numpy(model.tensors[name]) for name in ("model.embed_tokens.weight", "lm_head.weight")]
+
+
+def reference_of(folder, model):
+    return load_block_reference(folder, *tables_of(model))
+
+
+@contextmanager
+def opened(target, path, *, stock_kernels=False, slots=2, drafts=32, window=256, **options):
+    with (
+        Model(target, stock_kernels=stock_kernels) as lender,
+        Model(path, stock_kernels=stock_kernels) as model,
+    ):
+        context = TargetContext(lender, cells=8)
+        yield make_drafter(
+            model, context, slots=slots, positions=window, drafts=drafts, window=window, threads=1, **options
+        )
+
+
+def drive(drafter, gains=(3, 1, 4, 2, 1, 19, 1, 3), seed=0, slot=1):
+    """Each round settles some positions, and a token that is never the one drafted."""
+    random, context, rounds = np.random.default_rng(seed), drafter.context, []
+    features = np.zeros((0, context.feature_width), np.float32)
+    for count in gains:
+        new = random.normal(size=(count, context.feature_width)).astype(np.float32)
+        drafted = rounds[-1].tokens if rounds else []
+        anchor = int(random.choice(np.setdiff1d(np.arange(3, 259), drafted)))
+        drafter.observe(slot, [*(drafted * count or [5] * count)[: count - 1], anchor], new)
+        features = np.concatenate([features, new])
+        tree = drafter.propose({slot: drafter.depth})[slot]
+        rows = range(context.facts.first_draft_row, context.facts.first_draft_row + drafter.depth)
+        scores = (np.array(tree.scores[1:]) / tree.scores[:-1]).tolist()
+        rounds.append(
+            Round(features, anchor, tree.tokens[1:], scores, np.array([context.logits(r) for r in rows]))
+        )
+    return rounds
+
+
+def errors(reference, rounds):
+    """For each drafted row: its logits' and its score's distance, and how far its token is from the best."""
+    found = []
+    for each in rounds:
+        expected = reference.draft(
+            torch.from_numpy(each.features), each.anchor, len(each.tokens), path=each.tokens
+        )
+        logits, known = expected.logits.numpy(), np.isfinite(each.logits)
+        known |= np.isfinite(logits)  # so a token that only one of them has is infinitely far
+        rows = np.arange(len(logits))
+        scores = expected.confidences
+        scores = expected.logits.softmax(-1)[rows, each.tokens] if scores is None else scores
+        distances = np.abs(np.where(known, logits, 0) - np.where(known, each.logits, 0)).max(axis=1)
+        found += zip(
+            distances,
+            np.abs(scores.numpy() - each.scores),
+            logits.max(axis=1) - logits[rows, each.tokens],
+            strict=True,
+        )
+    return np.array(found)
