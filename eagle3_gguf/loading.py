@@ -24,7 +24,7 @@ from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.planning.tree_planner import TreePlanner
-from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW, MAX_INT32
 from eagle3_gguf.sizing import TARGET_BATCH, most_in_a_chain_pass
 
 # A recurrent target keeps a copy of its state for each draft that it can take back.
@@ -65,10 +65,12 @@ def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernel
 
 def make_drafter(
     model: Model, target: TargetContext, *, slots: int, positions: int, drafts: int, window: int,
-    threads: int, width: int = 1, batch_size: int = DRAFTER_BATCH,
+    threads: int, width: int = 1, batch_size: int = DRAFTER_BATCH, in_all: int = MAX_INT32,
 ) -> Drafter:  # fmt: skip
-    """For so many settled `positions` in each slot, and paths of so many `drafts`."""
-    sizes = Sizes(slots, positions, window, threads, min(DRAFTER_BATCH, batch_size), width, drafts)
+    """For so many settled `positions` in each slot and `in_all`, and paths of so many `drafts`."""
+    sizes = Sizes(
+        slots, min(slots * positions, in_all), window, threads, min(DRAFTER_BATCH, batch_size), width, drafts
+    )
     return kind_of(model).make(model, target, sizes)
 
 
@@ -81,10 +83,10 @@ def _make_parts(
 
     Of the `slots`, `parallel` run at once, in a cache that holds so many full `contexts`. None is all.
     """
-    parallel = parallel or slots
+    parallel, settled = parallel or slots, (contexts or slots) * context_size
     target = TargetContext(
         pair.target,
-        cells=(contexts or slots) * context_size + parallel * drafts,
+        cells=settled + parallel * drafts,
         lanes=slots * leaves,
         batch_size=batch_size,
         outputs=parallel * (drafts + 1),
@@ -97,7 +99,7 @@ def _make_parts(
         return target, None
     return target, make_drafter(
         pair.drafter, target, slots=slots, positions=min(window, context_size), drafts=depth, window=window,
-        threads=threads, width=width, batch_size=batch_size,
+        threads=threads, width=width, batch_size=batch_size, in_all=settled,
     )  # fmt: skip
 
 

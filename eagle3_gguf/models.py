@@ -27,6 +27,7 @@ from eagle3_convert.sources import (
     locate,
     require_checkpoint,
 )
+from eagle3_convert.target import is_convertible
 from eagle3_convert.target_facts import TargetFacts, check_roles, holds_a_drafter
 from eagle3_convert.wiring import Wiring
 from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
@@ -102,7 +103,7 @@ class Models:
                 from eagle3_gguf.drafters.kinds import kind_of_file  # it loads llama.cpp
 
                 kind_of_file(self.drafter.header).check(TargetFacts.read(target), self.drafter.header)
-            else:
+            elif is_convertible(target):
                 self.drafter_file()
             _write(target, None, output, _quantisation(target))
 
@@ -113,7 +114,12 @@ class Models:
         if not isinstance(drafter, Checkpoint):
             return drafter.fetch() if drafter else None
         if not holds_a_drafter(drafter):
-            return _cached(drafter, "", lambda output: _write(drafter, None, output, _quantisation(drafter)))
+
+            def write(output: Path) -> None:
+                TargetFacts.read(target).check_same_words(TargetFacts.read(drafter))  # before its download
+                _write(drafter, None, output, _quantisation(drafter))
+
+            return _cached(drafter, "", write)
         return _cached(
             drafter,
             f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",

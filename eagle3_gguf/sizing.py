@@ -68,5 +68,5 @@ def choose_batch_size(
 ) -> int:
     """Whatever is asked, a pass has room for every sequence's drafts and for a piece of a prompt."""
     least = max(capacity.slots, capacity.parallel * (most_in_a_chain_pass(model, chain) + 1) + 2 * MAX_PASS)
-    most = _BATCH_WITH_ALL_LOGITS if model.layers in taps else MAX_TARGET_BATCH
+    most = _BATCH_WITH_ALL_LOGITS if model.layers in taps_to_catch(model, taps) else MAX_TARGET_BATCH
     return max(min(asked or TARGET_BATCH, most), least)

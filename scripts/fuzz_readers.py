@@ -100,27 +100,43 @@ def _damage_json(value: dict[str, Any], chance: random.Random) -> dict[str, Any]
     return value | {key: chance.choice(_VALUES)}
 
 
-class Fuzzer:
-    def __init__(self, folder: Path) -> None:
-        model = tiny_models.target()
-        yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-        taps = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
-        self._checkpoint = tiny_models.drafter(
-            model, rope_scaling=yarn, eagle_config=taps, norm_output=True, sliding_window=8
+def _save_drafter(kind: str, model: tiny_models.Checkpoint, folder: Path) -> Path:
+    if kind != "eagle3":
+        import tiny_blocks  # which loads torch
+
+        block = (
+            tiny_blocks.dspark(model, speculators=True, window=8)
+            if kind == "dspark"
+            else tiny_blocks.deepseek(model)
         )
-        self._checkpoint.tensors["fc.bias"] = np.ones(64, np.float32)
+        return block.save(folder)
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    taps = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
+    checkpoint = tiny_models.drafter(
+        model, rope_scaling=yarn, eagle_config=taps, norm_output=True, sliding_window=8
+    )
+    checkpoint.tensors["fc.bias"] = np.ones(64, np.float32)
+    return checkpoint.save(folder)
+
+
+class Fuzzer:
+    def __init__(self, folder: Path, drafter: str = "eagle3") -> None:
+        model = tiny_models.target()
         self._folder, self._target, self._path = folder, folder / "target.gguf", folder / "damaged.gguf"
         convert_target(model.save(folder / "target"), self._target)
-        convert_drafter(self._checkpoint.save(folder / "drafter"), self._target, self._path)
-        self._gguf, self._weights = (
-            self._path.read_bytes(),
-            (folder / "drafter/model.safetensors").read_bytes(),
+        convert_drafter(source := _save_drafter(drafter, model, folder / "drafter"), self._target, self._path)
+        self._config, self._shard = (
+            json.loads((source / "config.json").read_text()),
+            max(source.glob("*.safetensors")),
         )
+        self._gguf, self._weights = self._path.read_bytes(), self._shard.read_bytes()
         end = min(tensor.offset for tensor in read_header(self._path).tensors.values())
         # Every byte of the header, and more often those where a value starts.
         keys = [key.encode() for key in read_header(self._path).metadata]
         self._places = [*range(end), *[self._gguf.index(key) + len(key) + 4 for key in keys] * 200]
-        self._places += [*range(self._gguf.index(b"rope_freqs.weight"), end)] * 4
+        self._places += [
+            *range(self._gguf.index(next(iter(read_header(self._path).tensors)).encode()), end)
+        ] * 4
 
     def _run(self) -> None:
         with Engine(self._target, self._path, ctx_size=64, threads=1, chain=2) as engine:
@@ -141,11 +157,11 @@ class Fuzzer:
                 lambda: rewire(self._path, other, Overrides(rope_base=9)),
                 self._run,
             ]
-        config, header = self._checkpoint.config, list(range(8 + int.from_bytes(self._weights[:8], "little")))
+        config, header = self._config, list(range(8 + int.from_bytes(self._weights[:8], "little")))
         (source / "config.json").write_text(
             json.dumps(_damage_json(config, chance) if kind == "config" else config)
         )
-        (source / "model.safetensors").write_bytes(
+        self._shard.write_bytes(
             _damage_bytes(self._weights, header, chance) if kind == "weights" else self._weights
         )
         return [lambda: json.dumps(inspect(source)), self._convert]
@@ -155,11 +171,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--drafter", choices=["eagle3", "dspark", "deepseek"], default="eagle3")
     given = parser.parse_args()
     logging.disable()
     outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        fuzzer = Fuzzer(Path(folder))
+        fuzzer = Fuzzer(Path(folder), given.drafter)
         for seed in range(given.first, given.first + given.count):
             print(f"\rSeed {seed}", end="", flush=True)
             faulthandler.dump_traceback_later(_SECONDS_FOR_ONE, exit=True)

@@ -5,6 +5,7 @@ import pytest
 
 import tiny_blocks
 from block_drafters import BUILDERS, converted, drive, errors, opened, reference_of
+from eagle3_gguf.llama.quantize import quantize
 from miswirings import MISWIRINGS, miswirings_of
 from support import edit_gguf, read_gguf
 
@@ -77,8 +78,14 @@ VARIANTS = {
         "architectures": ["DFlashDraftModel"],
         "sample_from_anchor": True,
     },
+    "causal, sliding layers": {
+        "speculators": True,
+        "window": 64,
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention"] * 2,
+    },
     "one tap": {"taps": (3,)},
-    "the longest block": {"block_size": 32},
+    "the longest block": {"block_size": 16, "num_hidden_layers": 11},
     "YaRN": {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}},
 }
 
@@ -88,6 +95,13 @@ def test_variants_match(tiny, tmp_path, variant):
     folder, path = converted(tiny_blocks.dspark(tiny.model, **VARIANTS[variant]), tiny.target, tmp_path)
     with opened(tiny.target, path) as drafter:
         assert matches("dspark", reference_of(folder, tiny.model), drive(drafter))
+
+
+def test_a_file_from_llama_cpps_quantiser_runs(tiny, tmp_path):
+    folder, path = converted(tiny_blocks.dspark(tiny.model), tiny.target, tmp_path, "bf16")
+    quantize(path, tmp_path / "quantised.gguf", "Q6_K")
+    with opened(tiny.target, tmp_path / "quantised.gguf") as drafter:
+        assert errors(reference_of(folder, tiny.model), drive(drafter))[:, 1].max() < 0.05
 
 
 def test_a_drafter_for_a_target_with_mrope_matches(tiny, tmp_path):

@@ -63,7 +63,7 @@ def test_a_crowd_gets_what_each_would_alone(tiny, drafters, plain, kind, options
     assert sum(sum(each.tally.accepted_at) for each in sequences) > 100
 
 
-def test_a_chain_takes_the_first_drafts_and_no_more_than_the_block_holds(tiny, drafters, monkeypatch, caplog):
+def test_a_chain_is_as_long_as_asked_or_as_the_block(tiny, drafters, monkeypatch, caplog):
     for chain, verified in ((2, 2), (9, 5)):
         plans = watch_plans(monkeypatch)
         with Engine(tiny.target, drafters["dspark"], threads=1, chain=chain) as engine:

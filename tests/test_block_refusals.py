@@ -68,7 +68,7 @@ def test_exl3_is_named(tiny, refused, kind, name):
     ("kind", "key", "value"),
     [
         ("dspark", "markov_head_type", "rnn"),
-        ("dspark", "block_size", 64),
+        ("dspark", "block_size", 17),
         ("dspark", "mask_token_id", 288),
         ("dspark", "target_layer_ids", []),
         ("dflash", "conv_kernel_size", 2),
@@ -92,6 +92,7 @@ def test_other_mistakes(tiny, refused):
     refused(tiny_blocks.dflash(tiny.model, taps=(2, 9)), "another target", "[2, 9]")
     refused(tiny_blocks.dflash(tiny.model), "--norm-output is for EAGLE-3", norm_output=True)
     refused(tiny_blocks.dflash(tiny.model, architectures=["DFlash2DraftModel"]), "DFlash2")
+    refused(tiny_blocks.dflash(tiny.model, num_target_layers=40), "another target", "40 layers")
     bare = tiny_blocks.deepseek(tiny.model)
     bare.tensors = {name: each for name, each in bare.tensors.items() if not name.startswith("mtp.")}
     refused(bare, "0 DSpark stages")
@@ -127,6 +128,9 @@ def files(tiny, tmp_path_factory):
         ("speculators", "dflash.expert_count", 4, "expert_count"),
         ("speculators", "dflash.rope.dimension_sections", [99, 0, 0, 0], "RoPE"),
         ("speculators", "dflash.attention.kv_lora_rank", 32, "Mistral Large 4"),
+        ("sliding", "dflash.attention.rope_pattern", 0, "RoPE"),
+        ("sliding", "dflash.rope.dimension_count_swa", 7, "dimension_count_swa"),
+        ("v4.1", "dflash.attention.value_length_swa", 16, "value_length_swa"),
         ("sliding", "dflash.attention.sliding_window_pattern", [False] * 2, "sliding_window_pattern"),
         ("v4.1", "dflash.hyper_connection.count", 2, "hyper-connections"),
         ("v4.1", "dflash.hyper_connection.sinkhorn_iterations", 0, "Sinkhorn"),

@@ -301,9 +301,12 @@ def test_a_mutated_gguf_header_parses_or_is_refused(tiny):
     assert 100 < refusals < 1400
 
 
-def test_damaged_drafters_work_or_are_refused_and_never_abort():
+@pytest.mark.parametrize(("drafter", "count"), [("eagle3", 300), ("dspark", 100), ("deepseek", 60)])
+def test_damaged_drafters_work_or_are_refused_and_never_abort(drafter, count):
     done = subprocess.run(
-        [sys.executable, fuzz_readers.__file__, "--count", "300"], capture_output=True, text=True
+        [sys.executable, fuzz_readers.__file__, "--drafter", drafter, "--count", str(count)],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout[-20:] + done.stderr
-    assert min(json.loads(done.stdout.splitlines()[-1]).values()) > 100
+    assert min(json.loads(done.stdout.splitlines()[-1]).values()) > count / 3

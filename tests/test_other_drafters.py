@@ -18,7 +18,9 @@ from eagle3_gguf.bench.race import GREEDY, ask_engine, drafting_flags, enter_pee
 from eagle3_gguf.checking.run import check_pair
 from eagle3_gguf.drafters import mtp
 from eagle3_gguf.drafters.stepping import WholeTextDrafter
-from support import PROMPT, edit_gguf, greedy, read_gguf, run_cli, watch_plans
+from eagle3_gguf.llama.draft_context import DraftContext
+from serving import CHAT, start_server
+from support import PROMPT, assert_refused, chat_of, edit_gguf, greedy, read_gguf, run_cli, watch_plans
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +99,27 @@ def test_vocabularies_may_differ_in_their_padding(tiny, plain, tmp_path, size):
         result = greedy(engine, [*PROMPT, 287], max_tokens=150)
     assert result.tokens == greedy(plain, [*PROMPT, 287], max_tokens=150).tokens
     assert result.stats.draft_n_accepted > 10
+
+
+def test_a_draft_model_stays_within_its_trained_length(tiny, small, tmp_path, monkeypatch):
+    short = edit_gguf(small["qwen2"], tmp_path / "short.gguf", {"qwen2.context_length": 128})
+    positions, decode = [], DraftContext.decode
+    monkeypatch.setattr(
+        DraftContext,
+        "decode",
+        lambda self, batch, states: positions.extend(batch.positions) or decode(self, batch, states),
+    )
+    with Engine(tiny.target, short, threads=1, chain=32, draft_window=500) as engine:
+        greedy(engine, text_of(0, 100), max_tokens=100)
+    assert 64 < max(positions) < 128
+
+
+def test_serve_takes_llama_servers_type_for_the_drafter(headed):
+    with start_server("-m", headed["glm4moe"], "--spec-type", "draft-mtp", "--chain", 2, "-t", 1) as server:
+        assert server.call(CHAT, chat_of(max_tokens=30))[1]["timings"]["draft_n_accepted"] > 0
+    assert_refused(
+        run_cli("serve", "-m", headed["glm4moe"], "--spec-type", "draft-dspark", "--port", 0), "not supported"
+    )
 
 
 def test_another_vocabulary_is_refused(tiny, tmp_path):

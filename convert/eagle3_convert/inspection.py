@@ -14,7 +14,7 @@ from eagle3_convert.drafter import plan
 from eagle3_convert.drafter_checkpoint import DrafterCheckpoint
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, Metadata
-from eagle3_convert.mtp import head_prefix
+from eagle3_convert.mtp import head_prefix, is_only_a_head
 from eagle3_convert.reports import Report, borrowed_parts, plain_value, size_report
 from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.sources import Checkpoint, Gguf, ModelArgument, locate
@@ -101,6 +101,14 @@ def _gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
     )
     if header.architecture == "dflash":
         return report | describe_gguf(header, target)
+    if is_only_a_head(header):
+        if target:
+            target.check_head(header)
+        return report | {
+            "method": "MTP head",
+            "hidden_size": header.count("embedding_length"),
+            "vocabulary": vocabulary,
+        }
     if header.architecture != "eagle3":
         is_tapped = header.architecture in TAPPED_ARCHITECTURES
         return report | {

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gguf import TokenType
+
 from eagle3_convert.dialects import holds_dspark, is_drafter
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, Metadata
@@ -25,6 +27,7 @@ _ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "deepseek_v2": "deepseek2",
+    "deepseek_v4": "deepseek4",
     **{name: name for name in ("qwen2", "gemma2", "gemma3", "phi3", "smollm3", "llama4")},
 }
 
@@ -142,6 +145,24 @@ class TargetFacts:
                 drafter,
                 f"it taps the inputs of layers {taps}, and the target has layers 0 to {self.layers - 1}",
             )
+
+    def check_head(self, head: GgufHeader) -> None:
+        if self.architecture not in (head.architecture, ""):
+            raise self.mismatch(head.name, f"it is the head of a {head.architecture} model")
+        self.check_made_for(head, width=head.count("embedding_length"), taps=[])
+
+    def check_same_words(self, draft_model: "TargetFacts") -> None:
+        """Sizes of one family differ in their padding and in a few special tokens, which does no harm."""
+        for one, other in ((self, draft_model), (draft_model, self)):
+            types, tokens = one.tokenizer.get("tokenizer.ggml.token_type"), other.tokens
+            kinds = types.value if types and isinstance(types.value, list) else []
+            special = {id for id, kind in enumerate(kinds) if kind not in (TokenType.NORMAL, TokenType.BYTE)}
+            for id, token in enumerate(one.tokens):
+                if id not in special and tokens[id : id + 1] != [token]:
+                    raise Eagle3Error(
+                        f"{draft_model.name} cannot draft for {self.name}: their vocabularies differ, first "
+                        f"at token {id}. Give a smaller model of the same family as -md."
+                    )
 
     def check_made_for(self, drafter: GgufHeader, *, width: int, taps: list[int]) -> None:
         """The same for a drafter's GGUF, which also holds its target's tokens."""

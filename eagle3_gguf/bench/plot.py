@@ -28,7 +28,7 @@ def _bars(report: dict[str, Any]) -> list[tuple[str, str, str]]:
     bars = [("plain", "ours, no drafts", "#e8b79e"), ("ours", "ours", "#c8501e")]
     if "peer_best" in report:
         best = (report["peer_best"]["contender"], "llama-server's best", "#666666")
-        bars = [("peer", "llama-server, EAGLE-3", "#bbbbbb")] * bool(report["settings"]["draft"]) + [
+        bars = [("peer", "llama-server, same drafter", "#bbbbbb")] * bool(report["settings"]["draft"]) + [
             best,
             *bars,
         ]

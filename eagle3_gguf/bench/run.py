@@ -33,7 +33,9 @@ def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
     if ours.draft_path and ours.draft_type:
         # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
-        thresholds = read_header(ours.draft_path).get("dflash.has_confidence_head", True)
+        thresholds = (
+            ours.draft_type != "draft-dspark" or "conf_proj.weight" in read_header(ours.draft_path).tensors
+        )
         drafts += draft_settings("--spec-type", ours.draft_type, thresholds=thresholds)
     return drafts
 

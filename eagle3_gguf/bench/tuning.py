@@ -12,6 +12,7 @@ _SAMPLE = 6  # prompts for each heat. The final has twice as many.
 _ATTENTION: list[Flags] = [("-fa", "on"), ("-fa", "off")]
 # A draft's greatest length, and the probability under which it ends.
 _DRAFTS = (("1", "0"), ("1", "0.7"), ("3", "0.5"), ("3", "0.8"), ("7", "0.7"), ("7", "0.9"), ("5", "0"))
+_FOR_BLOCKS = (("15", "0"), ("15", "0.5"))
 _WITHOUT_THRESHOLDS = tuple((length, "0") for length in ("1", "2", "3", "5", "7", "15"))
 _NGRAMS: list[Flags] = [
     tuple(f"--spec-type ngram-{mode}".split())
@@ -56,9 +57,10 @@ def fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]],
 
 def draft_settings(*drafter: str, thresholds: bool = True) -> list[Flags]:
     """What to try after the flags that name a `drafter`."""
+    longer = _FOR_BLOCKS if {"draft-dflash", "draft-dspark"} & {*drafter} else ()
     return [
         (*drafter, "--spec-draft-n-max", length, "--spec-draft-p-min", threshold)
-        for length, threshold in (_DRAFTS if thresholds else _WITHOUT_THRESHOLDS)
+        for length, threshold in (_DRAFTS + longer if thresholds else _WITHOUT_THRESHOLDS)
     ]
 
 

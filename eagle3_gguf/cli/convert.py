@@ -68,12 +68,12 @@ def _layers(text: str | None) -> list[int] | None:
     return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
 
 
-def _spec_type(drafter: GgufHeader) -> str | None:
-    """None if llama-server would not run it rightly."""
+def _spec_type(drafter: GgufHeader, architecture: str) -> str | None:
+    """None if llama-server would not run it rightly with a target of that architecture."""
     if drafter.architecture == "eagle3":
-        return None if Wiring.read(drafter).host_steps else "draft-eagle3"
-    facts = BlockFacts.read(drafter)
-    return None if facts.trouble_in_llama_server(None) else facts.spec_type
+        return None if Wiring.read(drafter).host_steps or lacks_taps(architecture) else "draft-eagle3"
+    facts, layers = BlockFacts.read(drafter), drafter.get("dflash.target_block_count")
+    return None if facts.trouble_in_llama_server(architecture, layers) else facts.spec_type
 
 
 def _commands(converted: models.Converted) -> list[list[str]]:
@@ -94,7 +94,7 @@ def _commands(converted: models.Converted) -> list[list[str]]:
         output,
         prompt,
     ]
-    if (spec_type := _spec_type(header)) is None or lacks_taps(architecture_of(target)):
+    if (spec_type := _spec_type(header, architecture_of(target))) is None:
         return [ours]
     drafting = ["-md", output, "--spec-type", spec_type]
     if isinstance(target, Gguf):

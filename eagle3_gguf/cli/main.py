@@ -44,7 +44,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Convert or train EAGLE-3 drafters, and generate with them on llama.cpp."""
+    """Convert or train drafters, and generate with them on llama.cpp."""
 
 
 class _Formatter(logging.Formatter):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from eagle3_gguf.models import DEFAULT_MODEL, NO_DRAFTER
-from eagle3_gguf.settings import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.settings import DEFAULT_CONTEXT
 
 
 def _gpu_layers(value: str) -> int | None:
@@ -80,7 +80,7 @@ DraftWindow = Annotated[
     Option(
         "--draft-window",
         metavar="N",
-        help=f"The drafter reads at most N tokens. [default: what it states, or {DEFAULT_DRAFT_WINDOW}]",
+        help="The drafter reads at most N tokens. [default: by its kind]",
     ),
 ]
 StockKernels = Annotated[

@@ -1,6 +1,7 @@
 """`eagle3-gguf serve`"""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,7 +16,21 @@ from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.models import target_argument
 from eagle3_gguf.settings import AUTO_PARALLEL, FineSampling, Sampling, check_max_tokens
 
-_SPEC_TYPES = ("draft-eagle3", "ngram-")
+_ALWAYS_TAKEN = ("draft-eagle3", "ngram-")
+# llama-server's other types, and the drafters that each takes.
+_DRAFT_TYPES = {
+    "draft-dflash": ("draft-dflash", "draft-dspark"),
+    **{name: (name,) for name in ("draft-dspark", "draft-simple", "draft-mtp")},
+}
+
+
+def _check_spec_type(given: str, possible: Collection[str]) -> None:
+    if given != "none" and not all(
+        kind.startswith(_ALWAYS_TAKEN) or kind in possible for kind in given.split(",")
+    ):
+        raise Eagle3Error(
+            f"--spec-type {given} is not supported with these models. Leave it out: the drafter decides."
+        )
 
 
 def serve(
@@ -75,7 +90,7 @@ def serve(
     n_gpu_layers: options.GpuLayers = None,
     no_draft: options.NoDraft = False,
     spec_type: Annotated[
-        str, Option(help="none is --no-draft. The n-gram types change nothing.")
+        str, Option(help="none is --no-draft. Otherwise the drafter's file decides.")
     ] = "draft-eagle3",
     chain: options.Chain = None,
     no_lookup: options.NoLookup = False,
@@ -118,8 +133,8 @@ def serve(
 
     if (model and hub_model) or (draft and hub_draft):
         raise Eagle3Error("A model is given twice. Use -m or -hf, and -md or -hfd.")
-    if spec_type != "none" and not all(kind.startswith(_SPEC_TYPES) for kind in spec_type.split(",")):
-        raise Eagle3Error(f"--spec-type {spec_type} is not supported. Use draft-eagle3, or leave it out.")
+    has_files = model or hub_model or draft or hub_draft
+    _check_spec_type(spec_type, _DRAFT_TYPES if has_files else ())
     model = model or hub_model
     engine_arguments |= {
         "model": model,
@@ -145,6 +160,10 @@ def serve(
         listen(host, port) as listener,
         eagle3_gguf.Engine(**engine_arguments, parallel=parallel, batch_size=batch_size) as engine,
     ):
+        if not no_draft:
+            _check_spec_type(
+                spec_type, [name for name, takes in _DRAFT_TYPES.items() if engine.draft_type in takes]
+            )
         run_server(
             listener,
             engine,

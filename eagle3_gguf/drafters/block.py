@@ -8,7 +8,7 @@ import numpy as np
 
 from eagle3_convert.blocks.facts import BlockFacts
 from eagle3_gguf.decoding.tree import Tree
-from eagle3_gguf.drafters.kind import LONG_WINDOW, Kind, Sizes
+from eagle3_gguf.drafters.kind import LONG_WINDOW, SPARE_POSITIONS, Kind, Sizes
 from eagle3_gguf.drafters.protocol import Guesses, Reach, Step, chains
 from eagle3_gguf.llama import block_preflight
 from eagle3_gguf.llama.batch import Rows
@@ -162,7 +162,7 @@ def _make(model: Model, target: TargetContext, sizes: Sizes) -> BlockDrafter:
     if sizes.depth > facts.most_drafts:
         logger.warning("This drafter's block holds %d drafts, so chains are no longer.", facts.most_drafts)
     batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
-    cells = sizes.slots * (sizes.positions + facts.block_size) + batch_size
+    cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
     context = BlockContext(
         model, target, cells=cells, lanes=sizes.slots, batch_size=batch_size, threads=sizes.threads
     )
@@ -170,7 +170,7 @@ def _make(model: Model, target: TargetContext, sizes: Sizes) -> BlockDrafter:
 
 
 def _window(model: Model) -> int:
-    """Where every layer has a window, a little more, for a text that is cut back."""
+    """DeepSeek's layers all have a window. Twice that lets a V4.1 text be cut back a little."""
     facts = BlockFacts.read(model.header)
     return 2 * facts.sliding_window if facts.is_deepseek else max(LONG_WINDOW, facts.sliding_window)
 
@@ -182,7 +182,6 @@ def _reach(model: Model) -> Reach:
 
 
 KIND = Kind(
-    "block drafter",
     recognises=lambda header, _: header.architecture == "dflash",
     check=block_preflight.check_target,
     taps=lambda header: list(BlockFacts.read(header).taps),

@@ -21,7 +21,6 @@ def _make(model: Model, target: TargetContext, sizes: Sizes) -> Eagle3Drafter:
 
 
 KIND = Kind(
-    "EAGLE-3",
     recognises=lambda header, _: header.architecture == "eagle3",
     check=preflight.check_target,
     taps=preflight.drafter_taps,

@@ -12,11 +12,12 @@ from eagle3_gguf.llama.model import Model
 
 # For drafters that were trained on long text. Attending further costs more than it gains.
 LONG_WINDOW = 4096
+SPARE_POSITIONS = 64  # past the settled ones: for a chain or a rehearsal, and those not yet counted
 
 
 class Sizes(NamedTuple):
     slots: int
-    positions: int  # settled ones, in each slot
+    positions: int  # settled ones, in all slots together
     window: int
     threads: int
     batch_size: int
@@ -30,7 +31,6 @@ def _long_window(model: Model) -> int:
 
 @dataclass(frozen=True)
 class Kind:
-    name: str  # for people
     # From its header, and whether that file's MTP head is what drafts.
     recognises: Callable[[GgufHeader, bool], bool]
     check: Callable[[TargetFacts, GgufHeader], None]  # that it suits a target, before any weights are fetched

@@ -42,9 +42,7 @@ def _check(target: TargetFacts, head: GgufHeader) -> None:
             f"{head.name} has an MTP head that is incomplete, or of a kind that the pinned llama.cpp cannot "
             "run. Leave -md out."
         )
-    if head.architecture != target.architecture:
-        raise target.mismatch(head.name, f"it is the head of a {head.architecture} model")
-    target.check_made_for(head, width=head.count("embedding_length"), taps=[])
+    target.check_head(head)
 
 
 def _make(model: Model, target: TargetContext, sizes: Sizes) -> WholeTextDrafter[DraftContext]:
@@ -58,7 +56,6 @@ def _make(model: Model, target: TargetContext, sizes: Sizes) -> WholeTextDrafter
 
 
 KIND = Kind(
-    "MTP head",
     recognises=lambda _, as_head: as_head,
     check=_check,
     taps=lambda _: [FINAL_STATE],

@@ -3,12 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from gguf import TokenType
-
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader
 from eagle3_convert.target_facts import TargetFacts
-from eagle3_gguf.drafters.kind import Kind, Sizes
+from eagle3_gguf.drafters.kind import SPARE_POSITIONS, Kind, Sizes
 from eagle3_gguf.drafters.stepping import WholeTextDrafter, context_sizes
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import TargetContext
@@ -16,29 +14,15 @@ from eagle3_gguf.llama.draft_context import DraftContext
 from eagle3_gguf.llama.model import Model
 
 _SHARES_THE_CACHE = "gemma4-assistant"
-
-
-def _words(facts: TargetFacts) -> dict[int, bytes]:
-    """The tokens of text. Sizes of one family differ in their padding and in a few special tokens."""
-    types = facts.tokenizer.get("tokenizer.ggml.token_type")
-    kinds = types.value if types and isinstance(types.value, list) else []
-    special = {id for id, kind in enumerate(kinds) if kind not in (TokenType.NORMAL, TokenType.BYTE)}
-    return {id: token for id, token in enumerate(facts.tokens) if id not in special}
+_SHORTEST_CONTEXT = 2 * SPARE_POSITIONS
 
 
 def _check(target: TargetFacts, header: GgufHeader) -> None:
     if header.architecture == _SHARES_THE_CACHE:
         raise Eagle3Error(f"{header.name} is a Gemma 4 assistant, which is not supported. Leave -md out.")
-    own = TargetFacts.from_header(header)
-    for one, other in ((target, own), (own, target)):
-        tokens = other.tokens
-        if (
-            id := next((id for id, word in _words(one).items() if tokens[id : id + 1] != [word]), None)
-        ) is not None:
-            raise Eagle3Error(
-                f"{header.name} cannot draft for {target.name}: their vocabularies differ, first at token "
-                f"{id}. Give a smaller model of the same family as -md."
-            )
+    if header.count("context_length") < _SHORTEST_CONTEXT:
+        raise Eagle3Error(f"{header.name} reads under {_SHORTEST_CONTEXT} tokens. Give another model as -md.")
+    target.check_same_words(TargetFacts.from_header(header))
 
 
 class _ModelContext(DraftContext):
@@ -68,11 +52,12 @@ def _make(model: Model, target: TargetContext, sizes: Sizes) -> WholeTextDrafter
     model.require_text_generation("-md")
     sizes = sizes if model.can_roll_back else sizes._replace(width=1)
     context = _ModelContext(model, target, **context_sizes(sizes))
-    return WholeTextDrafter(context, width=sizes.width, window=sizes.window)
+    # A model with learned positions has no others, and llama.cpp would abort.
+    window = min(sizes.window, model.trained_context - SPARE_POSITIONS)
+    return WholeTextDrafter(context, width=sizes.width, window=window)
 
 
 KIND = Kind(
-    "draft model",
     recognises=lambda *_: True,
     check=_check,
     taps=lambda _: [],

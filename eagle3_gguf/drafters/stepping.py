@@ -8,13 +8,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from eagle3_gguf.decoding.tree import Tree
-from eagle3_gguf.drafters.kind import Sizes
+from eagle3_gguf.drafters.kind import SPARE_POSITIONS, Sizes
 from eagle3_gguf.drafters.protocol import Guesses, Step, chains
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.draft_context import DraftContext
 
 _OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
-_LONGEST_REHEARSAL = 32
 
 _Context = TypeVar("_Context", bound=DraftContext)
 
@@ -40,7 +39,7 @@ def lanes_for_a_slot(width: int, sliding_window: int) -> int:
 
 def context_sizes(sizes: Sizes, lanes_in_a_slot: int | None = None) -> dict[str, int]:
     lanes = sizes.slots * (lanes_in_a_slot or sizes.width)
-    cells = sizes.slots * (sizes.positions + 1 + max(sizes.width * sizes.depth, _LONGEST_REHEARSAL))
+    cells = sizes.positions + sizes.slots * (SPARE_POSITIONS + sizes.width * sizes.depth)
     return {
         "cells": cells,
         "lanes": lanes,

@@ -21,6 +21,10 @@ def check_drafter(header: GgufHeader, path: Path) -> None:
         pattern = header.get("dflash.attention.sliding_window_pattern")
         fits = isinstance(pattern, list) and len(pattern) == header.count("block_count") and any(pattern)
         require(fits, header, "its sliding_window_pattern does not say which layers have the window")
+    rotating = header.get("dflash.attention.rope_pattern", True)
+    require(
+        any(rotating if isinstance(rotating, list) else [rotating]), header, "none of its layers has RoPE"
+    )
     sections = header.get("dflash.rope.dimension_sections", [0])
     usable = isinstance(sections, list) and all(type(each) is int for each in sections)
     require(usable and not any(sections[1:]), header, "its RoPE has sections for more than time")

@@ -14,6 +14,7 @@ from eagle3_convert.target_facts import TargetFacts, header_tokens
 from eagle3_convert.wiring import Wiring
 
 _NOT_WEIGHT_TYPES = (TensorType.I8, TensorType.I16, TensorType.I32, TensorType.I64, TensorType.F64)
+_ONE_ROW = "conf_proj.weight"  # a matrix, which llama.cpp's quantiser writes as a vector
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 # Keys that llama.cpp reads for every architecture, and that the drafters' graphs can't honour.
 _NOT_FOR_DRAFTERS = ("nextn_predict_layers", "embedding_length_out", "pooling_type")
@@ -66,7 +67,7 @@ def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool =
         if name != "d2t":
             typed = (
                 tensor.type == TensorType.F32
-                if len(tensor.shape) == 1
+                if len(tensor.shape) == 1 and name != _ONE_ROW
                 else tensor.type not in _NOT_WEIGHT_TYPES
             )
             require(typed, header, f"its {name} has the wrong type")
@@ -86,6 +87,13 @@ def _check_heads(header: GgufHeader) -> None:
     rotated = header.count("rope.dimension_count", size)
     fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
     require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
+    # The drafters' graphs give all layers one shape, whatever llama.cpp reads for their caches.
+    for key, usual in (
+        ("attention.key_length", size),
+        ("attention.value_length", size),
+        ("rope.dimension_count", rotated),
+    ):
+        require(header.count(f"{key}_swa", usual) == usual, header, f"its {key}_swa differs from its {key}")
 
 
 def _check_head_and_map(header: GgufHeader, path: Path) -> None:

@@ -74,8 +74,11 @@ class TreePlanner:
         costs = self._costs.costs(context, may_insist=may_insist)
         if not self._reach.in_one_pass:
             return costs
-        first = costs.draft[0]
-        return costs._replace(draft=[first, *[_ROW_OF_A_BLOCK * first] * (self._reach.depth - 1)])
+        first, second, *_ = costs.draft
+        row = (
+            second if 2 * second < first else _ROW_OF_A_BLOCK * first
+        )  # until timed, it is priced as the first
+        return costs._replace(draft=[first, *[row] * (self._reach.depth - 1)])
 
     def prepare(self, sequence: Sequence, sharing: int) -> None:
         outlook = self._follow(sequence).confidence.outlook

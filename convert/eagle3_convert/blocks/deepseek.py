@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.blocks import mxfp4
 from eagle3_convert.blocks.deepseek_settings import Stage
-from eagle3_convert.blocks.facts import ARCHITECTURE, STREAM_COPIES
+from eagle3_convert.blocks.facts import ARCHITECTURE, MAX_MARKOV_BLOCK, STREAM_COPIES
 from eagle3_convert.blocks.parts import Block, BlockKeys, markov_rank
 from eagle3_convert.config import Config
 from eagle3_convert.dialects import DEEPSEEK_V41
@@ -34,7 +34,11 @@ def plan(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Override
     name, config = checkpoint.argument, checkpoint.config.overlaid("text_config")
     stage = Stage.read(config, single_pass=checkpoint.config.architecture == DEEPSEEK_V41)
     keys = BlockKeys(
-        "dspark_target_layer_ids", 0 if stage.single_pass else 1, "dspark_block_size", "dspark_noise_token_id"
+        "dspark_target_layer_ids",
+        0 if stage.single_pass else 1,
+        "dspark_block_size",
+        "dspark_noise_token_id",
+        MAX_MARKOV_BLOCK,
     )
     block = Block.read(config, keys, name, target, overrides)
     stage.metadata(1, None)  # refuses a bad setting before the download

@@ -60,7 +60,10 @@ def _size(conversion: Conversion) -> Report:
 
 
 def _describe(header: GgufHeader, facts: BlockFacts, vocabulary: int, target: TargetFacts | None) -> Report:
-    head, trouble = header.tensors.get("output.weight"), facts.trouble_in_llama_server(target)
+    head = header.tensors.get("output.weight")
+    trouble = facts.trouble_in_llama_server(
+        target.architecture if target else "", target.layers if target else None
+    )
     heads = {"Markov": facts.has_markov_head, "confidence": facts.has_confidence_head}
     return {
         "method": facts.method,

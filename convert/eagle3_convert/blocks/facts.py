@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader
 from eagle3_convert.taps import MAX_TAPS, are_taps
-from eagle3_convert.target_facts import TargetFacts, header_tokens, lacks_taps
+from eagle3_convert.target_facts import header_tokens, lacks_taps
 
 ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"
-MAX_BLOCK = 32  # llama.cpp's graph has no room for the Markov chain of a much longer one
+MAX_BLOCK = 32
+MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain
 STREAM_COPIES = 4  # the only count of hyper-connections that llama.cpp computes
 
 # The targets whose graphs offer the last layer's output as a tap.
@@ -60,7 +61,8 @@ class BlockFacts:
         has_markov_head = "markov_w1.weight" in header.tensors
         first_row = 0 if flag("sample_from_anchor", has_markov_head) else 1
         size = header.count("block_size", None if has_markov_head else 16)
-        require(first_row < size <= MAX_BLOCK, "block_size", f"be from {first_row + 1} to {MAX_BLOCK}")
+        most = MAX_MARKOV_BLOCK if has_markov_head else MAX_BLOCK
+        require(first_row < size <= most, "block_size", f"be from {first_row + 1} to {most}")
         backbone = "Qwen3"
         if header.count("hyper_connection.count", 0):
             backbone = "DeepSeek-V4.1" if flag("hyper_connection.single_pass", False) else "DeepSeek-V4"
@@ -99,10 +101,11 @@ class BlockFacts:
         one, and the drafter drops the older positions itself."""
         return self.sliding_window if self.backbone == "DeepSeek-V4" else 0
 
-    def trouble_in_llama_server(self, target: TargetFacts | None) -> str | None:
-        if target and lacks_taps(target.architecture):
-            return f"cannot run it, because it has no taps for {target.architecture}"
-        if target and target.layers in self.taps and target.architecture not in (*_WITH_LAST_TAP, ""):
+    def trouble_in_llama_server(self, architecture: str, layers: int | None) -> str | None:
+        """With a target of that architecture and so many layers, as far as they are known."""
+        if lacks_taps(architecture):
+            return f"cannot run it, because it has no taps for {architecture}"
+        if layers in self.taps and architecture not in _WITH_LAST_TAP:
             return "cannot run it, because it has a tap after the last layer"
         if not (self.has_markov_head or self.first_draft_row):
             return "would draft badly with it, because it drafts from the anchor's row with no Markov head"

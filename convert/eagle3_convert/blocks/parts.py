@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from eagle3_convert import metadata
-from eagle3_convert.blocks.facts import MASK_KEY, MAX_BLOCK
+from eagle3_convert.blocks.facts import MASK_KEY
 from eagle3_convert.config import Config
 from eagle3_convert.gguf_header import Metadata
 from eagle3_convert.overrides import Overrides
@@ -22,6 +22,7 @@ class BlockKeys:
     tap_shift: int  # turns one of its ids into a layer's input
     size: str
     mask: str
+    most_rows: int
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,13 @@ class Block:
         vocabulary_size, mask = config.count("vocab_size"), config.get(keys.mask)
         if type(mask) is not int or not 0 <= mask < vocabulary_size:
             raise config.invalid(keys.mask, f"a token's id, under {vocabulary_size}")
-        if not 2 <= (size := config.count(keys.size)) <= MAX_BLOCK:
-            raise config.invalid(keys.size, f"from 2 to {MAX_BLOCK}")
+        if not 2 <= (size := config.count(keys.size)) <= keys.most_rows:
+            raise config.invalid(keys.size, f"from 2 to {keys.most_rows}")
         if target:
             width = config.count("hidden_size")
             target.check_fit(name, width=width, vocabulary_size=vocabulary_size, taps=list(taps.layers))
+            if (layers := config.count("num_target_layers", target.layers)) != target.layers:
+                raise target.mismatch(name, f"it expects {layers} layers, not {target.layers}")
         return cls(taps, size, mask, vocabulary_size, target)
 
     def settings(self) -> Metadata:

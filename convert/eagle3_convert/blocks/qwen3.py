@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from eagle3_convert import metadata
-from eagle3_convert.blocks.facts import ARCHITECTURE
+from eagle3_convert.blocks.facts import ARCHITECTURE, MAX_BLOCK, MAX_MARKOV_BLOCK
 from eagle3_convert.blocks.parts import REMEDY, Block, BlockKeys, markov_rank
 from eagle3_convert.config import Config
 from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
@@ -55,14 +55,20 @@ def plan(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Override
     plain = Config(config.values | dict.fromkeys(["is_causal", *_SCALES]), config.origin)
     layer = Layer.read(plain, REMEDY, for_drafter=True, rope_base=overrides.rope_base)
     is_speculators = config.get(_SPECULATORS_TAPS) is not None and not config.get("dflash_config")
+    is_dspark = "DSpark" in checkpoint.config.architecture
     taps_key, shift = (_SPECULATORS_TAPS, 0) if is_speculators else ("target_layer_ids", 1)
     block = Block.read(
-        config, BlockKeys(taps_key, shift, "block_size", "mask_token_id"), name, target, overrides
+        config,
+        BlockKeys(
+            taps_key, shift, "block_size", "mask_token_id", MAX_MARKOV_BLOCK if is_dspark else MAX_BLOCK
+        ),
+        name,
+        target,
+        overrides,
     )
     if (layers := config.count("num_hidden_layers")) > MAX_LAYERS:
         raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
 
-    is_dspark = "DSpark" in checkpoint.config.architecture
     weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
     draft_ids = read_draft_ids(weights, block.vocabulary_size, name)
     # These are the target's own, which it lends at run time.
@@ -147,17 +153,21 @@ def _attention_settings(config: Config, layers: int) -> Metadata:
         settings["attention.causal"] = metadata.flag(config.flag(key))
     kinds = ["sliding_attention"] * layers if config.get("use_swa") else config.get("layer_types", [])
     key = "swa_window_size" if config.get("swa_window_size") else "sliding_window"
-    if config.get(key) and (config.get("use_swa") or config.get("use_sliding_window")):
-        if not isinstance(kinds, list) or len(kinds) != layers:
-            raise config.invalid("layer_types", f"a list with the kind of each of its {layers} layers")
-        if any(sliding := [kind == "sliding_attention" for kind in kinds]):
-            settings["attention.sliding_window"] = metadata.count(config.count(key))
-            settings["attention.sliding_window_pattern"] = metadata.flags(sliding)
-            if "attention.causal" not in settings and not config.get("sliding_window_non_causal"):
-                logger.warning(
-                    "Its trainer may have made the sliding layers causal. llama.cpp lets every layer see the "
-                    "whole block, which would lower acceptance. `eagle3-gguf check` measures it."
-                )
+    is_on = config.get(key) and (config.get("use_swa") or config.get("use_sliding_window", True))
+    if not (is_on and isinstance(kinds, list) and "sliding_attention" in kinds):
+        return settings
+    if len(sliding := [kind == "sliding_attention" for kind in kinds]) != layers:
+        raise config.invalid("layer_types", f"a list with the kind of each of its {layers} layers")
+    settings["attention.sliding_window"] = metadata.count(config.count(key))
+    settings["attention.sliding_window_pattern"] = metadata.flags(sliding)
+    # llama.cpp has one flag for all layers, and its converter does not read speculators' key.
+    if all(sliding) and config.get("sliding_window_non_causal") is False:
+        settings.setdefault("attention.causal", metadata.flag(True))
+    if "attention.causal" not in settings and not config.get("sliding_window_non_causal"):
+        logger.warning(
+            "Its trainer may have made the sliding layers causal. llama.cpp lets every layer see the whole "
+            "block, which would lower acceptance. `eagle3-gguf check` measures it."
+        )
     return settings
 
 
