@@ -46,6 +46,7 @@ def _qwen3(size: str, width: int, layers: int) -> Known:
 KNOWN = (
     Known("HuggingFaceTB/SmolLM2-135M-Instruct", 576, 30),
     Known("HuggingFaceTB/SmolLM2-360M-Instruct", 960, 32),
+    Known("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2048, 24),
     _qwen3("1.7B", 2048, 28),
     _qwen3("4B", 2560, 36),
     _qwen3("8B", 4096, 36),

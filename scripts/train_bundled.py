@@ -38,7 +38,7 @@ from eagle3_gguf.training.tables import Tables, TargetTable
 RECIPES = {
     "135M": Recipe(collect_minutes=21, fit_minutes=16),
     "360M": Recipe(collect_minutes=25, fit_minutes=10),
-    "1.7B": Recipe(collect_minutes=90, fit_minutes=12),
+    "1.7B": Recipe(collect_minutes=43, epochs=3, adapting_rate=0.003),
 }
 STARTS_FROM = {"360M": "135M", "1.7B": "360M"}
 _PAIRED_TOKENS = 16_000  # of answers

@@ -20,7 +20,7 @@ from eagle3_gguf.training.tables import Tables
 SAVE_SECONDS = 60.0
 _LARGEST_BATCH, _SMALLEST_BATCH = 2048, 256  # answer tokens
 _WANTED_STEPS = 400
-_RATE, _RATE_WHEN_ADAPTING = 0.02, 0.01
+_RATE = 0.02
 _WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS = 8
 _COOLING_SHARE = 0.7  # of the run, at its end
@@ -77,7 +77,7 @@ class Trainer:
         network = fit.network.to(device)
         self._objective = Objective(network, fit.tables.to(device), token_weights, corpus.opening)
         self._optimiser = Muon(dict(network.named_parameters()), fit.momenta)
-        self._rate = _RATE_WHEN_ADAPTING if adapting else _RATE
+        self._rate = recipe.adapting_rate if adapting else _RATE
         self._wanted_tokens = recipe.epochs * corpus.answer_tokens
         self._batch = int(min(max(self._wanted_tokens / _WANTED_STEPS, _SMALLEST_BATCH), _LARGEST_BATCH))
 

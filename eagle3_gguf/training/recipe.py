@@ -1,6 +1,6 @@
 """What a training run is asked for, and the shape of the drafter that follows. None of it needs torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.writer import check_output_type
@@ -28,6 +28,8 @@ class Recipe:
     vocabulary: int | None = None
     outtype: str = "q4_0"
     seed: int = 0
+    # Of learning, with --init. It is left out of the name under which an unfinished fit is saved.
+    adapting_rate: float = field(default=0.01, repr=False)
 
     def __post_init__(self) -> None:
         check_range("--collect-minutes", self.collect_minutes, 0.0, _MAX_MINUTES)
