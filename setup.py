@@ -2,6 +2,7 @@
 
 import platform
 import runpy
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -32,11 +33,16 @@ class OneAtATime(build_ext):
         super().build_extensions()
 
 
-variants = TABLE["variants_for"](platform.machine())
-setup(
-    cmdclass={"build_ext": OneAtATime},
-    ext_modules=[
+def libraries() -> list[Extension]:
+    if platform.system() == "Windows":  # they are GNU C, and call mmap
+        return []
+    variants = TABLE["variants_for"](platform.machine())
+    return [
         library("backend", TABLE["BACKEND_SOURCES"]),
         *(library(name, TABLE["KERNEL_SOURCES"], flags) for name, flags in variants.items()),
-    ],
-)
+    ]
+
+
+# One wheel serves every Python, but setuptools refuses that tag on a free-threaded one.
+wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp310"}
+setup(cmdclass={"build_ext": OneAtATime}, ext_modules=libraries(), options={"bdist_wheel": wheel})

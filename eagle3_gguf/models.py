@@ -15,7 +15,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.inputs import describe_size
-from eagle3_convert.outputs import atomic_output, scratch_file
+from eagle3_convert.outputs import CannotReplaceError, atomic_output, scratch_file
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.packing import Pack
 from eagle3_convert.rewiring import rewire
@@ -239,7 +239,11 @@ def _cached_file(name: str, write: Callable[[Path], None]) -> Path:
             f"Cannot cache {name} in {path.parent}: {error}. "
             "Set EAGLE3_GGUF_CACHE to a folder that you can write to."
         ) from error
-    write(path)
+    try:
+        write(path)
+    except CannotReplaceError:
+        if not path.is_file():  # if it is, another process has made the same file and is running it
+            raise
     return path
 
 

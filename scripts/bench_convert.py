@@ -3,24 +3,25 @@
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 
 from llama_source import fetch_sources
-
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+from process_memory import wait_for_peak
 
 
 def measure(arguments: list[str]) -> tuple[float, float]:
     """Seconds and peak megabytes of one Python process."""
-    silence = [(os.POSIX_SPAWN_OPEN, stream, os.devnull, os.O_WRONLY, 0) for stream in (1, 2)]
     started = time.perf_counter()
-    child = os.posix_spawn(sys.executable, [sys.executable, *arguments], os.environ, file_actions=silence)
-    _, status, usage = os.wait4(child, 0)
-    if status:
+    child = subprocess.Popen(
+        [sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    peak = wait_for_peak(child)
+    if child.returncode:
         sys.exit(f"This failed; run it to see why: python {' '.join(arguments)}")
-    return time.perf_counter() - started, usage.ru_maxrss * _RSS_UNIT / 1e6
+    return time.perf_counter() - started, peak / 1e6
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ from eagle3_gguf.llama.library import lib
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import Models
 from eagle3_gguf.settings import default_threads
+from process_memory import resident_bytes
 
 SHORT, LONG, PROMPT = 256, 4096, 512
 CURVE = range(1, 17)
@@ -90,13 +91,12 @@ def race(
 
 
 def load_once(path: Path, stock: bool) -> tuple[float, float]:
-    """Seconds to load, and resident megabytes after one pass. For a process of its own, on Linux."""
+    """Seconds to load, and resident megabytes after one pass. For a process of its own."""
     started = time.perf_counter()
     with Model(path, 0, stock_kernels=stock) as model:
         seconds = time.perf_counter() - started
         with TargetContext(model, cells=SHORT):
-            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-            return seconds, int(status["VmRSS"].split()[0]) * 1024 / 1e6
+            return seconds, resident_bytes() / 1e6
 
 
 def measure_loading(path: Path) -> dict[str, Any]:

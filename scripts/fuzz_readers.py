@@ -9,9 +9,7 @@ import faulthandler
 import json
 import logging
 import random
-import resource
 import struct
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -26,6 +24,7 @@ from eagle3_convert.gguf_header import read_header
 from eagle3_convert.inspection import inspect
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
+from process_memory import peak_bytes
 
 _SECONDS_FOR_ONE = 60
 _MOST_BYTES = 1e9
@@ -76,10 +75,6 @@ _KEYS = """
     eagle_aux_hidden_state_layer_ids model_type type factor beta_fast beta_slow mscale mscale_all_dim truncate
     attention_factor original_max_position_embeddings norm_output
 """
-
-
-def peak_memory() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _damage_bytes(data: bytes, places: list[int], chance: random.Random) -> bytes:
@@ -186,8 +181,8 @@ def main() -> None:
                     outcomes["worked"] += 1
                 except Eagle3Error:
                     outcomes["refused"] += 1
-            if peak_memory() > _MOST_BYTES:
-                raise MemoryError(f"{peak_memory() / 1e6:.0f} MB")
+            if peak_bytes() > _MOST_BYTES:
+                raise MemoryError(f"{peak_bytes() / 1e6:.0f} MB")
     print(f"\n{json.dumps(outcomes)}")
 
 

@@ -82,7 +82,9 @@ class Server(Client):
 @contextmanager
 def start_server(*arguments: object, program: tuple[str, ...] = ("-m", "eagle3_gguf")) -> Iterator[Server]:
     command = [sys.executable, *program, "serve", "--port", "0", *map(str, arguments)]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
+    # On Windows, the log may still be open for a moment after the kill.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with scratch as folder, (log := Path(folder, "log")).open("wb") as output:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -1,5 +1,5 @@
 """Sends a server mixed requests, disconnects and bad bodies. Fails on a wrong answer, a stuck slot, or growth
-in memory. Reading the memory needs Linux."""
+in memory."""
 
 import argparse
 import json
@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
+from process_memory import resident_bytes
 from serving import CHAT, COMPLETIONS, Client, Server, start_server
 
 CLIENTS = 6
@@ -128,8 +128,7 @@ def send_all(client: Client, cases: list[Case], seeds: Iterable[int]) -> Counter
 
 
 def resident_megabytes(server: Server) -> float:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) * 1024 / 1e6
+    return resident_bytes(server.process.pid) / 1e6
 
 
 def main() -> None:

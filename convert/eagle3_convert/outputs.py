@@ -15,6 +15,10 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKE_ROOM = "Free some space, or write elsewhere with -o (for cached models, set EAGLE3_GGUF_CACHE)."
 
 
+class CannotReplaceError(Eagle3Error):
+    """The new file was written, but one with its name would not give way."""
+
+
 @contextmanager
 def scratch_file(beside: Path) -> Iterator[Path]:
     """A temporary name on the same file system, removed on the way out."""
@@ -51,9 +55,18 @@ def atomic_output(path: Path, size: int = 0) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
     except OSError as error:
         raise _write_error(path, error) from error
+
+
+def _replace(partial: Path, path: Path) -> None:
+    try:
+        partial.replace(path)
+    except PermissionError as error:  # on Windows, for any file that is open or mapped
+        raise CannotReplaceError(
+            f"Cannot replace {path}: {error.strerror}. Close any program that uses it, or write elsewhere."
+        ) from error
 
 
 def _write_error(destination: Path, error: OSError) -> Eagle3Error:

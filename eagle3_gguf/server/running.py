@@ -1,8 +1,8 @@
 """Listens, serves, and on a signal finishes what it has begun."""
 
 import asyncio
+import errno
 import logging
-import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -28,6 +28,15 @@ _LAST_WORDS_SECONDS = 2
 logger = logging.getLogger(__name__)
 
 
+def _cause(error: OSError | ValueError) -> str:
+    """os.strerror knows neither the resolver's numbers, which are positive on macOS, nor Winsock's."""
+    if isinstance(error, socket.gaierror | ValueError):
+        return "there is no such address"
+    if error.errno == errno.EADDRINUSE:
+        return "it is already in use"
+    return str(error.strerror or error).partition(" (while attempting")[0]
+
+
 def listen(host: str, port: int) -> socket.socket:
     """Call it before loading, so that a taken port shows at once. Clients wait until the model is ready."""
     try:
@@ -35,10 +44,8 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
         listener = socket.create_server(address[:4], family=family)
     except (OSError, ValueError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "there is no such address"
         raise Eagle3Error(
-            f"Cannot listen on {host!r}, port {port}: {cause}. Change --host or --port."
+            f"Cannot listen on {host!r}, port {port}: {_cause(error)}. Change --host or --port."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

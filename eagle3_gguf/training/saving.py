@@ -35,6 +35,11 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], stated: dict[str, str]
         partial.chmod(usual)
 
 
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    """Copies. Views would keep the file mapped, and Windows could then neither replace nor delete it."""
+    return {name: each.clone() for name, each in load_file(path).items()}
+
+
 class SavedFit:
     """`key` stands for the run's settings, so another run never takes up this one's state, or replaces it."""
 
@@ -60,13 +65,13 @@ class SavedFit:
                 stated = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
             if stated["version"] > _VERSION:
                 raise Eagle3Error(f"{self._state} was saved by a newer release. Update eagle3-gguf.")
-            tensors, network = load_file(self._state), Network(Shape(**stated["shape"]))
+            tensors, network = _read_tensors(self._state), Network(Shape(**stated["shape"]))
             network.load_state_dict({name: tensors.pop(name) for name in network.state_dict()})
             momenta = {name.removeprefix(_MOMENTUM): each for name, each in tensors.items()}
             checks = [Check(**each) for each in stated["progress"].pop("checks")]
             return Fit(
                 network,
-                Tables(**load_file(self._tables)),
+                Tables(**_read_tensors(self._tables)),
                 momenta,
                 Progress(**stated["progress"], checks=checks),
             )
