@@ -4,24 +4,24 @@ import logging
 import threading
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import read_text
 from eagle3_convert.sources import ModelArgument
-from eagle3_gguf import settings, sizing
+from eagle3_gguf import settings
 from eagle3_gguf.api.llama_style import LlamaStyle
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.drafters.kinds import kind_of
-from eagle3_gguf.llama.library import has_gpu
-from eagle3_gguf.llama.model import ALL_LAYERS
-from eagle3_gguf.loading import load_pair, make_decoder, make_tree_decoder, saved_costs
+from eagle3_gguf.loading import Blueprint, Files, open_pair, saved_costs
 from eagle3_gguf.models import Models
-from eagle3_gguf.planning.measuring import SavedCosts
+from eagle3_gguf.placing.fitting import fit_memory
+from eagle3_gguf.placing.flags import DeviceFlags, Items
+from eagle3_gguf.placing.layout import lay_out
 from eagle3_gguf.prompting import Prompt, Prompter
 from eagle3_gguf.results import Piece, Result
 from eagle3_gguf.settings import Sampling, check_optional
@@ -54,10 +54,27 @@ class Engine(LlamaStyle):
         draft_window: int | None = None,
         parallel: int | None = None,
         batch_size: int | None = None,
+        n_gpu_layers_draft: int | None = None,
+        device: Items = None,
+        device_draft: Items = None,
+        tensor_split: Items = None,
+        n_cpu_moe: int | None = None,
+        cpu_moe: bool = False,
+        override_tensor: Items = None,
+        flash_attn: bool | str | None = None,
+        cache_type_k: str | None = None,
+        cache_type_v: str | None = None,
+        rpc: Items = None,
+        fit: bool | str = True,
     ) -> None:
         check_optional("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
         check_optional("The thread count (-t)", threads, -1, settings.MAX_THREADS)
-        check_optional("The number of GPU layers (-ngl)", n_gpu_layers, ALL_LAYERS, settings.MAX_INT32)
+        self.device_flags = DeviceFlags.parse(
+            n_gpu_layers=n_gpu_layers, n_gpu_layers_draft=n_gpu_layers_draft, device=device,
+            device_draft=device_draft, tensor_split=tensor_split, n_cpu_moe=n_cpu_moe, cpu_moe=cpu_moe,
+            override_tensor=override_tensor, flash_attn=flash_attn, cache_type_k=cache_type_k,
+            cache_type_v=cache_type_v, rpc=rpc, fit=fit,
+        )  # fmt: skip
         check_optional("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
         check_optional(
             "The drafter's window (--draft-window)",
@@ -72,43 +89,35 @@ class Engine(LlamaStyle):
         models = Models.locate(model, draft, no_draft=no_draft)
         if chain is not None and models.drafter is None and not no_draft:
             raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
-        if n_gpu_layers and not has_gpu():
-            logger.warning("This build of llama-cpp-python sees no GPU, so -ngl has no effect.")
 
         self.threads = settings.choose_threads(threads)
-        self.n_gpu_layers = ALL_LAYERS if n_gpu_layers is None else n_gpu_layers
         self.chain = chain  # None leaves it to the planner
+        blueprint = Blueprint(
+            self.threads,
+            chain,
+            no_draft,
+            no_lookup,
+            no_tree,
+            draft_window,
+            parallel,
+            batch_size,
+            stock_kernels,
+        )
         with ExitStack() as stack:
-            pair = load_pair(models, self.n_gpu_layers, stack, stock_kernels=stock_kernels)
-            self.draft_window = draft_window or sizing.choose_draft_window(pair.drafter)
-            capacity = sizing.choose_capacity(pair.target, pair.taps, parallel)
-            self.parallel = capacity.parallel
-            self.ctx_size = sizing.choose_context_size(pair.target, ctx_size, capacity.contexts)
-            if sizing.wants_small_cache(pair.target, capacity.contexts * self.ctx_size):
-                logger.info(
-                    "Memory is short, so sliding-window layers keep only their window, and drafts are chains"
-                )
-                pair = replace(pair, small_cache=True)
-            sizes = {
-                "context_size": self.ctx_size,
-                "threads": self.threads,
-                "window": self.draft_window,
-                "batch_size": sizing.choose_batch_size(
-                    pair.target, pair.taps, batch_size, capacity, chain or 0
-                ),
-                **asdict(capacity),
-            }
-            self._saved_costs: SavedCosts | None = None
-            if chain or no_draft or (no_lookup and not pair.drafter):
-                decoder = make_decoder(pair, depth=chain or 0, **sizes)
-            else:
-                self._saved_costs = costs = saved_costs(pair, self.threads, self.n_gpu_layers)
-                decoder = make_tree_decoder(
-                    pair, costs.model, lookup=not no_lookup, branches=not no_tree, **sizes
-                )
+            layout = lay_out(self.device_flags, stack)
+            self.fit = fit_memory(files := Files.of(models), blueprint, layout, self.device_flags, ctx_size)
+            self.layout, self.ctx_size = self.fit.setup.layout, self.fit.setup.context_size
+            self.n_gpu_layers = self.layout.gpu_layers
+            pair = open_pair(files, self.layout, stack, stock_kernels=stock_kernels)
+            pair = replace(pair, small_cache=self.fit.setup.small_cache)
+            capacity = blueprint.capacity(pair)
+            self.draft_window, self.parallel = blueprint.window(pair), capacity.parallel
+            costs = saved_costs(pair, self.threads, self.n_gpu_layers) if blueprint.is_planned(pair) else None
+            decoder = blueprint.build(pair, self.ctx_size, costs.model if costs else None)
+            if costs:
                 costs.load_or_measure(decoder.target)
                 stack.callback(costs.save)
-            self._resources = stack.pop_all()
+            self._saved_costs, self._resources = costs, stack.pop_all()
         self.lookup = self._saved_costs is not None and not no_lookup
         self.model_path = pair.target.path
         self.draft_path = pair.drafter.path if pair.drafter else None  # the target's, for its own head

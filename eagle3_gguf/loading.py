@@ -2,13 +2,15 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
-from eagle3_convert.gguf_header import read_header
+from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.target_facts import TargetFacts
 from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.planner import ChainPlanner
+from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.drafters.kind import Sizes
 from eagle3_gguf.drafters.kinds import drafts_for_itself, kind_of
@@ -18,14 +20,23 @@ from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.llama.base_context import MAX_LANES
 from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.devices import HOST, Placement
+from eagle3_gguf.llama.footprint import DRAFTER
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import Models, cache_folder
+from eagle3_gguf.placing.layout import Layout
 from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
 from eagle3_gguf.planning.measuring import SavedCosts
 from eagle3_gguf.planning.tree_planner import TreePlanner
 from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW, MAX_INT32
-from eagle3_gguf.sizing import TARGET_BATCH, most_in_a_chain_pass
+from eagle3_gguf.sizing import (
+    TARGET_BATCH,
+    choose_batch_size,
+    choose_capacity,
+    choose_draft_window,
+    most_in_a_chain_pass,
+)
 
 # A recurrent target keeps a copy of its state for each draft that it can take back.
 RECURRENT_DEPTH = 4
@@ -49,18 +60,45 @@ class Pair:
         return kind_of(self.drafter).taps(self.drafter.header) if self.drafter else []
 
 
-def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
+@dataclass(frozen=True)
+class Files:
+    target: Path
+    drafter: Path | None
+
+    @classmethod
+    def of(cls, models: Models) -> "Files":
+        return cls(models.target_file(), models.drafter_file())
+
+    @cached_property
+    def headers(self) -> dict[Path, GgufHeader]:
+        """Read once for all loads, since a vocabulary takes time and memory."""
+        return {path: read_header(path) for path in dict.fromkeys((self.target, self.drafter)) if path}
+
+
+def open_pair(
+    files: Files, layout: Layout, stack: ExitStack, *, stock_kernels: bool = False, dry: bool = False
+) -> Pair:
     """One file given as both is loaded once, and then it drafts with its MTP head if it has one."""
-    target_path, drafter_path = models.target_file(), models.drafter_file()
-    is_shared = drafter_path is not None and os.path.samefile(target_path, drafter_path)
-    with_head = is_shared and drafts_for_itself(read_header(target_path))
-    load = partial(Model, gpu_layers=gpu_layers, stock_kernels=stock_kernels)
-    target = stack.enter_context(load(target_path, with_head=with_head))
-    if drafter_path is None:
+    is_shared = files.drafter is not None and os.path.samefile(files.target, files.drafter)
+    with_head = is_shared and drafts_for_itself(files.headers[files.target])
+
+    def load(path: Path, layers: int, placement: Placement, *, with_head: bool = False) -> Model:
+        options = {"stock_kernels": stock_kernels, "with_head": with_head, "dry": dry}
+        return stack.enter_context(
+            Model(path, layers, placement=placement, header=files.headers[path], **options)
+        )
+
+    target = load(files.target, layout.gpu_layers, layout.whole_placement, with_head=with_head)
+    if files.drafter is None:
         return Pair(target, None)
-    drafter = target if is_shared else stack.enter_context(load(drafter_path))
+    drafter = target if is_shared else load(files.drafter, layout.draft_gpu_layers, layout.draft_placement)
     kind_of(drafter).check(TargetFacts.from_header(target.header), drafter.header)
     return Pair(target, drafter)
+
+
+def load_pair(models: Models, gpu_layers: int, stack: ExitStack, *, stock_kernels: bool = False) -> Pair:
+    """With so many layers of each on the default GPUs."""
+    return open_pair(Files.of(models), Layout(gpu_layers, gpu_layers), stack, stock_kernels=stock_kernels)
 
 
 def make_drafter(
@@ -71,7 +109,9 @@ def make_drafter(
     sizes = Sizes(
         slots, min(slots * positions, in_all), window, threads, min(DRAFTER_BATCH, batch_size), width, drafts
     )
-    return kind_of(model).make(model, target, sizes)
+    kind = kind_of(model)
+    target.footprint[HOST, DRAFTER] += 4 * kind.kept_positions(sizes) * len(target.taps) * target.model.width
+    return kind.make(model, target, sizes)
 
 
 def _make_parts(
@@ -157,6 +197,47 @@ def make_tree_decoder(
     return Decoder(Target(target, slots, in_order=in_order), drafter, planner)
 
 
+@dataclass(frozen=True)
+class Blueprint:
+    """An engine's settings, from which the memory estimate and the engine build the same decoder."""
+
+    threads: int
+    chain: int | None = None
+    no_draft: bool = False
+    no_lookup: bool = False
+    no_tree: bool = False
+    draft_window: int | None = None
+    parallel: int | None = None
+    batch_size: int | None = None
+    stock_kernels: bool = False
+
+    def capacity(self, pair: Pair) -> Capacity:
+        return choose_capacity(pair.target, pair.taps, self.parallel)
+
+    def window(self, pair: Pair) -> int:
+        return self.draft_window or choose_draft_window(pair.drafter)
+
+    def is_planned(self, pair: Pair) -> bool:
+        return not (self.chain or self.no_draft or (self.no_lookup and not pair.drafter))
+
+    def build(self, pair: Pair, context_size: int, costs: CostModel | None = None) -> Decoder:
+        capacity = self.capacity(pair)
+        sizes = {
+            "context_size": context_size,
+            "threads": self.threads,
+            "window": self.window(pair),
+            "batch_size": choose_batch_size(
+                pair.target, pair.taps, self.batch_size, capacity, self.chain or 0
+            ),
+            **asdict(capacity),
+        }
+        if not self.is_planned(pair):
+            return make_decoder(pair, depth=self.chain or 0, **sizes)
+        return make_tree_decoder(
+            pair, costs or CostModel(), lookup=not self.no_lookup, branches=not self.no_tree, **sizes
+        )
+
+
 def saved_costs(pair: Pair, threads: int, gpu_layers: int) -> SavedCosts:
     """Filed under everything that the costs depend on. Fine-tunes of one model share them."""
     models = [model for model in (pair.target, pair.drafter) if model]
@@ -165,5 +246,7 @@ def saved_costs(pair: Pair, threads: int, gpu_layers: int) -> SavedCosts:
     ]
     kernels = pair.target.kernels and (pair.target.kernels.name, source_stamp(LIBRARIES / "src"))
     offload = gpu_layers if pair.target.offloaded else 0
-    identity = (shapes, kernels, threads, offload, PINNED_VERSION, pair.target.device)
+    # A split that follows the free memory differs from run to run, and costs much the same.
+    placements = [(model.device, replace(model.placement, split=())) for model in models]
+    identity = (shapes, kernels, threads, offload, PINNED_VERSION, placements)
     return SavedCosts(cache_folder() / "costs", repr(identity))

@@ -1,29 +1,60 @@
 """How much memory this process can count on, and keeping a long run from holding more than it uses."""
 
 import ctypes
-import math
-import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 _M_ARENA_MAX = -8
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For each version of cgroups, by its folder: its limits, its usage, and the statistics of what it can evict.
+_VERSIONS = {
+    "": (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _left_in_cgroups() -> Iterator[int]:
+    """Under each limit on this process. A container's is at the root, and a service's further in."""
+    own = dict(re.findall(r"^\d+:(?:\S*,)?(memory|)(?:,\S*)?:/(.*)", _read(_OWN_CGROUPS), re.MULTILINE))
+    for controller, (limits, usage, evictable) in _VERSIONS.items():
+        group = Path(own.get(controller, ""))
+        for folder in (_CGROUPS / controller / each for each in (group, *group.parents)):
+            statistics = dict(re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat")))
+            held = int(_read(folder / usage) or 0) - sum(int(statistics.get(name, 0)) for name in evictable)
+            texts = (_read(folder / name) for name in limits)
+            yield from (max(int(text) - max(held, 0), 0) for text in texts if text.isdecimal())
 
 
 def available_memory() -> float:
-    """Bytes, by the tightest figure that the system gives."""
-    bounds = [math.inf]
-    with suppress(AttributeError, ValueError, OSError):
-        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError):
-        found = re.findall(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
-        bounds += [1024 * int(kilobytes) for kilobytes in found]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            bounds.append(int(Path(path).read_text()))
-    return min(bounds)
+    """Bytes, by the tightest figure that the system gives. macOS compresses other programs to make room."""
+    system = psutil.virtual_memory()
+    return min([system.total if sys.platform == "darwin" else system.available, *_left_in_cgroups()])
+
+
+def peak_memory(process: int) -> int | None:
+    """The most bytes that a running process has had resident. Where that is not kept, what it has now."""
+    if found := re.search(r"VmHWM:\s+(\d+) kB", _read(Path(f"/proc/{process}/status"))):
+        return 1024 * int(found[1])
+    try:
+        memory = psutil.Process(process).memory_info()
+    except psutil.Error:
+        return None
+    return int(getattr(memory, "peak_wset", memory.rss))
 
 
 def _call_glibc(name: str, *arguments: int) -> None:

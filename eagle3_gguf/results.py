@@ -20,6 +20,7 @@ class Stats:
     drafted_rounds: int = 0
     python_seconds: float = 0.0  # the part of `seconds` spent outside llama.cpp
     cached_tokens: int = 0  # of the prompt, which did not have to be read
+    graph_reuse: float = 0.0  # the share of rounds in which the target's last graph served again
 
 
 @dataclass(frozen=True)

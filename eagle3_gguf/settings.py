@@ -23,7 +23,17 @@ MAX_CONTEXT = 1 << 24
 MAX_THREADS = 512  # ggml's limit
 MAX_INT32 = (1 << 31) - 1
 MAX_SEED = (1 << 32) - 1
+DEFAULT_CACHE_TYPE = "f16"
+# llama.cpp's names, with ggml's numbers.
+CACHE_TYPES = {
+    "f32": 0, "f16": 1, "bf16": 30, "f8_e4m3": 43, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6,
+    "q5_1": 7,
+}  # fmt: skip
 ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def is_quantised(cache_type: str) -> bool:
+    return "q" in cache_type
 
 
 def check_range(name: str, value: Any, low: float, high: float) -> None:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.planner import MAX_UNREAD
 from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.drafters.kinds import kind_of
@@ -20,24 +19,18 @@ _SPARE_STATES = 2
 logger = logging.getLogger(__name__)
 
 
+def has_choice_of_cache(model: Model) -> bool:
+    """Whether layers with a sliding window could keep only that. Trees and shared prompts need it all."""
+    return bool(model.sliding_window) and model.can_roll_back and not model.offloaded
+
+
 def wants_small_cache(model: Model, cells: int) -> bool:
-    """Whether layers with a sliding window should keep only that. Trees and shared prompts need it all."""
-    is_choice = bool(model.sliding_window) and model.can_roll_back and not model.offloaded
-    return is_choice and cells * model.cache_bytes_per_token > available_memory() / 2
+    return has_choice_of_cache(model) and cells * model.cache_bytes_per_token > available_memory() / 2
 
 
-def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> int:
-    """None is a modest default, and 0 is the trained length. The cache must hold that many `contexts`."""
+def choose_context_size(model: Model, asked: int | None) -> int:
+    """None is a modest default, and 0 is the trained length."""
     size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
-    # The system grants such a cache and then kills the process that fills it.
-    if not model.offloaded and model.can_roll_back and (cells := contexts * size) > DEFAULT_CONTEXT:
-        share = model.share_without_window if wants_small_cache(model, cells) else 1
-        needed, available = cells * model.cache_bytes_per_token * share, available_memory()
-        if needed > available:
-            raise Eagle3Error(
-                f"A context of {cells} tokens needs about {needed / 1e9:.0f} GB, and "
-                f"{available / 1e9:.0f} GB is available. Lower -c{' or -np' * (contexts > 1)}."
-            )
     if size > model.trained_context:
         logger.warning(
             "The model was trained on %d tokens; past that its answers decay.", model.trained_context

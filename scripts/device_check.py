@@ -1,36 +1,72 @@
 """Checks this machine's llama.cpp build on tiny generated models. Needs the torch extra and no download.
 
-For the CPU, and for partial and full offload where the build has a GPU: the target's logits and taps must
-match the CPU's, the drafter's logits must match the float32 reference at depths 1 to 4, and drafted text
-must be the target's own. The exit status is 1 if anything fails.
+For the CPU, and for each way of placing a target and its drafter on the devices: the target's logits and taps
+must match the CPU's, EAGLE-3 and block drafters must match the float32 references, and text drafted as chains
+and as trees must be the target's own. The exit status is 1 if anything fails.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
-import torch
 
+import block_drafters
 import tiny_models
 from draft_trace import errors_by_depth, relative_error, trace_drafts
 from eagle3_convert import convert_drafter, convert_target
+from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.library import has_gpu
-from eagle3_gguf.llama.model import ALL_LAYERS, Model
+from eagle3_gguf.llama.devices import Device
+from eagle3_gguf.llama.model import Model
+from eagle3_gguf.loading import Blueprint, Files, open_pair
+from eagle3_gguf.placing.flags import DeviceFlags
+from eagle3_gguf.placing.layout import Layout, lay_out
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
+from eagle3_gguf.settings import Sampling
+from traffic import GpuCosts
 
 TAPS = (2, 4, 5)
 PROMPT = list(range(10, 110))  # longer than the drafter's batch
 # In standard deviations of the logits. GPUs multiply in half precision; a miswired drafter is off by over 1.
 TOLERANCE = 0.1
+_ON_CPU = Layout(0, 0)
+_BLOCKS = ("dflash", "dspark", "v4.1")
+
+Results = Iterator[tuple[str, float]]  # the name and the error of each check
 
 
-def _run_target(path: Path, tokens: list[int], gpu_layers: int) -> tuple[Rows, Rows]:
-    with Model(path, gpu_layers) as model:
+def placements(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
+    """Flags, by what they try. Most drafters here borrow the target's embedding and head."""
+    found: dict[str, dict[str, Any]] = {"CPU": {"n_gpu_layers": 0}}
+    if devices:
+        both = {"device": devices[0].name, "device_draft": devices[0].name}
+        found |= {
+            "GPU": both,
+            "GPU in part": both | {"n_gpu_layers": 4},
+            "GPU, no flash attention": both | {"flash_attn": False},
+            "target alone on the GPU": both
+            | {"n_gpu_layers_draft": 0, "override_tensor": f"token_embd={devices[0].buffer_name}"},
+            "drafter alone on the GPU": both | {"n_gpu_layers": 0, "n_gpu_layers_draft": -1},
+        }
+    if len(devices) > 1:
+        names = [device.name for device in devices[:2]]
+        found["two GPUs, the drafter away from the head"] = {
+            "device": names, "tensor_split": "1,1", "device_draft": names[0],
+        }  # fmt: skip
+    return found
+
+
+def _run_target(path: Path, tokens: list[int], layout: Layout) -> tuple[Rows, Rows]:
+    with Model(path, layout.gpu_layers, placement=layout.whole_placement) as model:
         context = TargetContext(model, cells=len(tokens), outputs=len(tokens), taps=TAPS)
         batch = Batch()
         batch.extend(tokens, 0, [0], output=True)
@@ -39,58 +75,121 @@ def _run_target(path: Path, tokens: list[int], gpu_layers: int) -> tuple[Rows, R
         return np.array([context.logits(row) for row in rows]), context.features(rows)
 
 
+def _shortfall(tokens: list[int], logits: Rows) -> float:
+    """How far the worst token of an answer is from the CPU's first choice: nothing, or a near-tie."""
+    answer = enumerate(tokens[len(PROMPT) :], len(PROMPT) - 1)
+    return float(max(logits[row].max() - logits[row, token] for row, token in answer) / logits.std())
+
+
+def _answer_with_trees(files: Files, layout: Layout, sampling: Sampling) -> tuple[list[int], float]:
+    """And an infinite error unless trees branched and were partly accepted."""
+    with ExitStack() as stack:
+        pair = open_pair(files, layout, stack)
+        decoder = Blueprint(1).build(pair, 256, GpuCosts())
+        sequence = Sequence(pair.target, PROMPT, sampling, StoppingText(), len(PROMPT) + 24)
+        with patch.object(decoder.target, "verify", wraps=decoder.target.verify) as verify:
+            while not sequence.ended:
+                decoder.step([sequence])
+    branched = any(
+        plan.tree and not plan.tree.is_chain for call in verify.call_args_list for plan in call.args[0]
+    )
+    return sequence.tokens, 0.0 if branched and sum(sequence.tally.accepted_at) > 0 else np.inf
+
+
+def _check_trees(files: Files, layout: Layout) -> Results:
+    tokens, unused = _answer_with_trees(files, layout, Sampling(temperature=0))
+    yield (
+        "trees' text against the CPU",
+        unused + _shortfall(tokens, _run_target(files.target, tokens, _ON_CPU)[0]),
+    )
+    if layout.gpu_layers:
+        sampled, _ = _answer_with_trees(files, layout, Sampling(seed=1))
+        with patch.dict(os.environ, EAGLE3_GGUF_HOST_LOGITS="1"):
+            expected, _ = _answer_with_trees(files, layout, Sampling(seed=1))
+        yield "sampling from the device's ranking against all logits", float(sampled != expected)
+
+
+def _check_eagle3(files: Files, reference: Eagle3Reference, layout: Layout) -> Results:
+    assert files.drafter
+    trace = trace_drafts(files.target, files.drafter, PROMPT, rounds=6, layout=layout)
+    logits, features = _run_target(files.target, trace.tokens, _ON_CPU)
+    yield "drafts against the reference", max(errors_by_depth(trace, reference, features))
+    yield "text against the CPU", _shortfall(trace.tokens, logits)
+
+
+def _check_block(
+    model: tiny_models.Checkpoint, target: Path, saved: tuple[Path, Path], layout: Layout
+) -> float:
+    with block_drafters.opened(target, saved[1], layout=layout) as drafter:
+        rounds = block_drafters.drive(drafter, gains=(3, 1, 19, 2))
+    errors = block_drafters.errors(block_drafters.reference_of(saved[0], model), rounds)
+    spread = np.std([each.logits[np.isfinite(each.logits)] for each in rounds])
+    return float(errors[:, [0, 2]].max() / spread)  # of the logits, and of the tokens that were picked
+
+
 def _drafters(model: tiny_models.Checkpoint) -> dict[str, tiny_models.Checkpoint]:
     return {
         "own reduced head": tiny_models.drafter(model),
-        "borrowed head, partly accepted": tiny_models.good_drafter(model),
         "narrow, own embedding": tiny_models.drafter(model, embedding=True, hidden_size=32),
+        "borrowed head, partly accepted": tiny_models.good_drafter(model),
     }
 
 
-def measure(folder: Path, placements: dict[str, int]) -> Iterator[tuple[str, float]]:
-    """The name and the error of each check."""
-    for family in ("llama", "qwen3"):
-        model = tiny_models.target(qwen3=family == "qwen3")
-        target, drafter = folder / "target.gguf", folder / "drafter.gguf"
-        convert_target(model.save(folder / family), target, "f32")
-        embedding, head = (
-            torch.from_numpy(model.tensors[f"{name}.weight"]) for name in ("model.embed_tokens", "lm_head")
-        )
-        for name, checkpoint in _drafters(model).items():
-            convert_drafter(saved := checkpoint.save(folder / "drafter"), target, drafter, "f32")
-            reference = Eagle3Reference(saved, target_embedding=embedding, target_head=head)
-            for place, gpu_layers in placements.items():
-                label = f"{place}, {family}, {name}"
-                trace = trace_drafts(target, drafter, PROMPT, rounds=10, gpu_layers=gpu_layers)
-                logits, features = _run_target(target, trace.tokens, 0)
-                if gpu_layers:
-                    gpu_logits, gpu_features = _run_target(target, trace.tokens, gpu_layers)
-                    yield f"{label}: logits against the CPU", relative_error(gpu_logits, logits)
-                    yield f"{label}: taps against the CPU", relative_error(gpu_features, features)
-                yield (
-                    f"{label}: drafts against the reference",
-                    max(errors_by_depth(trace, reference, features)),
-                )
-                # How far each emitted token is from the CPU's first choice: nothing, or a near-tie.
-                answer = enumerate(trace.tokens[len(PROMPT) :], len(PROMPT) - 1)
-                shortfall = max(logits[row].max() - logits[row, token] for row, token in answer)
-                yield f"{label}: text against the CPU", float(shortfall / logits.std())
+def _measure_family(folder: Path, family: str, layouts: dict[str, Layout]) -> Results:
+    model = tiny_models.target(qwen3=family == "qwen3")
+    target, drafter = folder / "target.gguf", folder / "drafter.gguf"
+    convert_target(model.save(folder / family), target, "f32")
+    expected = _run_target(target, PROMPT, _ON_CPU)
+    for place, layout in layouts.items():
+        if layout.gpu_layers:
+            for part, *pair in zip(
+                ("logits", "taps"), _run_target(target, PROMPT, layout), expected, strict=True
+            ):
+                yield f"{place}: {part} against the CPU", relative_error(*pair)
+    embedding, head = block_drafters.tables_of(model)
+    for name, checkpoint in _drafters(model).items():
+        convert_drafter(saved := checkpoint.save(folder / "drafter"), target, drafter, "f32")
+        files = Files(target, drafter)
+        reference = Eagle3Reference(saved, target_embedding=embedding, target_head=head)
+        for place, layout in layouts.items():
+            yield from (
+                (f"{place}, {name}: {what}", error) for what, error in _check_eagle3(files, reference, layout)
+            )
+    for place, layout in layouts.items():  # with the last of those drafters
+        yield from ((f"{place}: {what}", error) for what, error in _check_trees(files, layout))
+    for kind in _BLOCKS if family == "llama" else ():
+        (folder / kind).mkdir()
+        block = block_drafters.converted(block_drafters.BUILDERS[kind](model), target, folder / kind)
+        for place, layout in layouts.items():
+            yield f"{place}, {kind}: blocks against the reference", _check_block(model, target, block, layout)
+
+
+def measure(folder: Path, layouts: dict[str, Layout]) -> Results:
+    """The second family differs only inside its layers, so it skips the mixed placements."""
+    for family, some in (("llama", layouts), ("qwen3", dict(list(layouts.items())[:2]))):
+        yield from ((f"{family}, {name}", error) for name, error in _measure_family(folder, family, some))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--require-gpu", action="store_true", help="fail if the build has no GPU")
-    require_gpu = parser.parse_args().require_gpu
-    placements = {"CPU": 0} | ({"GPU in part": 4, "GPU": ALL_LAYERS} if has_gpu() else {})
-    passed = []
-    with tempfile.TemporaryDirectory() as folder:
-        for name, error in measure(Path(folder), placements):
+    parser.add_argument("--rpc", metavar="HOST:PORT,...", help="check these workers in place of the GPUs")
+    given, passed = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        devices = lay_out(DeviceFlags.parse(rpc=given.rpc), stack).placement.devices or ()
+        layouts = {
+            place: lay_out(DeviceFlags.parse(rpc=given.rpc, **flags), stack)
+            for place, flags in placements(devices).items()
+        }
+        for name, error in measure(Path(folder), layouts):
             passed.append(error < TOLERANCE)
             print(f"{'ok  ' if passed[-1] else 'FAIL'} {error:8.5f}  {name}", flush=True)
     print(f"{sum(passed)} of {len(passed)} checks are within {TOLERANCE}.")
-    if not has_gpu():
+    if devices:
+        print(f"Devices: {', '.join(f'{device.name} ({device.description})' for device in devices[:2])}")
+    else:
         print("This build of llama-cpp-python sees no GPU, so only the CPU was checked.")
-    return 0 if all(passed) and (has_gpu() or not require_gpu) else 1
+    return 0 if all(passed) and (devices or not given.require_gpu) else 1
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
 from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.loading import load_pair, make_decoder
+from eagle3_gguf.loading import Files, make_decoder, open_pair
 from eagle3_gguf.models import Models
+from eagle3_gguf.placing.layout import Layout
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
 from eagle3_gguf.settings import Sampling
 from eagle3_gguf.sizing import TARGET_BATCH
@@ -30,12 +31,11 @@ class Trace:
 
 def trace_drafts(
     target: Path, drafter: Path, prompt: list[int], *, rounds: int = 6, gpu_layers: int = 0,
-    batch_size: int = TARGET_BATCH, stock_kernels: bool = False,
+    batch_size: int = TARGET_BATCH, stock_kernels: bool = False, layout: Layout | None = None,
 ) -> Trace:  # fmt: skip
     with ExitStack() as stack:
-        pair = load_pair(
-            Models.locate(target, drafter, no_draft=False), gpu_layers, stack, stock_kernels=stock_kernels
-        )
+        files = Files.of(Models.locate(target, drafter, no_draft=False))
+        pair = open_pair(files, layout or Layout(gpu_layers, gpu_layers), stack, stock_kernels=stock_kernels)
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
         decoder = make_decoder(
             pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size, window=size

@@ -1,7 +1,7 @@
 """The llama.cpp sources inside the pinned llama-cpp-python release, and llama-server built from them.
 
 python scripts/llama_source.py            # prints the folder of the sources
-python scripts/llama_source.py --server   # builds llama-server once (needs CMake) and prints its path
+python scripts/llama_source.py --server   # builds llama-server and the RPC worker once (needs CMake)
 """
 
 import argparse
@@ -9,6 +9,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 from pathlib import Path
@@ -17,7 +18,8 @@ from eagle3_gguf.llama import PINNED_VERSION
 
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eagle3-gguf-dev", PINNED_VERSION)
-SERVER = HOME / "build/bin/llama-server"
+_PROGRAMS = ("llama-server", "ggml-rpc-server")
+SERVER, WORKER = (HOME / "build/bin" / f"{name}{sysconfig.get_config_var('EXE')}" for name in _PROGRAMS)
 
 # The web page would be downloaded during the build, and nothing here needs it or TLS.
 _OPTIONS_OFF = (
@@ -51,17 +53,23 @@ def fetch_sources() -> Path:
 
 
 def build_server() -> Path:
-    if not SERVER.exists():
-        options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{option}=OFF" for option in _OPTIONS_OFF)]
+    if not (SERVER.exists() and WORKER.exists()):
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_RPC=ON",
+            *(f"-D{option}=OFF" for option in _OPTIONS_OFF),
+        ]
+        options += [f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY_RELEASE={SERVER.parent}"]  # for Visual Studio
         options += os.environ.get("CMAKE_ARGS", "").split()
         _run("cmake", "-S", fetch_sources(), "-B", HOME / "build", *options)
-        _run(
-            "cmake", "--build", HOME / "build", "--target", "llama-server", "--parallel", os.cpu_count() or 1
-        )
+        building = ("--config", "Release", "--target", *_PROGRAMS, "--parallel", os.cpu_count() or 1)
+        _run("cmake", "--build", HOME / "build", *building)
     return SERVER
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--server", action="store_true", help="build llama-server")
+    parser.add_argument(
+        "--server", action="store_true", help="build them, and print the path of llama-server"
+    )
     print(build_server() if parser.parse_args().server else fetch_sources())

@@ -156,7 +156,7 @@ def test_other_families_with_their_real_vocabularies(llama_sources, tmp_path, ma
     assert_same(tmp_path / "ours.gguf", theirs)
 
     texts = vocabulary_file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    answers = vocabulary_file.with_suffix(".gguf.out").read_text().splitlines()
+    answers = vocabulary_file.with_suffix(".gguf.out").read_text("utf-8").splitlines()
     assert len(answers) > 40
     with Model(tmp_path / "ours.gguf") as ours:
         start = [128000] if make is llama3 else []
@@ -170,19 +170,20 @@ def test_every_architecture_that_we_tap_fills_its_taps(llama_sources):
     constants = {
         name: constant
         for constant, name in re.findall(
-            r'\{ (LLM_ARCH_\w+),\s+"([^"]+)"', (source / "llama-arch.cpp").read_text()
+            r'\{ (LLM_ARCH_\w+),\s+"([^"]+)"', (source / "llama-arch.cpp").read_text("utf-8")
         )
     }
     classes = dict(
         re.findall(
-            r"case (LLM_ARCH_\w+):\s+return new (llama_model_\w+)", (source / "llama-model.cpp").read_text()
+            r"case (LLM_ARCH_\w+):\s+return new (llama_model_\w+)",
+            (source / "llama-model.cpp").read_text("utf-8"),
         )
     )
-    declarations = (source / "models/models.h").read_text()
+    declarations = (source / "models/models.h").read_text("utf-8")
     tapping = {
         name
         for path in (source / "models").glob("*.cpp")
-        if "t_layer_inp" in (text := path.read_text())
+        if "t_layer_inp" in (text := path.read_text("utf-8"))
         for name in re.findall(r"(llama_model_\w+)::build_arch_graph", text)
     }
 

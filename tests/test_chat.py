@@ -2,7 +2,6 @@
 
 import io
 import os
-import pty
 import select
 import subprocess
 import time
@@ -16,6 +15,7 @@ from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.chat import markdown_stream
 from eagle3_gguf.chat.conversation import Conversation
 from support import COMMAND, assert_refused, run_cli
+from systems import needs_posix
 
 OPTIONS = {"temperature": 0, "max_tokens": 12}
 
@@ -29,7 +29,8 @@ def test_piped_lines_are_the_turns_of_one_conversation(tiny, plain):
     flags = ["-m", tiny.target, "-md", tiny.good, "-t", 1, "--temp", 0, "-n", 12, "--system", "Be brief."]
     done, first = run_cli("chat", *flags, stdin=lines), answer("Hello")
     assert done.stdout == f"{first}\n{answer('Hello', first, 'Why?')}\n{first}\n"
-    assert ["cached" in line for line in done.stderr.splitlines()] == [False, True, True]
+    summaries = [line for line in done.stderr.splitlines() if "own CPU kernels" not in line]
+    assert ["cached" in line for line in summaries] == [False, True, True]
     assert_refused(run_cli("chat", *flags, "-c", 64, stdin=b"word " * 40), "context of 64")
     assert_refused(run_cli("chat", *flags, "--stop", ""), "--stop")
 
@@ -116,7 +117,7 @@ class Terminal:
 
 @contextmanager
 def chat_in_a_terminal(*flags):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     environment = os.environ | {
         "TERM": "xterm",
         "PROMPT_TOOLKIT_NO_CPR": "1",
@@ -133,6 +134,7 @@ def chat_in_a_terminal(*flags):
             os.close(theirs)
 
 
+@needs_posix("pseudo-terminals that Python can open")
 def test_editing_history_and_a_stopped_reply_in_a_terminal(smollm):
     with chat_in_a_terminal("-m", smollm.model_path, "-md", smollm.draft_path, "--temp", 0, "-c", 1024) as (
         terminal,

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 import shlex
 import shutil
 import signal
@@ -14,6 +13,7 @@ import pytest
 
 import tiny_models
 from support import COMMAND, assert_refused, edit_gguf, read_gguf, run_cli
+from systems import WINDOWS, needs_posix, sends_signals
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 17356688\n"
 
@@ -84,7 +84,7 @@ def test_a_template_file_and_a_stop_string(generate, plain, tmp_path):
 def test_a_gguf_is_known_by_its_magic(tiny, generate, tmp_path):
     model, draft = (
         shutil.copy(tiny.target, tmp_path / "sha256-0a1b"),
-        shutil.copy(tiny.good, tmp_path / "sha256:2c3d"),
+        shutil.copy(tiny.good, tmp_path / ("sha256-2c3d" if WINDOWS else "sha256:2c3d")),
     )
     assert json.loads(generate("Hi", "--json", model=model, draft=draft).stdout)["stats"]["draft_n"] > 0
 
@@ -132,20 +132,24 @@ def endless(tiny):
         process.kill()
 
 
+@sends_signals
 def test_ctrl_c_stops_generation_quietly(endless):
     endless.send_signal(signal.SIGINT)
     assert b"Traceback" not in endless.communicate(timeout=60)[1]
     assert endless.returncode == 130
 
 
+@needs_posix("EPIPE, so a closed pipe looks like any failed write")
 def test_a_closed_pipe_stops_generation_quietly(endless):
     endless.stdout.close()
     assert b"Error" not in endless.stderr.read()
     assert endless.wait(60) == 1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_an_interrupted_conversion_leaves_nothing(tmp_path, number):
+@sends_signals
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_an_interrupted_conversion_leaves_nothing(tmp_path, name):
+    number = signal.Signals[name]
     source = tiny_models.target(intermediate_size=16384).save(tmp_path / "target")
     (output := tmp_path / "out").mkdir()
     with subprocess.Popen(
@@ -205,8 +209,11 @@ class TestBadInput:
         )
         assert_refused(generate("Hi", "-c", 1 << 24, "--no-draft", model=deep), "GB", "Lower -c")
 
+    @needs_posix("limit on the size of a process's files")
     @pytest.mark.parametrize("room", [1000, 50_000])
     def test_a_full_disk(self, tiny, tmp_path, room):
+        import resource
+
         def limit():
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
@@ -216,10 +223,16 @@ class TestBadInput:
 
     def test_an_output_that_would_destroy_something(self, tiny, tmp_path):
         target = shutil.copy(tiny.target, tmp_path / "target.gguf")
-        os.mkfifo(tmp_path / "pipe")
-        for output, phrase in ((target, "would be lost"), (tmp_path / "pipe", "not a regular file")):
-            assert_refused(run_cli("convert", tiny.good_folder, "--target", target, "-o", output), phrase)
+        assert_refused(
+            run_cli("convert", tiny.good_folder, "--target", target, "-o", target), "would be lost"
+        )
         assert target.read_bytes() == tiny.target.read_bytes()
+
+    @needs_posix("named pipes among its files")
+    def test_an_output_that_is_a_pipe(self, tiny, tmp_path):
+        os.mkfifo(pipe := tmp_path / "pipe")
+        done = run_cli("convert", tiny.good_folder, "--target", tiny.target, "-o", pipe)
+        assert_refused(done, "not a regular file")
 
     def test_an_output_folder_that_is_not_there(self, tiny, tmp_path):
         for source, output in ((tiny.folder, "absent/"), (f"{tiny.folder}:Q4_K_M", "absent/x.gguf")):

@@ -21,6 +21,7 @@ from eagle3_gguf.training.collect import collect
 from eagle3_gguf.training.recipe import Recipe
 from eagle3_gguf.training.shards import Origin, ShardFolder, open_shards
 from support import decode_all, edit_gguf, random_cases, read_gguf, transformers_pass
+from systems import tapping
 
 TAPS = [2, 6, 7]
 SHORT = Recipe(max_tokens=16)
@@ -56,7 +57,7 @@ def test_shards_hold_what_transformers_computes_though_lanes_are_used_again(
             assert sample.record.tokens[at] in sample.record.labels[at - 1]
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma3", "qwen35", "mamba"])
+@pytest.mark.parametrize("architecture", tapping(["qwen2", "gemma3", "qwen35", "mamba"]))
 def test_other_targets_record_in_a_crowd_what_they_would_alone(tiny, tmp_path, architecture):
     target = make_target(architecture, tiny, tmp_path)
     samples = collected(target, tmp_path, random_cases(60))
@@ -71,7 +72,7 @@ def test_other_targets_record_in_a_crowd_what_they_would_alone(tiny, tmp_path, a
 def test_the_disk_budget_holds_and_a_larger_one_goes_on_with_other_prompts(
     tiny, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("eagle3_gguf.training.collect._ESTIMATE_SECONDS", 0)
+    monkeypatch.setattr("eagle3_gguf.training.collect._ESTIMATE_SECONDS", 1e-9)  # a coarse clock can read 0
     caplog.set_level(logging.INFO)
     cases = random_cases(200)
     first = collected(tiny.target, tmp_path, cases, replace(SHORT, disk_gb=0.002))

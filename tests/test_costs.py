@@ -13,6 +13,7 @@ from eagle3_gguf.planning.choice import Round, choose_size
 from eagle3_gguf.planning.costs import CostModel, RangeCosts
 from eagle3_gguf.planning.curve import MAX_PASS, RESHAPE, Curve
 from support import CURVES, PROMPT
+from systems import WINDOWS
 
 SIZES = range(1, MAX_PASS + 1)
 
@@ -142,7 +143,7 @@ def test_costs_are_measured_once_for_each_setting_and_keep_what_is_learned(tiny,
     assert json.loads(saved.read_text()).keys() == {"0", "1"}
     assert measures(tiny.target)
     assert measures(tiny.target, tiny.good, threads=2)
-    assert measures(tiny.target, tiny.good, stock_kernels=True)
+    assert measures(tiny.target, tiny.good, stock_kernels=True) != WINDOWS  # which has no others
     assert not measures(tiny.target, tiny.random, chain=2)
     assert not measures(tiny.target, threads=3, no_draft=True)
 

@@ -8,6 +8,9 @@ from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.choice import variants
 from eagle3_gguf.llama import ggml
 from kernel_cases import Attention, Product
+from systems import require_kernels
+
+require_kernels()
 
 each_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 

@@ -15,12 +15,18 @@ from eagle3_gguf.kernels.backend import LIBRARIES, TYPES
 from eagle3_gguf.kernels.choice import variants
 from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, VARIANTS
 from kernel_cases import Attention, Product
+from systems import require_kernels
+
+require_kernels()
 
 SOURCES, NATIVE = LIBRARIES / "src", Path(__file__).parent / "native"
 UNSUPPORTED_CPU = 3
 NO_UNROLLING = ("-O1", "-DUNROLL(count)=")  # compiles many times faster
 
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other machines on x86-64")
+on_x86 = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
+    reason="emulates other machines with qemu-user, on x86-64 Linux",
+)
 
 
 def need(*tools):
@@ -154,7 +160,7 @@ def test_our_declarations_match_the_pinned_headers(llama_sources, tmp_path):
     assert layout_assertions(header).count("_Static_assert") > 100
     check(header)
     for right, wrong in (
-        ("unused_1[10]", "unused_1[9]"),
+        ("unused_2[8]", "unused_2[7]"),
         ("CUSTOM = 93", "CUSTOM = 92"),
         ("void *, size_t);\n    const", "void *);\n    const"),
     ):

@@ -25,6 +25,9 @@ from eagle3_gguf.llama.context import Eagle3Context, TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import convert
 from support import PROMPT, decode_all, run_cli
+from systems import needs_kernels
+
+pytestmark = needs_kernels
 
 TOKENS = list(range(5, 75))
 
@@ -97,10 +100,9 @@ def test_a_tokens_logits_are_the_same_in_any_batch_on_any_threads(smollm):
 
 
 def test_perplexity_is_within_half_a_percent_of_stock(smollm, llama_sources):
-    text = (
-        " ".join((llama_sources / "LICENSE").read_text().split())
-        + (llama_sources / "CONTRIBUTING.md").read_text()
-    )
+    text = " ".join((llama_sources / "LICENSE").read_text("utf-8").split()) + (
+        llama_sources / "CONTRIBUTING.md"
+    ).read_text("utf-8")
     tokens = smollm.tokenize(text, raw=True)[:2048]
 
     def perplexity(stock_kernels):

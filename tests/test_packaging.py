@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from check_wheel import faults_of
+from systems import WINDOWS
+
 ROOT = Path(__file__).parents[1]
 PROJECT = ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore", "convert", "eagle3_gguf")
 
@@ -30,6 +33,8 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     if route == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, project)  # by way of the source release
         (package,) = tmp_path.glob("*.whl")
+        if sys.platform == "linux":  # a Mac's may be tagged universal2
+            assert list(faults_of(package)) == []
     else:
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
@@ -38,7 +43,7 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     # Compiling takes a minute, so one route stands in for a machine with no compiler.
     no_compiler = os.environ | {"CC": str(tmp_path / "absent-cc")}
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package, env=no_compiler)
-    shutil.rmtree(project)
+    project.rename(tmp_path / "gone")  # Windows would not delete git's read-only files
 
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     script = "import eagle3_convert as c, eagle3_gguf.bench.prompts as p"
@@ -47,9 +52,13 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     for path in map(Path, run(sys.executable, "-c", script, **outside).splitlines()):
         assert path.is_file()
         assert path.is_relative_to(site)
-    command = [site / "bin/eagle3-gguf", "generate", "Count to ten.", "-n", "20", "--json"]
+    (program,) = site.glob("*/eagle3-gguf*")  # in bin or Scripts, and on Windows an .exe
+    command = [program, "generate", "Count to ten.", "-n", "20", "--json"]
     command += ["-m", smollm.model_path, "--chain", "2"]
     done = subprocess.run(command, capture_output=True, text=True, **outside)
     assert json.loads(done.stdout)["stats"]["draft_n"] > 0
     warnings = [line for line in done.stderr.splitlines() if "kernels" in line]
-    assert ["install a C compiler" in line for line in warnings] == ([] if route == "wheel" else [True])
+    if WINDOWS:
+        assert len(warnings) == 1
+    else:
+        assert ["install a C compiler" in line for line in warnings] == ([] if route == "wheel" else [True])

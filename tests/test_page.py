@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 from serving import start_server
 from support import saying
@@ -16,10 +16,16 @@ MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> **a** 
 @pytest.fixture(scope="module")
 def browser():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    # On macOS and Windows it is not on the path, but Playwright knows where Chrome is installed.
+    where = {"executable_path": path} if path else {"channel": "chrome"}
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        try:
+            launched = playwright.chromium.launch(**where, args=["--disable-gpu", "--disable-quic"])
+        except Error:
+            if path or os.environ.get("CI"):
+                raise
+            pytest.skip("Chromium is not installed")
+        yield launched
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import load_pair, make_decoder
 from eagle3_gguf.models import Models
 from support import PROMPT, decode_all, greedy_sequence, path_to, random_tree, watch_plans
+from systems import needs_kernels
 
 
 @pytest.fixture(scope="module", params=["ours", "stock"])
@@ -115,6 +116,7 @@ def rounding_against_plain(target, drafter, **options):
         return compare(engine, plain, PROMPT, max_tokens=700, seed=3, **options).rounding
 
 
+@needs_kernels
 @pytest.mark.parametrize("options", [{"temperature": 0, "repeat_penalty": 1.5}, {"temperature": 0.9}])
 def test_on_our_kernels_trees_give_the_very_bits_of_plain_decoding(tiny, covered, monkeypatch, options):
     plans = watch_plans(monkeypatch)
@@ -122,6 +124,7 @@ def test_on_our_kernels_trees_give_the_very_bits_of_plain_decoding(tiny, covered
     assert sum(plan.reading > 0 for plan in plans) > 20  # branches were taken
 
 
+@needs_kernels
 @pytest.mark.parametrize("fault", ["holes in the cache", "branches across chunks"])
 def test_each_rule_behind_those_bits_is_needed(tiny, covered, monkeypatch, fault):
     if fault == "holes in the cache":

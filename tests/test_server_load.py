@@ -14,6 +14,7 @@ from eagle3_gguf.server.worker import Job, Worker
 from eagle3_gguf.settings import Sampling
 from serving import CHAT, start_server
 from support import PROMPT, chat_of, greedy
+from systems import sends_signals
 
 ENDLESS = chat_of()  # the tiny model never ends an answer, and would take many minutes to fill this context
 
@@ -48,6 +49,7 @@ def test_a_full_queue_says_when_to_retry_and_leavers_free_their_places(narrow, p
     )
 
 
+@sends_signals
 def test_sigterm_finishes_running_and_queued_requests(narrow):
     with ExitStack() as stack:
         blocker = stack.enter_context(narrow.sending(CHAT, ENDLESS))
@@ -63,6 +65,7 @@ def test_sigterm_finishes_running_and_queued_requests(narrow):
     assert narrow.process.wait(60) == 0
 
 
+@sends_signals
 def test_a_second_signal_ends_requests_with_an_error(narrow):
     with narrow.streaming(CHAT, ENDLESS) as chunks:
         next(chunks)

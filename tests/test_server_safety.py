@@ -4,7 +4,7 @@ import json
 import logging
 import socket
 import subprocess
-import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -49,7 +49,7 @@ def test_pasted_flags_set_defaults_that_a_request_can_override(guarded, plain):
     assert overridden == greedy(plain, "Dear {{ 7 }}!", raw=True, max_tokens=40).text
     props = guarded.call("/props", headers=KEY)[1]
     assert (props["total_slots"], props["model_alias"]) == (2, "target.gguf")
-    assert "no effect here: -fa, --mlock, --draft-max." in guarded.log.read_text()
+    assert "no effect here: --mlock, --draft-max." in guarded.log.read_text()
 
 
 def test_only_health_and_the_page_need_no_key(guarded):
@@ -147,7 +147,7 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
         options = "--checks not_a_server_error,content_type_conformance,response_schema_conformance --seed 1"
         options += " --max-examples 25 --phases examples,fuzzing --suppress-health-check all --no-color"
         command = [
-            Path(sys.executable).with_name("schemathesis"),
+            Path(sysconfig.get_path("scripts"), "schemathesis"),
             "run",
             f"{server.url}/openapi.json",
             *options.split(),

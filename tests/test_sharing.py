@@ -10,6 +10,7 @@ from eagle3_gguf.kernels.ledger import Ledger
 from eagle3_gguf.loading import CPU_SHARED_PIECE
 from eagle3_gguf.models import convert
 from support import PROMPT, greedy, watch_plans
+from systems import needs_kernels
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -31,6 +32,7 @@ def test_any_crowd_gets_the_answers_that_each_would_get_alone(tiny, plain, optio
     assert sum(sum(each.tally.accepted_at) for each in sequences) > 50
 
 
+@needs_kernels
 def test_on_our_kernels_a_crowd_changes_no_bit_of_the_logits(tiny, tmp_path, monkeypatch):
     convert(f"{tiny.folder}:Q8_0", None, target := tmp_path / "q8.gguf", None)
 

@@ -17,6 +17,7 @@ from eagle3_gguf.llama.model import Model
 from eagle3_gguf.models import BUNDLED_DRAFTER
 from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
 from support import run_cli
+from systems import needs_kernels
 
 PROMPTS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS) if case.task in ("chat", "code", "maths")]
 EDITS = [case.prompt for case in read_prompts(BUNDLED_PROMPTS.with_name("edit-prompts.jsonl"))]
@@ -55,6 +56,7 @@ def test_so_does_the_one_that_is_bundled_whole(smollm):
     assert engine.draft_window == DEFAULT_DRAFT_WINDOW < smollm.draft_window
 
 
+@needs_kernels  # llama.cpp's can part at a near-tie
 def test_greedy_output_equals_plain_decoding(smollm):
     with Engine(smollm.model_path, no_draft=True, ctx_size=512) as plain:
         for prompt in PROMPTS[::2]:
@@ -62,6 +64,7 @@ def test_greedy_output_equals_plain_decoding(smollm):
             assert ours.tokens == expected.tokens
 
 
+@needs_kernels
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_trees_give_plain_decodings_bits_on_our_kernels(smollm, temperature):
     options = {"model": smollm.model_path, "ctx_size": 512}

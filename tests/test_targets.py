@@ -12,6 +12,7 @@ from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
 from serving import CHAT, start_server
 from support import PROMPT, chat_of, decode_all, edit_gguf, greedy, watch_plans
+from systems import needs_kernels, tapping
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def targets(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", [{"chain": 3}, {}, {"stock_kernels": True}], ids=str)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tapping(ARCHITECTURES))
 def test_partly_accepted_drafts_give_plain_decodings_answer(tiny, targets, architecture, options):
     path = targets[architecture]
     with (
@@ -35,7 +36,7 @@ def test_partly_accepted_drafts_give_plain_decodings_answer(tiny, targets, archi
 
 
 @pytest.mark.parametrize("options", [{"chain": 3}, {}], ids=str)
-@pytest.mark.parametrize("architecture", ["qwen2", "gemma3", *RECURRENT])
+@pytest.mark.parametrize("architecture", tapping(["qwen2", "gemma3", *RECURRENT]))
 def test_so_does_a_crowd(tiny, targets, architecture, options):
     path = targets[architecture]
     with (
@@ -66,6 +67,7 @@ def test_a_hybrid_that_llama_cpp_cannot_take_back_is_restored_from_a_copy(
         assert_as_alone(crowd(engine, 3), plain)
 
 
+@needs_kernels
 def test_the_comparison_catches_a_lost_state(tiny, targets, monkeypatch):
     with Engine(targets["mamba"], tiny.good, threads=1, chain=3) as engine:
         expected = greedy(engine).tokens
@@ -73,7 +75,7 @@ def test_the_comparison_catches_a_lost_state(tiny, targets, monkeypatch):
         assert greedy(engine).tokens != expected
 
 
-@pytest.mark.parametrize("architecture", RECURRENT)
+@pytest.mark.parametrize("architecture", tapping(RECURRENT))
 def test_a_recurrent_target_goes_on_across_turns_in_the_server(tiny, targets, architecture):
     path, messages, reused = targets[architecture], [], []
     with (
@@ -92,6 +94,7 @@ def test_a_recurrent_target_goes_on_across_turns_in_the_server(tiny, targets, ar
     assert [cached for _, cached in reused] == [0, *(length - 8 for length, _ in reused[:-1])]
 
 
+@needs_kernels
 def test_when_memory_is_short_a_sliding_window_keeps_a_small_cache_and_chains(
     tiny, targets, monkeypatch, caplog
 ):
@@ -107,6 +110,7 @@ def test_when_memory_is_short_a_sliding_window_keeps_a_small_cache_and_chains(
     assert "SWA KV cache, size = 256 cells" in caplog.text
     assert result.stats.draft_n_accepted > 20
     assert all(plan.tree.is_chain for plan in plans if plan.tree)
+    monkeypatch.setattr("eagle3_gguf.placing.fitting.available_memory", lambda: 2e7)
     with pytest.raises(Eagle3Error, match="Lower -c"):
         Engine(path, ctx_size=100_000)
 
@@ -116,6 +120,7 @@ def taps_of(model, tokens, taps):
         return decode_all(context, tokens), context.features(range(len(tokens)))
 
 
+@needs_kernels
 @pytest.mark.parametrize("stock_kernels", [False, True])
 def test_on_smollm_the_callbacks_taps_equal_the_native_ones(smollm, monkeypatch, stock_kernels):
     tokens, taps = smollm.tokenize("Why is the sky blue?"), (27, 1, 2, 15, 29, 2)
@@ -127,6 +132,7 @@ def test_on_smollm_the_callbacks_taps_equal_the_native_ones(smollm, monkeypatch,
     assert np.array_equal(native[1], caught[1])
 
 
+@needs_kernels
 def test_a_tap_that_the_callback_cannot_reach_is_refused(tiny, targets, tmp_path):
     assert not {"qwen2", "gemma3", "phi3", "mamba"} & TAPPED_ARCHITECTURES
     drafter = edit_gguf(tiny.good, tmp_path / "first.gguf", {"eagle3.target_layers": [0, 4, 5]})

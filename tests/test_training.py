@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -185,15 +184,15 @@ def test_a_sample_of_the_head_stands_for_all_of_it(wide, monkeypatch):
     assert 0 < abs(losses[0] - losses[1]) < 0.3
 
 
-# The command, saving at every chance, and killed outright at the nth call of a method.
+# The command, saving at every chance, and ended with no clean-up at the nth call of a method.
 KILLED = """
-import os, signal, sys
+import os, sys
 from eagle3_gguf.cli.main import main
 from eagle3_gguf.training import answering, collect, fit, muon
 collect.SHARD_SECONDS = fit.SAVE_SECONDS = 0
 owner = {"collect": answering.Answerer, "fit": muon.Muon}[sys.argv.pop(1)]
 step, calls = owner.step, list(range(int(sys.argv.pop(1))))
-owner.step = lambda *given: (calls.pop(), step(*given))[1] if calls else os.kill(os.getpid(), signal.SIGKILL)
+owner.step = lambda *given: (calls.pop(), step(*given))[1] if calls else os._exit(137)
 main()
 """
 
@@ -207,7 +206,7 @@ def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
     def killed(stage, calls):
         command = [sys.executable, "-c", KILLED, stage, calls, "train", *flags]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        assert done.returncode == -signal.SIGKILL, done.stderr
+        assert done.returncode == 137, done.stderr
         return [key for shard in open_shards(data) for key in shard.keys.tolist()]
 
     first = killed("collect", 35)

@@ -18,6 +18,7 @@ from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import make_drafter
 from eagle3_gguf.models import convert
 from support import arithmetic_of, edit_gguf, greedy, read_gguf, run_cli
+from systems import needs_kernels, require_kernels
 from test_drafts import TOLERANCE, assert_guesses_match, converted, draft_errors, reference_for, true_features
 
 NESTED = "eagle_aux_hidden_state_layer_ids"
@@ -85,6 +86,8 @@ def checkpoint_of(tiny, name):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_matches_the_reference_and_says_what_llama_server_lacks(tiny, tmp_path, caplog, name):
     (checkpoint, taps), steps = checkpoint_of(tiny, name), VARIANTS[name][1]
+    if "last_tap" in steps:
+        require_kernels()
     folder, path = converted(checkpoint, tiny, tmp_path)
     assert max(draft_errors(tiny, folder, path, taps, batch_size=8)) < TOLERANCE
     assert read_gguf(path)[0].get("eagle3.host.steps", []) == steps
@@ -138,7 +141,10 @@ def test_a_sliding_window_holds_at_every_node_of_a_tree(tiny, tmp_path):
             slot, seen = (1 - slot if length % 2 else slot), length
 
 
-@pytest.mark.parametrize("name", ["five normed taps", "a tap after the last layer", "sliding window"])
+@pytest.mark.parametrize(
+    "name",
+    ["five normed taps", pytest.param("a tap after the last layer", marks=needs_kernels), "sliding window"],
+)
 def test_the_planner_runs_it(tiny, plain, tmp_path, name):
     with Engine(
         tiny.target, converted(checkpoint_of(tiny, name)[0], tiny, tmp_path, "q8_0")[1], threads=1, parallel=2

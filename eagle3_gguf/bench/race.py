@@ -54,7 +54,7 @@ def ask_engine(engine: "Engine", sampling: Sampling, prompt: list[int], max_toke
     return Answer(result.tokens, stats.seconds, stats.draft_n, stats.draft_n_accepted, stats)
 
 
-def _ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int) -> Answer:
+def ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int) -> Answer:
     options = {**asdict(sampling), "cache_prompt": False, "return_tokens": True}
     reply = peer.post("/completion", {"prompt": prompt, "n_predict": max_tokens, **options})
     timings = reply["timings"]
@@ -63,11 +63,20 @@ def _ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int
 
 
 def enter_peer(server: str, ours: "Engine", sampling: Sampling, flags: Flags, stack: ExitStack) -> Contender:
+    peer = stack.enter_context(start_peer(server, peer_arguments(ours, flags)))
+    return partial(ask_peer, peer, sampling)
+
+
+def peer_arguments(ours: "Engine", flags: Flags) -> list[object]:
     """llama-server gets the same files, context, threads and offload."""
-    layers = "all" if ours.n_gpu_layers < 0 else ours.n_gpu_layers
-    arguments = ["-m", ours.model_path, "-c", ours.ctx_size, "-t", ours.threads, "-ngl", layers, "-np", 1]
-    arguments += [*drafter_arguments(ours, flags), "-ngld", layers, *flags]
-    return partial(_ask_peer, stack.enter_context(start_peer(server, arguments)), sampling)
+    layout = ours.layout
+    layers, draft_layers = (
+        "all" if each < 0 else each for each in (layout.gpu_layers, layout.draft_gpu_layers)
+    )
+    arguments: list[object] = ["-m", ours.model_path, "-c", ours.ctx_size, "-t", ours.threads, "-np", 1]
+    arguments += ["-ngl", layers, "-ngld", draft_layers, *ours.device_flags.for_llama_server()]
+    arguments += ["--n-cpu-moe", layout.cpu_expert_layers] if layout.cpu_expert_layers else []
+    return [*arguments, *drafter_arguments(ours, flags), *flags]
 
 
 def drafter_arguments(ours: "Engine", flags: Flags) -> Flags:

@@ -26,6 +26,9 @@ def _inner_totals(stats: list[Stats]) -> dict[str, Any]:
     drafted_rounds = sum(each.drafted_rounds for each in stats)
     return {
         "acceptance_by_depth": [sum(depth) / drafted_rounds for depth in zip_longest(*counts, fillvalue=0.0)],
+        "graph_reuse": _ratio(
+            sum(each.graph_reuse * each.rounds for each in stats), sum(each.rounds for each in stats)
+        ),
         "python_share": _ratio(
             sum(each.python_seconds for each in stats), sum(each.seconds for each in stats)
         ),
@@ -128,6 +131,11 @@ def print_report(report: dict[str, Any]) -> None:
         print(f"The peer's best of those raced: {' '.join(report['peer_best']['flags']) or 'its defaults'}")
     if (share := overall["ours"].get("python_share")) is not None:
         print(f"Time in Python, outside llama.cpp: {share:.1%}.")
+    if (reuse := overall["ours"].get("graph_reuse")) is not None:
+        print(f"Rounds that reused the target's graph: {reuse:.0%}.")
+    for name, peaks in report.get("memory", {}).items():
+        added, peak = (f"{peaks[key] / 1e6:.0f} MB" for key in ("drafter_bytes", "drafting_bytes"))
+        print(f"Peak memory ({name}): {peak}, of which drafting adds {added}.")
     for name in overall:
         if name.startswith("without_"):
             speed = _cell(overall, (name, "tokens_per_second"), "{:.1f}")

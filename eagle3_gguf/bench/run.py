@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import eagle3_gguf
 from eagle3_convert.gguf_header import read_header
+from eagle3_gguf.bench.peaks import measure_peaks
 from eagle3_gguf.bench.prompts import Case
 from eagle3_gguf.bench.race import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
 from eagle3_gguf.bench.report import summarise
@@ -29,6 +30,17 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
     return {f"without_{part}": changes for part, in_use, changes in parts if in_use}
 
 
+def _as_fitted(ours: "Engine") -> dict[str, Any]:
+    """Arguments that put later engines where `ours` is, though less memory is then free."""
+    arguments = {"model": ours.model_path, "draft": ours.draft_path or NO_DRAFTER, "ctx_size": ours.ctx_size}
+    if not (layout := ours.layout).placement.devices:
+        return arguments
+    layers = {"n_gpu_layers": layout.gpu_layers, "n_gpu_layers_draft": layout.draft_gpu_layers}
+    return (
+        arguments | layers | {"n_cpu_moe": layout.cpu_expert_layers, "tensor_split": layout.placement.split}
+    )
+
+
 def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
     if ours.draft_path and ours.draft_type:
@@ -42,7 +54,7 @@ def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
 
 def run_benchmark(
     arguments: dict[str, Any], cases: list[Case], max_tokens: int, sampling: Sampling, server: str | None, *,
-    tune_peer: bool, ablate: bool, peer_draft: str | None = None,
+    tune_peer: bool, ablate: bool, peer_draft: str | None = None, memory: bool = False,
 ) -> dict[str, Any]:  # fmt: skip
     """`arguments` are those of `Engine`. The peer's tuning also tries `peer_draft` as its draft model."""
     draft_model = None if peer_draft is None else Models.locate(peer_draft, None, no_draft=True).target_file()
@@ -50,18 +62,29 @@ def run_benchmark(
         ours = stack.enter_context(eagle3_gguf.Engine(**arguments))
         prompts = tokenize_cases(ours, cases, max_tokens)
 
+        arguments = arguments | _as_fitted(ours)
+
         def variant(changes: dict[str, Any]) -> "Engine":
-            files: dict[str, Any] = {"model": ours.model_path, "draft": ours.draft_path or NO_DRAFTER}
-            return stack.enter_context(eagle3_gguf.Engine(**arguments | files | changes))
+            return stack.enter_context(eagle3_gguf.Engine(**arguments | changes))
+
+        peaks = measure_peaks(ours, arguments, prompts, max_tokens, server) if memory else None
 
         tuned = None
         if server and tune_peer:  # first, while the other contenders take no memory
             start = partial(enter_peer, server, ours, sampling)
             drafts = _peer_drafts(ours, draft_model)
-            tuned = tune(start, prompts, max_tokens, has_drafter=bool(drafts), drafts=drafts)
+            tuned = tune(
+                start,
+                prompts,
+                max_tokens,
+                has_drafter=bool(drafts),
+                drafts=drafts,
+                needs_flash_attention=ours.device_flags.needs_flash_attention,
+            )
         contenders = line_up(ours, variant({"no_draft": True}), server, stack, sampling)
         if server and tuned is not None:
             contenders["peer_tuned"] = enter_peer(server, ours, sampling, tuned, stack)
         for name, changes in _ablations(ours, arguments).items() if ablate else ():
             contenders[name] = partial(ask_engine, variant(changes), sampling)
-        return summarise(ours, race(ours, contenders, cases, max_tokens), max_tokens, sampling, tuned)
+        report = summarise(ours, race(ours, contenders, cases, max_tokens), max_tokens, sampling, tuned)
+        return report | ({"memory": peaks} if peaks else {})

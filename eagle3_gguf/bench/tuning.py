@@ -66,12 +66,13 @@ def draft_settings(*drafter: str, thresholds: bool = True) -> list[Flags]:
 
 def tune(
     start: Starter, prompts: list[list[int]], max_tokens: int, *, has_drafter: bool,
-    drafts: Sequence[Flags] = (),
+    drafts: Sequence[Flags] = (), needs_flash_attention: bool = False,
 ) -> Flags:  # fmt: skip
     """Settles flash attention, the best of `drafts` (by default EAGLE-3's), and the n-gram mode, then the
     best mix."""
     sample, larger = _spread(prompts, _SAMPLE), _spread(prompts, 2 * _SAMPLE)
-    plain = fastest(start, _ATTENTION, sample, max_tokens)
+    attention = _ATTENTION[:1] if needs_flash_attention else _ATTENTION
+    plain = fastest(start, attention, sample, max_tokens)
     ngram = fastest(start, [plain + flags for flags in _NGRAMS], sample, max_tokens)
     finalists = [plain, ngram]
     if has_drafter:
@@ -82,4 +83,4 @@ def tune(
     if best == plain:
         return best
     # Passes over several tokens may favour the other kind of attention.
-    return fastest(start, [flags + best[len(plain) :] for flags in _ATTENTION], larger, max_tokens)
+    return fastest(start, [flags + best[len(plain) :] for flags in attention], larger, max_tokens)

@@ -102,8 +102,9 @@ def check_pair(engine: "Engine", cases: list[Case]) -> Findings:
     ]
     recorder = Recorder(engine.prompter, {tap for taps in tap_lists for tap in taps}, engine.threads)
     scorer = Scorer(
-        recorder.context, engine.n_gpu_layers, engine.threads, min(engine.draft_window, engine.ctx_size)
-    )
+        recorder.context, engine.layout.draft_gpu_layers, engine.threads,
+        min(engine.draft_window, engine.ctx_size), engine.layout.draft_placement,
+    )  # fmt: skip
 
     logger.info("Answering prompts, with and without drafts")
     prompts = [engine.tokenize(case.prompt) for case in cases]

@@ -16,6 +16,7 @@ from eagle3_gguf.decoding.tree import ROOT
 from eagle3_gguf.drafters.kinds import kind_of
 from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
 from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import make_drafter
 
@@ -66,6 +67,7 @@ class Scorer:
     gpu_layers: int
     threads: int
     window: int
+    placement: Placement | None = None
 
     def score(self, path: Path, samples: list[Sample], taps: Sequence[int] | None = None) -> Score:
         """`taps` stand in for the drafter's own."""
@@ -74,7 +76,7 @@ class Scorer:
         with (
             nullcontext(target)
             if is_shared
-            else Model(path, self.gpu_layers, stock_kernels=target.kernels is None)
+            else Model(path, self.gpu_layers, stock_kernels=target.kernels is None, placement=self.placement)
         ) as model:
             kind = kind_of(model)
             drafter = make_drafter(

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,9 +14,11 @@ from eagle3_gguf.bench.race import SEED
 from eagle3_gguf.bench.report import print_report
 from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.settings import Sampling
 
 
+@with_device_flags
 def bench(
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, or text with one prompt a line. [default: 18 bundled prompts]")
@@ -57,12 +59,16 @@ def bench(
         str | None,
         Option(metavar="MODEL", help="A small model that the peer's tuning also tries as its draft model."),
     ] = None,
+    memory: Annotated[bool, Option(help="Also measure what the drafter adds to peak memory.")] = True,
+    **devices: Any,
 ) -> None:
     """Compare speed with plain decoding and llama-server."""
     sampling = Sampling(temperature, seed=SEED)
     tune_peer = chain is None if tune_peer is None else tune_peer
     if peer_draft is not None and not (peer and tune_peer):
         raise Eagle3Error("--peer-draft is tried while the peer is tuned. Add --peer and --tune-peer.")
+    if peer and devices.get("rpc"):
+        raise Eagle3Error("An RPC worker serves one program at a time. Drop --peer or --rpc.")
     cases = read_prompts(prompts or BUNDLED_PROMPTS)
     server = None if peer is None else find_server(peer)
     if plot:
@@ -76,6 +82,7 @@ def bench(
         tune_peer=tune_peer,
         peer_draft=peer_draft,
         ablate=ablate,
+        memory=memory,
     )
     if as_json:
         print(json.dumps(report), flush=True)

@@ -2,15 +2,18 @@
 
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import eagle3_gguf
 from eagle3_gguf.chat.conversation import Conversation
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.cli.summary import summary
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.settings import Sampling, check_max_tokens
 
 
+@with_device_flags
 def chat(
     model: options.Model = None,
     draft: options.Draft = None,
@@ -33,6 +36,7 @@ def chat(
     stop: options.Stop = None,
     max_tokens: options.MaxTokens = None,
     system: options.System = None,
+    **devices: Any,
 ) -> None:
     """Talk with a model in the terminal."""
     from eagle3_gguf.chat.terminal import run_chat  # its libraries would slow every other command's start

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -10,12 +10,14 @@ import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, EDIT_PROMPTS, read_prompts
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.models import target_argument
 
 _CONTEXT = 2048  # it makes three caches
 _FOUND_FAULT = 3
 
 
+@with_device_flags
 def check(
     model: options.Model = None,
     draft: options.Draft = None,
@@ -31,6 +33,7 @@ def check(
     stock_kernels: options.StockKernels = False,
     chat_template_file: options.TemplateFile = None,
     as_json: options.Json = False,
+    **devices: Any,
 ) -> None:
     """Test a drafter on its target: acceptance, speed-up, and faults. Exits with 3 if it finds one."""
     from eagle3_gguf.checking import report, run  # they load llama.cpp

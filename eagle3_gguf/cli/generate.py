@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, style
 
@@ -13,11 +13,13 @@ import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.cli.summary import summary
 from eagle3_gguf.results import Piece
 from eagle3_gguf.settings import Sampling
 
 
+@with_device_flags
 def generate(
     prompt: Annotated[
         str | None, Argument(help="The prompt. Without it or -f, standard input is read.")
@@ -51,6 +53,7 @@ def generate(
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour the tokens that were drafted, even into a pipe.")
     ] = False,
+    **devices: Any,
 ) -> None:
     """Answer one prompt. The text streams to standard output."""
     sampling = Sampling(

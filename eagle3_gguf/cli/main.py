@@ -15,6 +15,8 @@ from eagle3_gguf.cli.bench import bench
 from eagle3_gguf.cli.chat import chat
 from eagle3_gguf.cli.check import check
 from eagle3_gguf.cli.convert import convert
+from eagle3_gguf.cli.device_flags import CommandWithSwitches
+from eagle3_gguf.cli.doctor import doctor
 from eagle3_gguf.cli.generate import generate
 from eagle3_gguf.cli.inspect import inspect
 from eagle3_gguf.cli.pasted import PastedCommand
@@ -29,8 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (convert, inspect, check, generate, chat, bench, train):
-    app.command()(command)
+for command in (convert, inspect, check, generate, chat, bench, train, doctor):
+    app.command(cls=CommandWithSwitches)(command)
 app.command(cls=PastedCommand)(serve)
 
 

@@ -10,7 +10,7 @@ from eagle3_gguf.models import DEFAULT_MODEL, NO_DRAFTER
 from eagle3_gguf.settings import DEFAULT_CONTEXT
 
 
-def _gpu_layers(value: str) -> int | None:
+def parse_gpu_layers(value: str) -> int | None:
     try:
         return None if value == "auto" else -1 if value == "all" else int(value)
     except ValueError:
@@ -25,7 +25,7 @@ _ENGINE_FLAGS = (
 
 def engine_arguments(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The model flags among a command's parameters."""
-    return {name: parameters[name] for name in _ENGINE_FLAGS}
+    return {name: parameters[name] for name in _ENGINE_FLAGS} | dict(parameters.get("devices", {}))
 
 
 _MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
@@ -49,7 +49,7 @@ ContextSize = Annotated[
     Option(
         "-c",
         "--ctx-size",
-        help=f"Room for prompt and answer; 0 is the trained length. [default: {DEFAULT_CONTEXT}]",
+        help=f"Room for prompt and answer; 0 is the trained length. [default: up to {DEFAULT_CONTEXT}]",
     ),
 ]
 Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. [default: one for each core]")]
@@ -59,9 +59,9 @@ GpuLayers = Annotated[
         "-ngl",
         "--n-gpu-layers",
         "--gpu-layers",
-        parser=_gpu_layers,
+        parser=parse_gpu_layers,
         metavar="N",
-        help="Layers of each model to put on the GPU. [default: all, if the build has one]",
+        help="Layers to put on the GPUs, all or auto. [default: as many as fit]",
     ),
 ]
 NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, with no drafter and no lookup.")]

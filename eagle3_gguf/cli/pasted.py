@@ -4,9 +4,8 @@ import logging
 import re
 from typing import Any
 
-from typer.core import TyperCommand
-
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.cli.device_flags import CommandWithSwitches, complete_switches
 
 # What they ask for is always so.
 _ALREADY_SO = """
@@ -16,18 +15,15 @@ _ALREADY_SO = """
 # They tune llama-server, and change neither answers nor who may ask.
 _SWITCHES = """
     --mlock --no-mmap --no-warmup --slots --no-slots --perf --no-perf --spec-default -v --verbose
-    --log-disable --no-webui --no-ui -cmoe --cpu-moe
+    --log-disable --no-webui --no-ui
 """
 _WITH_A_VALUE = """
     -tb --threads-batch --threads-http -td --threads-draft --poll --prio -to --timeout -lm --load-mode
-    -ctk --cache-type-k -ctv --cache-type-v -ctkd -ctvd --cache-reuse -cram --cache-ram --keep -sps
-    --slot-prompt-similarity --sse-ping-interval -ngld --gpu-layers-draft --n-gpu-layers-draft
-    --spec-draft-ngl -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
+    -ctkd -ctvd --cache-reuse -cram --cache-ram --keep -sps --slot-prompt-similarity --sse-ping-interval
+    -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
     --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min -lv --verbosity --log-verbosity
-    -sm --split-mode -mg --main-gpu -ts --tensor-split -ot --override-tensor -ncmoe --n-cpu-moe --numa
-    -dev --device -devd --device-draft
+    -sm --split-mode -mg --main-gpu --numa
 """
-_WITH_ON_OR_OFF = "-fa --flash-attn -fit --fit"
 _REFUSED = {
     "--lora --lora-scaled": "LoRA adapters are not supported. Merge it into the model with llama-export-lora",
     "-mm --mmproj -mmu --mmproj-url": "images and audio are not supported. Leave it out to serve text only",
@@ -58,9 +54,9 @@ def sift(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
             or re.fullmatch(r"-\w\d+", flag)
         ):
             kept += [argument, rest.pop()] if needs_next and takes_value.get(flag) else [argument]
-        elif flag in f"{_SWITCHES} {_WITH_A_VALUE} {_WITH_ON_OR_OFF}".split():
+        elif flag in f"{_SWITCHES} {_WITH_A_VALUE}".split():
             ignored.append(flag)
-            if needs_next and (flag in _WITH_A_VALUE.split() or rest[-1] in ("on", "off", "auto", "0", "1")):
+            if needs_next and flag in _WITH_A_VALUE.split():
                 rest.pop()
         elif flag not in _ALREADY_SO.split():
             reason = next((why for flags, why in _REFUSED.items() if flag in flags.split()), None)
@@ -72,11 +68,11 @@ def sift(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
     return kept
 
 
-class PastedCommand(TyperCommand):
+class PastedCommand(CommandWithSwitches):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
             flag: not getattr(parameter, "is_flag", False)
             for parameter in self.get_params(ctx)
             for flag in parameter.opts
         }
-        return super().parse_args(ctx, sift(args, takes_value))
+        return super().parse_args(ctx, sift(complete_switches(args), takes_value))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -12,6 +12,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import MIB, parse_json_object, read_text, valid_text
 from eagle3_convert.sources import ModelArgument
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.models import target_argument
 from eagle3_gguf.settings import AUTO_PARALLEL, FineSampling, Sampling, check_max_tokens
@@ -33,6 +34,7 @@ def _check_spec_type(given: str, possible: Collection[str]) -> None:
         )
 
 
+@with_device_flags
 def serve(
     model: options.Model = None,
     draft: options.Draft = None,
@@ -123,6 +125,7 @@ def serve(
     seed: options.Seed = None,
     stop: options.Stop = None,
     max_tokens: options.MaxTokens = None,
+    **devices: Any,
 ) -> None:
     """Serve OpenAI's API and a chat page. Sampling flags are defaults, which a request can override."""
     engine_arguments = options.engine_arguments(locals())

@@ -47,15 +47,16 @@ class Decoder:
         started, clock.seconds = time.perf_counter(), 0.0
         answering = [sequence.answering for sequence in sequences]
         plans = self.planner.plan(sequences)
-        planned = time.perf_counter()
+        planned, reused = time.perf_counter(), self.target.context.graphs_reused
         shares = self.target.verify(plans)
         self.planner.timed(time.perf_counter() - planned)
         for verified in shares:
             self._advance(verified)
-        seconds = time.perf_counter() - started
+        seconds, reused = time.perf_counter() - started, self.target.context.graphs_reused - reused
         for sequence, was_answering in zip(sequences, answering, strict=True):
             if was_answering:
                 sequence.tally.seconds += seconds
+                sequence.tally.reused_graphs += reused > 0
                 sequence.tally.python_seconds += seconds - clock.seconds
             else:
                 sequence.tally.prompt_seconds += seconds

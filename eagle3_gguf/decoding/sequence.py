@@ -76,6 +76,11 @@ class Sequence:
     def ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    @property
+    def needs(self) -> int:
+        """How many of the likeliest tokens decide a draw. With 0 it takes all the logits."""
+        return 0 if self._steering and self._steering.needs_logits else self.sampler.needs
+
     def draw(self, context: Context, row: int) -> int:
         if self._steering:
             return self._steering.draw(self.sampler, context, row, self.tokens)

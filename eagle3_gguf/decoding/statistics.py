@@ -22,6 +22,7 @@ class Tally:
     guesses: int = 0  # the drafter's first ones, verified or not
     right_guesses: int = 0
     cached_tokens: int = 0
+    reused_graphs: int = 0
     python_seconds: float = 0.0
     plain_seconds: float = 0.0  # what its rounds' tokens would have taken with no drafts, by the planner
 
@@ -56,4 +57,5 @@ class Tally:
             drafted_rounds=self.drafted_rounds,
             python_seconds=self.python_seconds,
             cached_tokens=self.cached_tokens,
+            graph_reuse=min(self.reused_graphs / max(self.rounds, 1), 1.0),
         )

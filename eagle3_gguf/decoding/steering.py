@@ -53,10 +53,10 @@ class Steering:
         self._biased = np.array(list(self.bias), np.intp)
         self._biases = np.array(list(self.bias.values()), np.float32)
         hooks = (self.constraint, self.top_logprobs, self.edit_logits, self.should_halt)
-        self._needs_logits = bool(self.bias) or any(hook is not None for hook in hooks)
+        self.needs_logits = bool(self.bias) or any(hook is not None for hook in hooks)
 
     def draw(self, sampler: Sampler, context: Context, row: int, tokens: list[int]) -> int:
-        if not self._needs_logits:
+        if not self.needs_logits:
             return sampler.draw(context, row)
         original = context.logits(row)
         if self.should_halt and self.should_halt(np.array(tokens, np.int32), original):

@@ -83,6 +83,7 @@ class Target:
             self._before = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in risky}
         if self.slots > 1:
             batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
+        self.context.listed = max([plan.sequence.needs for plan in plans])
         self.context.decode(batch)
         self.context.wait()
         return verified
@@ -108,7 +109,7 @@ class Target:
         batch, vocabulary = Batch(), self.context.model.vocabulary_size
         tokens = [(1000 + 37 * position) % vocabulary for position in range(size)]
         batch.extend(tokens, 0, self._lanes(0), output=True)
-        started = time.perf_counter()
+        self.context.listed, started = 1, time.perf_counter()
         self.context.decode(batch)
         self.context.wait()
         seconds = time.perf_counter() - started

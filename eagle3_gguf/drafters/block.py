@@ -159,7 +159,7 @@ class BlockDrafter:
 
 def _make(model: Model, target: TargetContext, sizes: Sizes) -> BlockDrafter:
     facts = BlockFacts.read(model.header)
-    if sizes.depth > facts.most_drafts:
+    if sizes.depth > facts.most_drafts and not model.dry:
         logger.warning("This drafter's block holds %d drafts, so chains are no longer.", facts.most_drafts)
     batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
     cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
@@ -189,4 +189,5 @@ KIND = Kind(
     spec_type=lambda header: BlockFacts.read(header).spec_type,
     window=_window,
     reach=_reach,
+    kept_positions=lambda sizes: sizes.slots * _MOST_WAITING,
 )

@@ -39,4 +39,5 @@ class Kind:
     spec_type: Callable[[GgufHeader], str]  # llama-server's name for it
     window: Callable[[Model], int] = _long_window  # by default
     reach: Callable[[Model], Reach] = lambda _: Reach()  # for the planner
+    kept_positions: Callable[[Sizes], int] = lambda sizes: sizes.positions  # whose features it keeps
     is_held_by: Callable[[GgufHeader], bool] = lambda _: False  # a target, as part of its own file

@@ -14,6 +14,7 @@ from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.draft_context import DraftContext
 
 _OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
+_MOST_RIDING = 12  # in the pass that drafts, where each gets a row of logits that nothing reads
 
 _Context = TypeVar("_Context", bound=DraftContext)
 
@@ -115,7 +116,8 @@ class SteppingDrafter(Generic[_Context]):
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            if self.lag(slot) > min(self.context.batch_size // len(slots), self._sliding or math.inf):
+            most = min(_MOST_RIDING, self.context.batch_size // len(slots), self._sliding or math.inf)
+            if self.lag(slot) > most:
                 self.catch_up(slot)
         self._read({slot: self.lag(slot) for slot in slots}, output=True)
         return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}

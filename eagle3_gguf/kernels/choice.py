@@ -86,7 +86,7 @@ def variants() -> dict[str, Kernels]:
         return _backend().variants
 
 
-def _choose() -> Kernels:
+def choose_kernels() -> Kernels:
     candidates = variants()
     if name := os.environ.get("EAGLE3_GGUF_KERNELS"):
         if name not in candidates:
@@ -104,7 +104,7 @@ def _choose() -> Kernels:
 def fastest_kernels() -> Kernels | None:
     """None, after one line that says why, where ours can't be used."""
     try:
-        return _choose()
+        return choose_kernels()
     except UnavailableError as error:
         logger.warning("Using llama.cpp's own CPU kernels, which are slower: %s.", error)
         return None

@@ -1,24 +1,34 @@
 """A model's cache and graphs. Whatever would abort llama.cpp or read stray memory raises here instead."""
 
 import ctypes
+import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.kernels.ledger import Ledger
+from eagle3_gguf.llama import cache_types, footprint
 from eagle3_gguf.llama.batch import Batch, BatchMemory, Rows
 from eagle3_gguf.llama.catcher import Catcher
+from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.llama.library import lib, logging_call, take_error
+from eagle3_gguf.llama.library import lib, logging_call, recording_log, take_error
 from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.outputs import MAX_SHORTLIST, DeviceOutputs, Shortlist
+from eagle3_gguf.memory import release_free_memory
 
 MAX_LANES = 256
 _STATE_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_BYTES_FOR_A_CELL = 256  # of llama.cpp's bookkeeping, for a cell in a few lanes
+
+logger = logging.getLogger(__name__)
 
 
 def giving_address(function: Any) -> Any:
@@ -34,6 +44,12 @@ def floats_at(address: int | None, *shape: int) -> Rows:
         raise ValueError("llama.cpp has no such output")
     floats: Any = (ctypes.c_float * math.prod(shape)).from_address(address)
     return np.frombuffer(floats, np.float32).reshape(shape)
+
+
+def _free(outputs: DeviceOutputs | None, pointer: Any) -> None:
+    if outputs:
+        outputs.close()
+    lib.llama_free(pointer)
 
 
 class Clock:
@@ -79,19 +95,31 @@ class Context(Handle):
         if catcher:
             params.cb_eval = ctypes.cast(catcher.callback, lib.ggml_backend_sched_eval_callback)
             params.cb_eval_user_data = catcher.address
+        flash_attention = model.placement.flash_attention if flash_attention is None else flash_attention
+        if other is None:
+            params.type_k, params.type_v = cache_types.for_model(model)
         if flash_attention is not None:
             params.flash_attn_type = int(flash_attention)
         elif model.kernels:
             # Left to decide, llama.cpp turns it off on seeing that another device computes it.
             params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        with logging_call(), model.running():
+        self._devices = (*model.devices, *(other.model.devices if other else ()))  # it may borrow tensors
+        self._outputs = DeviceOutputs.of(self._devices, model.vocabulary_size, model.width)
+        self.listed = 0  # of each row's likeliest tokens, how many a pass brings over from a device
+        with logging_call(), recording_log() as log, model.running():
             pointer = lib.llama_init_from_model(model.pointer, params)
             if not pointer:
+                cause = take_error()
+                is_about_types = any(word in cause for word in ("cache type", "FP8", "V cache"))
                 raise Eagle3Error(
-                    f"llama.cpp cannot make a context of {cells} tokens for {model.header.name}: "
-                    f"{take_error()}. Lower -c or -ngl."
+                    f"llama.cpp cannot make a context of {cells} tokens for {model.header.name}: {cause}. "
+                    + ("Change -ctk, -ctv or -fa." if is_about_types else "Lower -c or -ngl.")
                 )
-            super().__init__(pointer, lib.llama_free, [model, other] if other else [model])
+            super().__init__(pointer, partial(_free, self._outputs), [model, other] if other else [model])
+        # Of a dry one. A drafter's is added to its target's.
+        self.footprint: footprint.Footprint = other.footprint if other else Counter()
+        if model.dry:
+            self._add_footprint(log, is_drafter=other is not None)
         self.can_roll_back = model.can_roll_back or of_head  # an MTP head has attention alone
         # A small cache recycles only the cells that one lane holds alone.
         self.can_share = self.can_roll_back and not small_cache
@@ -103,9 +131,18 @@ class Context(Handle):
         self._ledger = Ledger(lib.llama_n_ctx(pointer), lanes)
         self._all_lanes = frozenset(range(lanes))
         self._decoded: list[bool] = []  # the output flags of the last pass
+        self._most_outputs = 0
+
+    def _add_footprint(self, log: list[str], *, is_drafter: bool) -> None:
+        found = footprint.of_context(log, {device.buffer_name: device.name for device in self._devices})
+        found[HOST, footprint.COMPUTE] += 4 * self.max_outputs * self.model.vocabulary_size
+        found[HOST, footprint.CACHE] += lib.llama_n_ctx(self.pointer) * _BYTES_FOR_A_CELL
+        for (device, part), size in found.items():
+            self.footprint[device, footprint.DRAFTER if is_drafter else part] += size
 
     def _decode(self, batch: Batch, states: Rows | None) -> None:
-        if not 0 < len(batch) <= self.batch_size or sum(batch.outputs) > self.max_outputs:
+        outputs = sum(batch.outputs)
+        if not 0 < len(batch) <= self.batch_size or outputs > self.max_outputs:
             raise ValueError(
                 f"a batch holds 1 to {self.batch_size} tokens, at most {self.max_outputs} with outputs"
             )
@@ -115,8 +152,22 @@ class Context(Handle):
         self._decoded = []
         only_caches = self._has_one_layer and not batch.outputs[0]
         ledger = self._ledger.for_pass(batch.shares) if batch.shares else None
-        self._run(lib.llama_decode, self._memory.fill(batch, states), only_caches, ledger)
+        native = self._memory.fill(batch, states)
+        if self._outputs is None:
+            self._run(lib.llama_decode, native, only_caches, ledger)
+        else:
+            # Only then is the pass one graph, whose rows are in the batch's order.
+            holds = all(batch.outputs) and (
+                self.model.can_roll_back or len(set(map(tuple, batch.lanes))) == 1
+            )
+            self._outputs.forget()
+            with self._outputs.holding(len(batch)) if holds else nullcontext():
+                self._run(lib.llama_decode, native, only_caches, ledger)
+            self.clock.call(self._outputs.collect, self.listed)
         self._decoded = list(batch.outputs)
+        if outputs > self._most_outputs:  # llama.cpp has outgrown a buffer, which the heap would keep
+            self._most_outputs = outputs
+            release_free_memory()
 
     def _run(self, function: Any, batch: Any, only_caches: bool = False, ledger: int | None = None) -> None:
         if kernels := self.model.kernels:
@@ -151,8 +202,14 @@ class Context(Handle):
         if not (0 <= row < len(self._decoded) and self._decoded[row]):
             raise ValueError(f"row {row} of the last pass has no output")
 
-    def _logits_address(self, row: int) -> int:
+    def fetch_logits(self, row: int) -> None:
+        """Make sure that llama.cpp's copy of a row is on the host."""
         self.check_output(row)
+        if self._outputs:
+            self.clock.call(self._outputs.fetch, row)
+
+    def _logits_address(self, row: int) -> int:
+        self.fetch_logits(row)
         address: int = _logits_at(self.pointer, row)
         return address
 
@@ -163,7 +220,33 @@ class Context(Handle):
         return self._logits_in_place(row).copy()
 
     def best_token(self, row: int) -> int:
+        if self._outputs:
+            self.check_output(row)
+            if (best := self._outputs.best(row)) is not None:
+                return best
         return int(self._logits_in_place(row).argmax())
+
+    def shortlist(self, row: int, least: int) -> Shortlist | None:
+        """At least so many of its likeliest tokens, if a device has ranked them."""
+        self.check_output(row)
+        return self._outputs.shortlist(row, least) if self._outputs else None
+
+    def _try_ranking(self) -> None:
+        """After a pass over one token. A device whose ranking is wrong must not choose the text."""
+        if not (outputs := self._outputs):
+            return
+        logits = self.logits(0)
+        for count in (1, MAX_SHORTLIST):
+            outputs.collect(count)
+            if not outputs.agrees_with(logits):
+                logger.warning("%s ranks logits wrongly, so they are all copied from it.", self.model.device)
+                self._outputs = None
+                return
+
+    @property
+    def graphs_reused(self) -> int:
+        """The passes so far for which llama.cpp did not have to build a graph."""
+        return int(lib.llama_perf_context(self.pointer).n_reused)
 
     def wait(self) -> None:
         """Until the last pass is over. On a GPU, `decode` only starts it."""

@@ -12,7 +12,9 @@ from eagle3_gguf.llama import preflight
 from eagle3_gguf.llama.base_context import Context, floats_at, giving_address
 from eagle3_gguf.llama.batch import Batch, RowMemory, Rows
 from eagle3_gguf.llama.catcher import Catcher
+from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.draft_context import DraftContext, states_at
+from eagle3_gguf.llama.footprint import DRAFTER
 from eagle3_gguf.llama.host_steps import HostSteps
 from eagle3_gguf.llama.library import lib, logging_call
 from eagle3_gguf.llama.model import Model
@@ -58,6 +60,9 @@ class TargetContext(Context):
             undo_depth=undo_depth,
             small_cache=small_cache,
         )
+        if model.dry:
+            self._add_taps_to_footprint()
+            return
         if gives_final_state:
             lib.llama_set_embeddings_nextn(self.pointer, True, False)
         for tap in set(taps) - {*caught, FINAL_STATE}:
@@ -67,8 +72,16 @@ class TargetContext(Context):
             self.decode(Batch([0], [0], [[0]], [True]))
             self.wait()
             self.first_pass_seconds = time.perf_counter() - started
+            self._try_ranking()
             self.truncate(0, 0)
         self._decoded = []
+
+    def _add_taps_to_footprint(self) -> None:
+        """Each stays on its layer's device for the pass, and is copied by llama.cpp and again by us."""
+        size, devices = 4 * self.batch_size * self.model.width, self.model.layer_devices
+        for tap in self.taps:
+            self.footprint[devices[min(tap, len(devices) - 1)], DRAFTER] += size
+            self.footprint[HOST, DRAFTER] += 2 * size
 
     def decode(self, batch: Batch) -> None:
         if self._catcher is None:

@@ -7,9 +7,11 @@ import numpy as np
 
 from eagle3_gguf.llama.base_context import Context, floats_at, giving_address
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.guesses import GuessPicker
+from eagle3_gguf.llama.guesses import GuessPicker, pick_among
 from eagle3_gguf.llama.library import lib, logging_call
 from eagle3_gguf.llama.model import Model
+
+_LISTED = 16  # on a device, a guess's probability is its share of so many
 
 states_at = giving_address(lib.llama_get_embeddings_nextn)
 
@@ -26,6 +28,9 @@ class DraftContext(Context):
             other=target, state_width=state_width, **options,
         )  # fmt: skip
         self.state_width = state_width
+        if model.dry:
+            return
+        self.listed, self._known_tokens = _LISTED, target.model.vocabulary_size
         with logging_call():
             self._first_pass()
             self.truncate(0, 0)
@@ -57,6 +62,8 @@ class DraftContext(Context):
 
     def likeliest(self, row: int) -> list[tuple[int, float]]:
         """The first choice and any close rivals, with their probabilities, in order."""
+        if (listed := self.shortlist(row, _LISTED)) and (known := listed.tokens < self._known_tokens).any():
+            return pick_among(listed.tokens[known], listed.logits[known])
         address = self._logits_address(row)
         return self._picker.pick(floats_at(address, self.model.vocabulary_size), address)
 

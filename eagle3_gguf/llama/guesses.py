@@ -4,6 +4,7 @@ import ctypes
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_gguf.kernels.backend import Kernels
 from eagle3_gguf.llama.batch import Rows
@@ -31,22 +32,21 @@ class GuessPicker:
     def pick(self, logits: Rows, address: int) -> list[tuple[int, float]]:
         """The first choice and any close rivals, in order. `address` is that of `logits`."""
         if self._native is None:
-            return self._pick_with_numpy(logits)
+            return pick_among(self._tokens, logits.take(self._tokens))
         self._native(address, *self._arguments)
         first, *rivals = zip(self._chosen[:], self._probabilities[:], strict=True)
         return [first, *[guess for guess in rivals if guess[1] >= _LEAST_PROBABILITY]]
 
-    def _pick_with_numpy(self, logits: Rows) -> list[tuple[int, float]]:
-        weights, tokens = logits.take(self._tokens), self._tokens
+
+def pick_among(tokens: NDArray[np.int32], weights: Rows) -> list[tuple[int, float]]:
+    """`weights` are their logits, and are overwritten."""
+    best = weights.argmax()
+    if not math.isfinite(peak := weights.item(best)):  # broken weights must not harm the answer
+        return [(tokens.item(best), 0.0)]
+    total = float(np.exp(np.subtract(weights, peak, weights), weights).sum())
+    guesses: list[tuple[int, float]] = []
+    while not guesses or (weights.item(best) >= _LEAST_PROBABILITY * total and len(guesses) < MAX_GUESSES):
+        guesses.append((tokens.item(best), weights.item(best) / total))
+        weights[best] = 0
         best = weights.argmax()
-        if not math.isfinite(peak := weights.item(best)):  # broken weights must not harm the answer
-            return [(tokens.item(best), 0.0)]
-        total = float(np.exp(np.subtract(weights, peak, weights), weights).sum())
-        guesses: list[tuple[int, float]] = []
-        while not guesses or (
-            weights.item(best) >= _LEAST_PROBABILITY * total and len(guesses) < MAX_GUESSES
-        ):
-            guesses.append((tokens.item(best), weights.item(best) / total))
-            weights[best] = 0
-            best = weights.argmax()
-        return guesses
+    return guesses

@@ -4,20 +4,41 @@ import ctypes
 import importlib
 import logging
 import signal
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.settings import ENDING_SIGNALS
 
-_REINSTALL = f"Run `pip install --force-reinstall --no-cache-dir llama-cpp-python=={PINNED_VERSION}`."
+DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # types of device
 _ERROR_LEVEL = 4
+_BUILD_OPTIONS = {
+    "CUDA": "CUDA", "ROCm": "HIP", "Vulkan": "VULKAN", "SYCL": "SYCL", "Metal": "METAL", "MTL": "METAL",
+    "RPC": "RPC",
+}  # fmt: skip
 
 logger = logging.getLogger(__name__)
+
+
+def reinstall_command(backends: Iterable[str] = ()) -> str:
+    """For an engine with those backends. On Windows it is for PowerShell."""
+    command = f"pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={PINNED_VERSION}"
+    options = " ".join(f"-DGGML_{_BUILD_OPTIONS[name]}=ON" for name in backends if name in _BUILD_OPTIONS)
+    if not options:
+        return command
+    return (
+        f'$env:CMAKE_ARGS="{options}"; {command}'
+        if sys.platform == "win32"
+        else f'CMAKE_ARGS="{options}" {command}'
+    )
+
+
+_REINSTALL = f"Run `{reinstall_command()}`."
 
 
 def _load() -> Any:
@@ -36,11 +57,14 @@ def _load() -> Any:
 # Untyped on purpose: its hints name C types that no caller passes. Our classes are its typed face.
 lib: Any = _load()
 _errors: deque[str] = deque(maxlen=16)
+_recording = threading.local()
 
 
 def _log(level: int, text: bytes, _: object) -> None:
     if line := text.decode(errors="replace").strip():
         logger.debug("%s", line)
+        if (lines := getattr(_recording, "lines", None)) is not None:
+            lines.append(line)
         if level == _ERROR_LEVEL:
             _errors.append(line)
 
@@ -61,8 +85,32 @@ def take_error() -> str:
     return cause.partition(": ")[2].removeprefix("error loading model: ") or cause
 
 
+def ggml_address(name: str) -> int | None:
+    """Found by way of libllama. The package holds several copies of ggml, each with its own backends, and
+    this reaches the one in use. Windows looks only in the library named, but loads each name once."""
+    libraries = [lib.llama_cpp._lib]
+    if sys.platform == "win32":
+        libraries += map(ctypes.CDLL, ("ggml.dll", "ggml-base.dll", "ggml-cpu.dll"))
+    for library in libraries:
+        with suppress(AttributeError):
+            return ctypes.cast(library[f"ggml_{name}"], ctypes.c_void_p).value
+    raise Eagle3Error(f"This build of llama-cpp-python lacks ggml_{name}. {_REINSTALL}")
+
+
 def has_gpu() -> bool:
-    return bool(lib.llama_supports_gpu_offload())
+    """llama.cpp's own answer is also yes for a build with RPC."""
+    by_type = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(ggml_address("backend_dev_by_type") or 0)
+    return bool(by_type(DISCRETE_GPU) or by_type(INTEGRATED_GPU))
+
+
+@contextmanager
+def recording_log() -> Iterator[list[str]]:
+    """The lines of this thread's logging calls."""
+    _recording.lines = lines = list[str]()
+    try:
+        yield lines
+    finally:
+        _recording.lines = None
 
 
 @contextmanager

@@ -2,20 +2,20 @@
 
 import ctypes
 import os
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from eagle3_convert.blocks.facts import BlockFacts
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.mtp import is_only_a_head
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, block_preflight, ggml, preflight
+from eagle3_gguf.llama import PINNED_VERSION, block_preflight, footprint, ggml, load_settings, preflight
 from eagle3_gguf.llama.deep_stack import call_with_room_for
+from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.llama.library import has_gpu, lib, logging_call, take_error
+from eagle3_gguf.llama.library import lib, logging_call, recording_log, take_error
 from eagle3_gguf.settings import MAX_INT32
 
 ALL_LAYERS = -1
@@ -28,6 +28,8 @@ def _load_error(path: Path) -> Eagle3Error:
             f"{path} is newer than the pinned llama.cpp (llama-cpp-python {PINNED_VERSION}): {cause}. "
             "Update eagle3-gguf, or use a model that this engine knows."
         )
+    if "regex" in cause.lower():
+        return Eagle3Error(f"llama.cpp cannot read a pattern of -ot ({cause}). Use ECMAScript's syntax.")
     if "alloc" in cause or "memory" in cause:
         return Eagle3Error(
             f"{path} does not fit in memory: {cause}. Try --stock-kernels, a lower -ngl, or a smaller "
@@ -36,19 +38,10 @@ def _load_error(path: Path) -> Eagle3Error:
     return Eagle3Error(f"llama.cpp cannot load {path}: {cause}. Convert or download it again.")
 
 
-def _overrides(header: GgufHeader) -> Any:
-    """Settings that llama.cpp should take in place of the file's."""
-    if header.architecture != "dflash" or not (facts := BlockFacts.read(header)).window_on_host:
-        return None
-    overrides = (lib.llama_model_kv_override * 2)()  # an empty key ends them
-    overrides[0].key, overrides[0].tag = b"dflash.attention.sliding_window", lib.LLAMA_KV_OVERRIDE_TYPE_INT
-    overrides[0].value.val_i64 = min(facts.window_on_host + facts.block_size, MAX_INT32)
-    return overrides
-
-
 class Model(Handle):
     """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`. Its MTP head is
-    left on disk, unless `with_head` or it has nothing else."""
+    left on disk, unless `with_head` or it has nothing else. A `dry` one has no weights and cannot run: it
+    and its contexts only add up their `footprint`."""
 
     def __init__(
         self,
@@ -58,28 +51,32 @@ class Model(Handle):
         stock_kernels: bool = False,
         mmap: bool = True,
         with_head: bool = False,
+        placement: Placement | None = None,
+        dry: bool = False,
+        header: GgufHeader | None = None,
     ) -> None:
-        self.path = path
-        self.header = read_header(path)
+        self.path, self.gpu_layers, self.dry = path, gpu_layers, dry
+        self.placement = placement = placement or Placement()
+        self.header = header or read_header(path)
         preflight.check_model(self.header)
         if self.header.architecture == "eagle3":
             preflight.check_drafter(self.header, path)
         if self.header.architecture == "dflash":
             block_preflight.check_drafter(self.header, path)
         self.has_head = with_head or is_only_a_head(self.header)
-        self.offloaded = gpu_layers != 0 and has_gpu()
+        self.devices = placement.devices_for(gpu_layers)
+        self.offloaded = bool(self.devices)
         self.kernels = None if stock_kernels or self.offloaded else fastest_kernels()
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.load_mtp = self.has_head
-        params.kv_overrides = _overrides(self.header)
-        if not mmap:
+        params.kv_overrides = load_settings.key_overrides(self.header)
+        params.no_alloc = dry
+        if dry or not mmap:
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
-        no_devices = (ctypes.c_void_p * 1)()
-        if gpu_layers == 0:
-            params.devices = ctypes.addressof(no_devices)  # or large batches would still go to the GPU
-        with logging_call() as signals:
+        with logging_call() as signals, recording_log() as log:
+            self._arrays = load_settings.place(params, self.devices, placement)
             carry_on = lib.llama_progress_callback(lambda *_: not signals)
             params.progress_callback = carry_on
             with self._packing(mapped=mmap and lib.llama_supports_mmap()):
@@ -106,13 +103,25 @@ class Model(Handle):
         )
         self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 for none
         self._in_answer: dict[int, bytes | None] = {}
+        self.layer_devices = footprint.layer_devices(log)
+        self.footprint: footprint.Footprint = self._own_footprint() if dry else Counter()
+
+    def _own_footprint(self) -> footprint.Footprint:
+        return footprint.of_model(
+            self.header, self.layer_devices, self.placement.overrides, vocabulary=self.vocabulary_size,
+            layers=MAX_INT32 if self.has_head else self.layers,
+            is_tied=self._is_tied and self.header.architecture not in ("eagle3", "dflash"),
+        )  # fmt: skip
+
+    @property
+    def _is_tied(self) -> bool:
+        return "output.weight" not in self.header.tensors
 
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
-        if self.kernels is None:
+        if self.kernels is None or self.dry or self.placement.stays_mapped:
             return nullcontext()
         types = types_to_take(self.kernels, self.header.tensors.values())
-        tied = "output.weight" not in self.header.tensors
-        return self.kernels.selected(loading=types, tied_embedding=tied, mapped=mapped)
+        return self.kernels.selected(loading=types, tied_embedding=self._is_tied, mapped=mapped)
 
     def require_text_generation(self, flag: str) -> None:
         if not self.generates_text:
@@ -128,8 +137,9 @@ class Model(Handle):
     @property
     def device(self) -> str:
         """Such as "CPU (AMD EPYC)"."""
-        kind, names = ("GPU", ggml.gpu_names()) if self.offloaded else ("CPU", [ggml.cpu_name()])
-        return f"{kind} ({', '.join(names)})"
+        kinds = dict.fromkeys("RPC" if device.is_remote else "GPU" for device in self.devices)
+        names = [device.description for device in self.devices] or [ggml.cpu_name()]
+        return f"{' and '.join(kinds) or 'CPU'} ({', '.join(names)})"
 
     @property
     def _vocabulary(self) -> object:
@@ -138,18 +148,13 @@ class Model(Handle):
     @property
     def cache_bytes_per_token(self) -> int:
         """Roughly, for keys and values in half precision."""
-        heads, kv_heads = lib.llama_model_n_head(self.pointer), lib.llama_model_n_head_kv(self.pointer)
-        head_size = self.header.count("attention.key_length", self.width // max(heads, 1))
-        return int(4 * self.layers * kv_heads * head_size)
+        return int(4 * self.layers * lib.llama_model_n_head_kv(self.pointer) * self.head_size)
 
     @property
-    def share_without_window(self) -> float:
-        """Of its layers, roughly. llama.cpp does not tell, and most files do not."""
-        architecture = self.header.architecture
-        pattern = self.header.get(f"{architecture}.attention.sliding_window_pattern")
-        if isinstance(pattern, list) and pattern:
-            return pattern.count(False) / len(pattern)
-        return 1 / (pattern if type(pattern) is int and pattern > 0 else 6 if architecture == "gemma3" else 2)
+    def head_size(self) -> int:
+        """Of its keys."""
+        heads: int = lib.llama_model_n_head(self.pointer)
+        return self.header.count("attention.key_length", self.width // max(heads, 1))
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """By default as llama-server does a prompt: special tokens are parsed, and BOS added if wanted."""

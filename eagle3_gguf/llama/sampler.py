@@ -14,6 +14,7 @@ from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib
 from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.outputs import MAX_SHORTLIST
 from eagle3_gguf.settings import MAX_CONTEXT, MAX_SEED, FineSampling, Sampling
 
 _MIROSTAT_ESTIMATE = 100  # tokens, as in llama-server
@@ -67,6 +68,9 @@ class Sampler(Handle):
             stages.append(lib.llama_sampler_init_penalties(model.vocabulary_size, window, *penalties))
         # llama.cpp would first copy the whole vocabulary into records, only to search them.
         self._takes_best = sampling.temperature == 0 and not stages
+        # How many of the likeliest tokens decide a draw. With 0 it takes them all.
+        starts_with_top_k = not (stages or fine.mirostat) and 0 < sampling.top_k <= MAX_SHORTLIST
+        self.needs = 1 if self._takes_best else max(sampling.top_k, 2) if starts_with_top_k else 0
         for stage in (*stages, *_selecting_stages(model, sampling, fine)):
             lib.llama_sampler_chain_add(chain, stage)
         for token in prompt[-window:] if penalises else ():
@@ -76,14 +80,20 @@ class Sampler(Handle):
         """Draw a token from a row of the last pass, and count it towards the penalties."""
         if self._takes_best and not self.closed:
             return context.best_token(row)
-        context.check_output(row)
+        if self.needs and (listed := context.shortlist(row, self.needs)):
+            self.accept(token := self._apply(listed.logits, listed.tokens))
+            return token
+        context.fetch_logits(row)
         return int(context.clock.call(lib.llama_sampler_sample, self.pointer, context.pointer, row))
 
     def propose(self, logits: Rows) -> int:
         """Draw a token without counting it. At least one logit must be finite."""
-        if self._takes_best:
-            return int(logits.argmax())
+        return int(logits.argmax()) if self._takes_best else self._apply(logits)
+
+    def _apply(self, logits: Rows, tokens: NDArray[np.int32] | None = None) -> int:
         records = _blank_records(len(logits)).copy().view(np.int32).reshape(-1, 3)
+        if tokens is not None:
+            records[:, 0] = tokens
         records.view(np.float32)[:, 1] = logits
         data = records.ctypes.data_as(ctypes.POINTER(lib.llama_token_data))
         candidates = lib.llama_token_data_array(data, len(logits), -1, False)

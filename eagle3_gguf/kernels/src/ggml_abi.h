@@ -10,6 +10,7 @@ enum {
     GG_BACKEND_API_VERSION = 3,
     GG_BACKEND_DEVICE_TYPE_ACCEL = 3,
     GG_STATUS_ALLOC_FAILED = -2,
+    GG_TENSOR_FLAG_OUTPUT = 2,
     GG_TENSOR_FLAG_COMPUTE = 16,
     GG_N_TASKS_MAX = -1,
     GG_MAX_SRC = 10,
@@ -134,9 +135,11 @@ struct gg_backend_buffer {
 struct gg_backend_i {
     const char *(*get_name)(struct gg_backend *);
     void (*free)(struct gg_backend *);
-    gg_unused unused_1[10];
+    gg_unused unused_1;
+    void (*get_tensor_async)(struct gg_backend *, const struct gg_tensor *, void *, size_t, size_t);
+    gg_unused unused_2[8];
     int (*graph_compute)(struct gg_backend *, struct gg_cgraph *);
-    gg_unused unused_2[3];
+    gg_unused unused_3[3];
 };
 
 struct gg_backend {

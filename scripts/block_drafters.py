@@ -1,20 +1,28 @@
 """Tiny block drafters, converted, and a drive of one that a reference can follow."""
 
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import tiny_blocks
 from eagle3_convert import convert_drafter
+from eagle3_gguf.drafters.block import BlockDrafter
+from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import make_drafter
+from eagle3_gguf.placing.layout import Layout
+from eagle3_gguf.reference.block import BlockReference
 from eagle3_gguf.reference.block_folder import load_block_reference
+from tiny_models import Checkpoint
 
-BUILDERS = {
+BUILDERS: dict[str, Callable[..., tiny_blocks.BlockCheckpoint]] = {
     "dflash": tiny_blocks.dflash,
     "sliding": partial(tiny_blocks.dflash, window=8, is_causal=False),
     "dspark": tiny_blocks.dspark,
@@ -25,41 +33,50 @@ BUILDERS = {
 
 
 class Round(NamedTuple):
-    features: np.ndarray  # of all positions so far
+    features: Rows  # of all positions so far
     anchor: int
     tokens: list[int]
     scores: list[float]
-    logits: np.ndarray
+    logits: Rows
 
 
-def converted(checkpoint, target, folder, outtype="f32"):
+def converted(
+    checkpoint: tiny_blocks.BlockCheckpoint, target: Path, folder: Path, outtype: str = "f32"
+) -> tuple[Path, Path]:
     convert_drafter(checkpoint.save(folder / "checkpoint"), target, folder / "drafter.gguf", outtype)
     return folder / "checkpoint", folder / "drafter.gguf"
 
 
-def tables_of(model):
+def tables_of(model: Checkpoint) -> list[torch.Tensor]:
     return [torch.from_numpy(model.tensors[name]) for name in ("model.embed_tokens.weight", "lm_head.weight")]
 
 
-def reference_of(folder, model):
+def reference_of(folder: Path, model: Checkpoint) -> BlockReference:
     return load_block_reference(folder, *tables_of(model))
 
 
 @contextmanager
-def opened(target, path, *, stock_kernels=False, slots=2, drafts=32, window=256, **options):
+def opened(
+    target: Path, path: Path, *, stock_kernels: bool = False, slots: int = 2, drafts: int = 32,
+    window: int = 256, layout: Layout | None = None, **options: Any,
+) -> Iterator[BlockDrafter]:  # fmt: skip
+    layout, load = layout or Layout(), partial(Model, stock_kernels=stock_kernels)
     with (
-        Model(target, stock_kernels=stock_kernels) as lender,
-        Model(path, stock_kernels=stock_kernels) as model,
+        load(target, layout.gpu_layers, placement=layout.whole_placement) as lender,
+        load(path, layout.draft_gpu_layers, placement=layout.draft_placement) as model,
     ):
         context = TargetContext(lender, cells=8)
-        yield make_drafter(
+        drafter = make_drafter(
             model, context, slots=slots, positions=window, drafts=drafts, window=window, threads=1, **options
         )
+        yield cast(BlockDrafter, drafter)
 
 
-def drive(drafter, gains=(3, 1, 4, 2, 1, 19, 1, 3), seed=0, slot=1):
+def drive(
+    drafter: BlockDrafter, gains: Sequence[int] = (3, 1, 4, 2, 1, 19, 1, 3), seed: int = 0, slot: int = 1
+) -> list[Round]:
     """Each round settles some positions, and a token that is never the one drafted."""
-    random, context, rounds = np.random.default_rng(seed), drafter.context, []
+    random, context, rounds = np.random.default_rng(seed), drafter.context, list[Round]()
     features = np.zeros((0, context.feature_width), np.float32)
     for count in gains:
         new = random.normal(size=(count, context.feature_width)).astype(np.float32)
@@ -76,9 +93,9 @@ def drive(drafter, gains=(3, 1, 4, 2, 1, 19, 1, 3), seed=0, slot=1):
     return rounds
 
 
-def errors(reference, rounds):
+def errors(reference: BlockReference, rounds: list[Round]) -> NDArray[Any]:
     """For each drafted row: its logits' and its score's distance, and how far its token is from the best."""
-    found = []
+    found: list[tuple[float, float, float]] = []
     for each in rounds:
         expected = reference.draft(
             torch.from_numpy(each.features), each.anchor, len(each.tokens), path=each.tokens

@@ -1,0 +1,1 @@
+"""`doctor`: what this installation can do."""

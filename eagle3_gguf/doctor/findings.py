@@ -1,0 +1,113 @@
+"""Looks at the engine, the devices, the kernels and the caches, and perhaps at what a model would take."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from eagle3_convert.sources import ModelArgument
+from eagle3_gguf.doctor.cards import BACKENDS, BUILD_NEEDS, find_cards
+from eagle3_gguf.kernels.backend import UnavailableError
+from eagle3_gguf.kernels.choice import choose_kernels, variants
+from eagle3_gguf.llama import PINNED_VERSION, ggml
+from eagle3_gguf.llama.devices import HOST, Device, backend_names, local_gpus
+from eagle3_gguf.llama.footprint import PARTS
+from eagle3_gguf.llama.library import lib, reinstall_command
+from eagle3_gguf.llama.workers import connect
+from eagle3_gguf.loading import Blueprint, Files
+from eagle3_gguf.memory import available_memory
+from eagle3_gguf.models import Models, cache_folder
+from eagle3_gguf.placing.fitting import Fit, fit_memory
+from eagle3_gguf.placing.flags import DeviceFlags
+from eagle3_gguf.placing.layout import lay_out
+from eagle3_gguf.settings import MAX_CONTEXT, check_optional, default_threads
+
+
+def _finite(size: float) -> int | None:
+    return int(size) if math.isfinite(size) else None
+
+
+def _device(device: Device) -> dict[str, Any]:
+    return {"name": device.name, "description": device.description, "free_bytes": _finite(device.free)}
+
+
+def _kernels() -> dict[str, Any]:
+    try:
+        return {"in_use": choose_kernels().name, "available": list(variants())}
+    except UnavailableError as error:
+        return {"in_use": "stock", "available": [], "reason": str(error)}
+
+
+def _sizes(folder: Path) -> Iterator[int]:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                yield Path(parent, name).lstat().st_size
+
+
+def _cache(folder: Path) -> dict[str, Any]:
+    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
+    is_writable = os.path.isdir(existing) and os.access(existing, os.W_OK)
+    return {"path": str(folder), "bytes": sum(_sizes(folder)), "writable": is_writable}
+
+
+def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]:
+    cards = find_cards()
+    if cards and not cards[0].is_driven_by(backends):
+        wanted = BACKENDS[cards[0].maker][0]
+        yield {
+            "problem": f"This machine has {cards[0].name}, and the engine was built without {wanted}. "
+            f"With {BUILD_NEEDS[wanted]} installed, run:",
+            "command": reinstall_command([wanted, *backends]),
+        }
+    elif cards and not gpus:
+        yield {"problem": f"The engine could use {cards[0].name}, but does not see it. Check its driver."}
+
+
+def _memory(fit: Fit) -> dict[str, Any]:
+    layout = fit.setup.layout
+    return {
+        "ctx_size": fit.setup.context_size,
+        "n_gpu_layers": layout.gpu_layers if layout.placement.devices else 0,
+        "devices": {
+            name: {**{part: fit.footprint[name, part] for part in PARTS}, "room": _finite(room)}
+            for name, room in fit.room.items()
+        },
+    }
+
+
+def examine(
+    flags: DeviceFlags, model: ModelArgument | None = None, draft: ModelArgument | None = None, *,
+    ctx_size: int | None = None, no_draft: bool = False, parallel: int | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    check_optional("The context size (-c)", ctx_size, 0, MAX_CONTEXT)
+    backends, gpus = backend_names(), local_gpus()  # before our kernels join the backends
+    features = lib.llama_print_system_info().decode(errors="replace").partition("CPU :")[2].split("|")
+    host = {"name": HOST, "description": ggml.cpu_name(), "free_bytes": int(available_memory())}
+    with ExitStack() as stack:
+        found = {
+            "version": version("eagle3-gguf"),
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "engine": {
+                "version": PINNED_VERSION,
+                "backends": backends,
+                "cpu_features": [each.split()[0] for each in features if each.strip().endswith("= 1")],
+            },
+            "threads": default_threads(),
+            "devices": [host, *map(_device, [*connect(flags.workers, stack), *gpus])],
+            "kernels": _kernels(),
+            "caches": {"ours": _cache(cache_folder()), "hub": _cache(Path(HF_HUB_CACHE))},
+            "advice": list(_advice(backends, gpus)),
+        }
+        if model is not None or draft is not None:
+            files = Files.of(Models.locate(model, draft, no_draft=no_draft))
+            blueprint = Blueprint(default_threads(), no_draft=no_draft, parallel=parallel)
+            found["memory"] = _memory(fit_memory(files, blueprint, lay_out(flags, stack), flags, ctx_size))
+    return found

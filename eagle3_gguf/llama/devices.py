@@ -1,0 +1,104 @@
+"""The engine's devices, and how a model is spread over them."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_int, c_size_t
+from dataclasses import dataclass, field
+
+from eagle3_gguf.llama.ggml import call
+from eagle3_gguf.llama.library import DISCRETE_GPU, INTEGRATED_GPU, logging_call
+from eagle3_gguf.settings import DEFAULT_CACHE_TYPE
+
+HOST = "CPU"  # llama.cpp's name for the processor, and for its memory
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p), ("description", c_char_p), ("free", c_size_t), ("total", c_size_t),
+        ("kind", c_int), ("identity", c_char_p), ("abilities", c_bool * 8),
+    )  # fmt: skip
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace").strip()
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, or a device of an RPC worker. Its memory is as it was when it was looked at."""
+
+    pointer: int = field(repr=False)
+    name: str  # for --device
+    description: str
+    backend: str
+    kind: int
+    identity: bytes | None  # the same under every backend that sees the card
+    free: float = field(repr=False, compare=False)  # bytes; infinite if it does not say
+    total: float = field(repr=False, compare=False)
+
+    @classmethod
+    def at(cls, pointer: int) -> "Device":
+        call("backend_dev_get_props", pointer, ctypes.byref(found := _Properties()))
+        backend = _text(call("backend_reg_name", call("backend_dev_backend_reg", pointer)))
+        memory = (found.free, found.total) if found.total else (math.inf, math.inf)
+        return cls(
+            pointer, _text(found.name), _text(found.description), backend, found.kind, found.identity, *memory
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        return self.backend == "RPC"
+
+    @property
+    def uses_host_memory(self) -> bool:
+        return self.kind == INTEGRATED_GPU or self.backend in ("Metal", "MTL")
+
+    @property
+    def buffer_type(self) -> int:
+        return int(call("backend_dev_buffer_type", self.pointer))
+
+    @property
+    def buffer_name(self) -> str:
+        """For -ot."""
+        return _text(call("backend_buft_name", self.buffer_type))
+
+
+def backend_names() -> list[str]:
+    registries = (call("backend_reg_get", index) for index in range(call("backend_reg_count")))
+    return [_text(call("backend_reg_name", each)) for each in registries]
+
+
+def local_gpus() -> list[Device]:
+    pointers = (call("backend_dev_get", index) for index in range(call("backend_dev_count")))
+    with logging_call():
+        kinds = (DISCRETE_GPU, INTEGRATED_GPU)
+        return [Device.at(each) for each in pointers if call("backend_dev_type", each) in kinds]
+
+
+def default_gpus() -> Iterator[Device]:
+    """As llama.cpp chooses: each card once, and integrated ones only if there is no other."""
+    gpus, seen = local_gpus(), set()
+    for gpu in [each for each in gpus if each.kind == DISCRETE_GPU] or gpus:
+        is_usable = gpu.kind == DISCRETE_GPU or gpu.backend == gpus[0].backend
+        if is_usable and (gpu.identity is None or gpu.identity not in seen):
+            seen.add(gpu.identity)
+            yield gpu
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's weights and cache go, beside how many of its layers are offloaded."""
+
+    devices: tuple[Device, ...] | None = None  # None is the default GPUs
+    split: tuple[float, ...] = ()  # a share of the layers for each device; by default its free memory
+    overrides: tuple[tuple[str, Device | None], ...] = ()  # patterns of tensor names. None is the CPU.
+    flash_attention: bool | None = None
+    cache_types: tuple[str, str] = (DEFAULT_CACHE_TYPE, DEFAULT_CACHE_TYPE)  # of a target's keys and values
+    stays_mapped: bool = False  # no weights are copied to be rearranged, so they may exceed memory
+
+    def devices_for(self, gpu_layers: int) -> tuple[Device, ...]:
+        """With no layers there are none, or large batches would still go to a GPU."""
+        if not (gpu_layers or any(device for _, device in self.overrides)):
+            return ()
+        return tuple(default_gpus()) if self.devices is None else self.devices

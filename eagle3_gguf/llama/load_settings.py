@@ -1,0 +1,51 @@
+"""The parts of llama.cpp's model parameters that point into arrays of ours."""
+
+import ctypes
+from typing import Any
+
+from eagle3_convert.blocks.facts import BlockFacts
+from eagle3_convert.gguf_header import GgufHeader
+from eagle3_gguf.llama import ggml
+from eagle3_gguf.llama.devices import Device, Placement
+from eagle3_gguf.llama.library import lib
+from eagle3_gguf.settings import MAX_INT32
+
+
+def _changed_keys(header: GgufHeader) -> dict[str, int | bytes]:
+    if header.architecture == "dflash" and (facts := BlockFacts.read(header)).window_on_host:
+        return {"dflash.attention.sliding_window": min(facts.window_on_host + facts.block_size, MAX_INT32)}
+    if header.architecture == "eagle3" and isinstance(tokens := header.get("tokenizer.ggml.tokens"), list):
+        # It never sees text, and a tokenizer can outweigh it.
+        return {"tokenizer.ggml.model": b"none", "eagle3.vocab_size": len(tokens)}
+    return {}
+
+
+def key_overrides(header: GgufHeader) -> Any:
+    """Settings that llama.cpp should take in place of the file's."""
+    changed = _changed_keys(header)
+    overrides = (lib.llama_model_kv_override * (len(changed) + 1))()  # an empty key ends them
+    for override, (key, value) in zip(overrides, changed.items(), strict=False):
+        override.key = key.encode()
+        if isinstance(value, int):
+            override.tag, override.value.val_i64 = lib.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        else:
+            override.tag, override.value.val_str = lib.LLAMA_KV_OVERRIDE_TYPE_STR, value
+    return overrides
+
+
+class _TensorOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def place(params: Any, devices: tuple[Device, ...], placement: Placement) -> list[Any]:
+    """Returns the arrays that `params` now points into."""
+    pointers = (ctypes.c_void_p * (len(devices) + 1))(*[device.pointer for device in devices])
+    split = (ctypes.c_float * lib.llama_max_devices())(*placement.split)
+    overrides = (_TensorOverride * (len(placement.overrides) + 1))()
+    for override, (pattern, device) in zip(overrides, placement.overrides, strict=False):
+        override.pattern = pattern.encode()
+        override.buffer_type = device.buffer_type if device else ggml.call("backend_cpu_buffer_type")
+    params.devices, params.tensor_split = ctypes.addressof(pointers), split
+    params.tensor_buft_overrides = ctypes.addressof(overrides) if placement.overrides else None
+    params.use_extra_bufts = not placement.stays_mapped
+    return [pointers, split, overrides]

@@ -1,0 +1,205 @@
+"""Fits whatever the flags leave open to the memory that is free: the context first, and then the offload."""
+
+import logging
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.inputs import describe_size
+from eagle3_gguf import sizing
+from eagle3_gguf.llama.devices import HOST, Device
+from eagle3_gguf.llama.footprint import DRAFTER, WEIGHTS, Footprint
+from eagle3_gguf.loading import Blueprint, Files
+from eagle3_gguf.memory import available_memory
+from eagle3_gguf.placing.estimate import Estimator, Setup
+from eagle3_gguf.placing.flags import DeviceFlags
+from eagle3_gguf.placing.layout import EXPERTS, Layout
+
+_STEP = 256  # tokens, to which llama.cpp rounds a cache
+_LEAST_CONTEXT = 512
+_CONTEXT_WORTH_LAYERS = 4096  # below it, layers leave a GPU before the context shrinks further
+# Left free for drivers' own pools, for requests, and for the estimate's error.
+_SPARE_SHARE, _MOST_SPARE = 0.1, 512e6
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fit:
+    setup: Setup
+    footprint: Footprint
+    room: dict[str, float]  # the bytes that each device could give
+
+
+def _less_spare(free: float) -> float:
+    return free - min(_SPARE_SHARE * free, _MOST_SPARE)
+
+
+def _first(candidates: Iterable[Setup], fits: Callable[[Setup], bool]) -> Setup | None:
+    """Each candidate takes less than the one before."""
+    ordered = list(candidates)
+    if not (ordered and fits(ordered[-1])):
+        return None
+    return ordered[bisect_left(ordered, True, hi=len(ordered) - 1, key=fits)]
+
+
+def _shorter(setup: Setup, least: int) -> Iterator[Setup]:
+    sizes = range((setup.context_size - 1) // _STEP * _STEP, least - 1, -_STEP)
+    return (replace(setup, context_size=size) for size in sizes)
+
+
+def _with(setup: Setup, **changes: object) -> Setup:
+    return replace(setup, layout=replace(setup.layout, **changes))  # type: ignore[arg-type]
+
+
+class _Fitter:
+    def __init__(self, estimate: Estimator, flags: DeviceFlags, may_shorten: bool) -> None:
+        self._estimate, self._flags, self._may_shorten = estimate, flags, may_shorten
+        target, drafter = estimate.pair.target, estimate.pair.drafter
+        self._layers = len(target.layer_devices)  # with the head
+        self._has_experts = any(re.search(EXPERTS, name) for name in target.header.tensors)
+        self._target_devices = target.devices
+        self._devices: list[Device] = list(
+            dict.fromkeys((*target.devices, *(drafter.devices if drafter else ())))
+        )
+        self.room = {HOST: _less_spare(available_memory())}
+        self.room |= {device.name: _less_spare(device.free) for device in self._devices}
+
+    def _needs(self, setup: Setup, name: str, *, mapped: bool = False) -> int:
+        """`mapped` leaves out the weights that can stay in their file."""
+        names = {name, *(each.name for each in self._devices if name == HOST and each.uses_host_memory)}
+        sizes = self._estimate(setup).items()
+        return sum(size for key, size in sizes if key[0] in names and not (mapped and key == (HOST, WEIGHTS)))
+
+    def _fits_devices(self, setup: Setup) -> bool:
+        return all(self._needs(setup, each.name) <= self.room[each.name] for each in self._devices)
+
+    def _fits_host(self, setup: Setup, *, mapped: bool = False) -> bool:
+        return self._needs(setup, HOST, mapped=mapped) <= self.room[HOST]
+
+    def share_out(self, setup: Setup) -> Setup:
+        """Several devices take layers by what they have free once the drafter has its share."""
+        placement, footprint = setup.layout.placement, self._estimate(setup)
+        shares = [
+            max(self.room[each.name] - footprint[each.name, DRAFTER], 0) for each in self._target_devices
+        ]
+        if placement.split or len(shares) < 2 or not 0 < sum(shares) < math.inf:
+            return setup
+        return _with(
+            setup, placement=replace(placement, split=tuple(round(each / sum(shares), 2) for each in shares))
+        )
+
+    def _fewer_layers(self, setup: Setup) -> Setup | None:
+        most = setup.layout.gpu_layers if 0 <= setup.layout.gpu_layers < self._layers else self._layers
+        return _first(
+            (_with(setup, gpu_layers=count) for count in range(most - 1, -1, -1)), self._fits_devices
+        )
+
+    def onto_devices(self, setup: Setup) -> Setup:
+        """The drafter stays whole while any of the target is left to move."""
+        if self._fits_devices(setup):
+            return setup
+        flags = self._flags
+        if self._may_shorten:
+            if found := _first(_shorter(setup, _CONTEXT_WORTH_LAYERS), self._fits_devices):
+                return found
+            setup = replace(setup, context_size=min(setup.context_size, _CONTEXT_WORTH_LAYERS))
+        # Experts are most of the weights and little of the work, so they leave before whole layers do.
+        if self._has_experts and flags.gpu_layers is flags.cpu_expert_layers is None:
+            moved = [_with(setup, cpu_expert_layers=count) for count in range(1, self._layers)]
+            if found := _first(moved, self._fits_devices):
+                return found
+            setup = moved[-1]
+        if flags.gpu_layers is None:
+            if found := self._fewer_layers(setup):
+                return found
+            if flags.draft_gpu_layers is None and (
+                found := self._fewer_layers(_with(setup, draft_gpu_layers=0))
+            ):
+                return found
+        if self._may_shorten and (found := _first(_shorter(setup, _LEAST_CONTEXT), self._fits_devices)):
+            return found
+        short = next(
+            each.name for each in self._devices if self._needs(setup, each.name) > self.room[each.name]
+        )
+        remedies = []
+        if found := _first(_shorter(setup, _STEP), self._fits_devices):
+            remedies.append(f"-c to {found.context_size}")
+        if found := self._fewer_layers(setup):
+            remedies.append(f"-ngl to {found.layout.gpu_layers}")
+        remedy = f"Lower {', or '.join(remedies)}" if remedies else "Use -ngl 0 and -ngld 0, with no -ot"
+        raise self._refusal(setup, short, f"{remedy}, which would fit")
+
+    def onto_host(self, setup: Setup) -> Setup:
+        if self._fits_host(setup):
+            return setup
+        if sizing.has_choice_of_cache(self._estimate.pair.target):
+            setup = replace(setup, small_cache=True)
+            if self._fits_host(setup):
+                return setup
+        # Weights that can never fit are read from their file on every pass. That is slow, but it runs.
+        mapped = not self._fits_host(replace(setup, context_size=min(setup.context_size, _LEAST_CONTEXT)))
+        fits = partial(self._fits_host, mapped=mapped)
+        found = setup if fits(setup) else _first(_shorter(setup, _STEP), fits)
+        if found is None:
+            least = replace(setup, context_size=min(setup.context_size, _STEP))
+            remedy = "Free some, or use a smaller model, --no-draft, or a lower -np or -ub for serve"
+            raise self._refusal(least, HOST, remedy)
+        if found is not setup and not self._may_shorten:
+            raise self._refusal(setup, HOST, f"Lower -c to {found.context_size}, which would fit")
+        if not mapped:
+            return found
+        if self._may_shorten:  # whatever the cache leaves holds weights
+            found = replace(found, context_size=min(found.context_size, _CONTEXT_WORTH_LAYERS // 2))
+        logger.warning(
+            "This needs about %s of memory and %s is free, so weights are read from disk as it runs, which "
+            "is slow. A smaller quantisation would fit better.",
+            *map(describe_size, (self._needs(found, HOST), self.room[HOST])),
+        )
+        return _with(found, placement=replace(found.layout.placement, stays_mapped=True))
+
+    def _refusal(self, setup: Setup, name: str, remedy: str) -> Eagle3Error:
+        return Eagle3Error(
+            f"With a context of {setup.context_size} tokens this needs about "
+            f"{describe_size(self._needs(setup, name))} of {'memory' if name == HOST else name}, and "
+            f"{describe_size(self.room[name])} is free. {remedy}. --fit off tries anyway."
+        )
+
+
+def _announce(asked: Setup, setup: Setup) -> None:
+    changes = [
+        f"{flag} {new}"
+        for flag, old, new in (
+            ("-c", asked.context_size, setup.context_size),
+            ("-ngl", asked.layout.gpu_layers, setup.layout.gpu_layers),
+            ("-ngld", asked.layout.draft_gpu_layers, setup.layout.draft_gpu_layers),
+            ("--n-cpu-moe", asked.layout.cpu_expert_layers, setup.layout.cpu_expert_layers),
+        )
+        if new != old
+    ]
+    if changes:
+        logger.info("To fit the free memory, this runs with %s.", " ".join(changes))
+    if setup.small_cache:
+        logger.info("Memory is short, so sliding-window layers keep only their window, and drafts are chains")
+
+
+def fit_memory(
+    files: Files, blueprint: Blueprint, layout: Layout, flags: DeviceFlags, ctx_size: int | None
+) -> Fit:
+    """Nothing large is allocated or read. What was asked for outright is kept, or refused."""
+    with ExitStack() as stack:
+        estimate = Estimator(files, blueprint, layout, stack)
+        target, contexts = estimate.pair.target, blueprint.capacity(estimate.pair).contexts
+        size = sizing.choose_context_size(target, ctx_size)
+        asked = setup = Setup(layout, size, sizing.wants_small_cache(target, contexts * size))
+        fitter = _Fitter(estimate, flags, may_shorten=ctx_size is None)
+        setup = fitter.share_out(setup)
+        if flags.fit:
+            setup = fitter.onto_host(fitter.onto_devices(setup))
+        _announce(asked, setup)
+        return Fit(setup, estimate(setup), fitter.room)
