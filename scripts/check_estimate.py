@@ -28,11 +28,17 @@ def main() -> None:
     with Engine(**arguments) as engine:
         random, size = np.random.default_rng(0), engine.ctx_size - _ANSWER
         prompts = random.integers(3, engine.prompter.model.vocabulary_size, (engine.parallel, size)).tolist()
-        sequences = [engine.prompter.start(each, Sampling(seed=1), _ANSWER, None, cache_prompt=False) for each in prompts]
+        sequences = [
+            engine.prompter.start(each, Sampling(seed=1), _ANSWER, None, cache_prompt=False)
+            for each in prompts
+        ]
         while waiting := [each for each in sequences if not each.ended]:
             engine.advance(waiting)
         measured, estimated = (peak_memory(os.getpid()) or 0) - before, sum(engine.fit.footprint.values())
-    json.dump({"estimated_mb": estimated / 1e6, "measured_mb": measured / 1e6, "ratio": estimated / measured}, sys.stdout)
+    json.dump(
+        {"estimated_mb": estimated / 1e6, "measured_mb": measured / 1e6, "ratio": estimated / measured},
+        sys.stdout,
+    )
     print()
 
 

@@ -6,11 +6,13 @@ import openai
 import pytest
 
 import llama_source
+import rpc_workers
 import tiny_models
 import with_fixed_costs
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
+from eagle3_gguf.llama.devices import backend_names
 from eagle3_gguf.models import DEFAULT_TARGET
 from serving import start_server
 from support import FixedCosts
@@ -45,7 +47,8 @@ def fixed_costs():
 def ordinary_signals():
     """A run in the background ignores these, and its children would too."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")
@@ -120,3 +123,19 @@ def llama_server():
             pytest.fail(f"{path} has not been built")
         pytest.skip("build llama-server first: python scripts/llama_source.py --server")
     return path
+
+
+@pytest.fixture(scope="session")
+def start_worker():
+    if not (llama_source.WORKER.exists() and "RPC" in backend_names()):
+        if os.environ.get("CI"):
+            pytest.fail("the RPC worker has not been built, or the engine was built without RPC")
+        pytest.skip("needs an engine with RPC, and python scripts/llama_source.py --server")
+    return rpc_workers.start_worker
+
+
+@pytest.fixture(scope="module")
+def workers(start_worker):
+    """For --rpc. They are also the only devices with memory of their own that every machine has."""
+    with start_worker() as first, start_worker() as second:
+        yield [str(first), str(second)]

@@ -92,4 +92,7 @@ jobs:
         run: |
           sudo apt-get update -qq
           sudo apt-get install -y -qq --no-install-recommends libvulkan-dev glslc mesa-vulkan-drivers spirv-headers
+      - run: python -m pip install --editable '.[torch]'
+        env:
+          CMAKE_ARGS: -DLLAVA_BUILD=OFF
       - run: scripts/vulkan_check

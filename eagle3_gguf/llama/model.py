@@ -23,13 +23,13 @@ ALL_LAYERS = -1
 
 def _load_error(path: Path) -> Eagle3Error:
     cause = take_error()
+    if "regex" in cause.lower() or "regular expression" in cause:
+        return Eagle3Error(f"llama.cpp cannot read a pattern of -ot ({cause}). Use ECMAScript's syntax.")
     if "unknown" in cause or "invalid ggml type" in cause:
         return Eagle3Error(
             f"{path} is newer than the pinned llama.cpp (llama-cpp-python {PINNED_VERSION}): {cause}. "
             "Update eagle3-gguf, or use a model that this engine knows."
         )
-    if "regex" in cause.lower():
-        return Eagle3Error(f"llama.cpp cannot read a pattern of -ot ({cause}). Use ECMAScript's syntax.")
     if "alloc" in cause or "memory" in cause:
         return Eagle3Error(
             f"{path} does not fit in memory: {cause}. Try --stock-kernels, a lower -ngl, or a smaller "

@@ -1,0 +1,111 @@
+"""A target spread over RPC workers, and what happens when one fails."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+
+from eagle3_convert import Eagle3Error
+from eagle3_gguf import Engine
+from rpc_workers import HOST, Relay, free_port
+from serving import COMPLETIONS, start_server
+from support import COMMAND, PROMPT, assert_refused, greedy, run_cli
+from systems import sends_signals
+
+
+def test_two_workers_give_the_targets_text(tiny, workers, plain):
+    flags = ["-m", tiny.target, "-md", tiny.good, "--rpc", ",".join(workers), "--chain", 3]
+    done = run_cli("generate", "Hi", *flags, "--temp", 0, "-n", 40, "--json")
+    assert json.loads(done.stdout)["tokens"] == greedy(plain, "Hi", max_tokens=40).tokens
+
+
+def test_drafts_save_round_trips(tiny, start_worker):
+    def round_trips(**options):
+        with Engine(tiny.target, tiny.good, rpc=list(map(str, relays)), threads=1, **options) as engine:
+            for relay in relays:
+                relay.counts.clear()
+            return greedy(engine).tokens, [relay.counts["round trips"] for relay in relays]
+
+    with ExitStack() as stack:
+        relays = [stack.enter_context(closing(Relay(stack.enter_context(start_worker())))) for _ in range(2)]
+        (expected, plain), (tokens, drafted) = round_trips(no_draft=True), round_trips(chain=4)
+    assert tokens == expected
+    assert all(0 < ours < 0.75 * theirs for ours, theirs in zip(drafted, plain, strict=True))
+
+
+def test_serving_from_workers(tiny, workers, plain):
+    with start_server("-m", tiny.target, "-md", tiny.good, "--rpc", ",".join(workers), "-t", 1) as server:
+        _, reply = server.call(COMPLETIONS, {"prompt": PROMPT, "max_tokens": 30, "temperature": 0, "n": 3})
+    assert [choice["text"] for choice in reply["choices"]] == [greedy(plain, max_tokens=30).text] * 3
+
+
+def test_an_unreachable_worker_is_named(tiny, workers):
+    absent = f"{HOST}:{free_port()}"
+    done = run_cli("generate", "Hi", "-m", tiny.target, "--rpc", f"{workers[0]},{absent}")
+    assert_refused(done, f"Cannot reach the RPC worker {absent}", "ggml-rpc-server")
+
+
+@contextmanager
+def impostor(reply):
+    def answer():
+        with listener.accept()[0] as connection:
+            connection.recv(64)
+            connection.sendall(reply)
+            connection.recv(1)
+
+    with socket.create_server((HOST, 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        yield f"{HOST}:{listener.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("reply", "phrase"),
+    [
+        (b"", "one client at a time"),
+        (b"HTTP/1.1 400 Bad Request\r\n" * 3, "not an RPC worker of this engine"),
+    ],
+)
+def test_something_else_on_the_port(tiny, start_worker, monkeypatch, reply, phrase):
+    monkeypatch.setattr("eagle3_gguf.llama.workers.GREETING_SECONDS", 1)
+    with impostor(reply) as address, pytest.raises(Eagle3Error, match=phrase):
+        Engine(tiny.target, rpc=address)
+
+
+def test_a_worker_named_twice(tiny, workers):
+    with pytest.raises(Eagle3Error, match="twice"):
+        Engine(tiny.target, rpc=[workers[0], workers[0].replace(HOST, "localhost")])
+
+
+def test_an_engine_without_rpc_gets_the_command_to_rebuild_it(tiny, monkeypatch):
+    monkeypatch.setattr("eagle3_gguf.llama.workers.backend_names", lambda: ["CUDA", "CPU"])
+    with pytest.raises(Eagle3Error, match=r"-DGGML_CUDA=ON -DGGML_RPC=ON.* pip install"):
+        Engine(tiny.target, rpc=f"{HOST}:{free_port()}")
+
+
+@pytest.mark.parametrize("failure", ["dies", pytest.param("freezes", marks=sends_signals)])
+def test_a_worker_that_fails_ends_the_run_with_a_message_and_right_text(tiny, start_worker, plain, failure):
+    expected = plain.generate("Hi", max_tokens=400, seed=1).text.encode()
+    with start_worker() as first, start_worker() as second, closing(Relay(first)) as slow:
+        flags = ["-m", tiny.target, "-md", tiny.good, "--rpc", f"{slow},{second}", "--chain", 2, "-t", 1]
+        slow.round_trip_seconds = 0.01
+        with subprocess.Popen(
+            [*COMMAND, *map(str, ["generate", "Hi", *flags, "--seed", 1, "-n", 400])],
+            stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0,
+            env=os.environ | {"EAGLE3_GGUF_RPC_TIMEOUT": "5"},
+        ) as run:  # fmt: skip
+            try:
+                start = run.stdout.read(1)
+                second.process.kill() if failure == "dies" else second.process.send_signal(signal.SIGSTOP)
+                rest, errors = run.communicate(timeout=120)
+            finally:
+                run.kill()
+    assert_refused(
+        subprocess.CompletedProcess([], run.returncode, "", errors.decode()), str(second), "went away"
+    )
+    assert expected.startswith((start + rest).rstrip(b"\n"))
+    assert 0 < len(start + rest) < len(expected)
