@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing, contextmanager
 
@@ -36,6 +37,25 @@ def test_drafts_save_round_trips(tiny, start_worker):
         (expected, plain), (tokens, drafted) = round_trips(no_draft=True), round_trips(chain=4)
     assert tokens == expected
     assert all(0 < ours < 0.75 * theirs for ours, theirs in zip(drafted, plain, strict=True))
+
+
+@pytest.mark.parametrize("has_library", [True, False])
+def test_freeing_a_buffer_on_a_worker_breaks_no_other_context(tiny, workers, plain, has_library):
+    """A worker then drops all its graphs. In a process of its own, which a failure would end."""
+    script = f"""
+from eagle3_gguf import Engine
+from eagle3_gguf.kernels import backend
+if not {has_library}:
+    backend.LIBRARIES /= "absent"
+start = lambda: Engine({str(tiny.target)!r}, no_draft=True, rpc={workers[0]!r})
+with start() as staying, start() as leaving:
+    for step, piece in enumerate(staying.stream({PROMPT}, max_tokens=12, temperature=0)):
+        if step == 5:
+            leaving.close()
+    print(piece.result.tokens)
+"""
+    done = run_cli("-c", script, command=[sys.executable])
+    assert done.stdout.strip() == str(greedy(plain, max_tokens=12).tokens), done.stderr
 
 
 def test_serving_from_workers(tiny, workers, plain):

@@ -4,7 +4,8 @@ import zlib
 from pathlib import Path
 
 BACKEND_SOURCES = (
-    "cpu.c", "device.c", "graph.c", "outputs.c", "pack.c", "scatter.c", "shares.c", "taps.c", "weights.c",
+    "cpu.c", "device.c", "graph.c", "outputs.c", "pack.c", "remote.c", "scatter.c", "shares.c", "taps.c",
+    "weights.c",
 )  # fmt: skip
 KERNEL_SOURCES = ("attention.c", "guesses.c", "product.c")
 # Fusing a multiplication with an addition at the compiler's whim would make results differ between kernels.

@@ -14,7 +14,7 @@ import numpy as np
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.kernels.ledger import Ledger
-from eagle3_gguf.llama import cache_types, footprint
+from eagle3_gguf.llama import cache_types, footprint, stored_graphs
 from eagle3_gguf.llama.batch import Batch, BatchMemory, Rows
 from eagle3_gguf.llama.catcher import Catcher
 from eagle3_gguf.llama.devices import HOST
@@ -50,6 +50,7 @@ def _free(outputs: DeviceOutputs | None, pointer: Any) -> None:
     if outputs:
         outputs.close()
     lib.llama_free(pointer)
+    stored_graphs.forget()
 
 
 class Clock:

@@ -11,7 +11,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.mtp import is_only_a_head
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, block_preflight, footprint, ggml, load_settings, preflight
+from eagle3_gguf.llama import PINNED_VERSION, block_preflight, footprint, ggml, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
@@ -36,6 +36,11 @@ def _load_error(path: Path) -> Eagle3Error:
             "quantisation."
         )
     return Eagle3Error(f"llama.cpp cannot load {path}: {cause}. Convert or download it again.")
+
+
+def _free(pointer: object) -> None:
+    lib.llama_model_free(pointer)
+    stored_graphs.forget()
 
 
 class Model(Handle):
@@ -83,7 +88,7 @@ class Model(Handle):
                 pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
             if not pointer:
                 raise _load_error(path)
-            super().__init__(pointer, lib.llama_model_free)
+            super().__init__(pointer, _free)
 
         self.width: int = lib.llama_model_n_embd(pointer)
         self.final_width: int = lib.llama_model_n_embd_out(pointer)

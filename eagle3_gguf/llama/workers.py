@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.llama import PINNED_VERSION, ggml
+from eagle3_gguf.llama import PINNED_VERSION, ggml, stored_graphs
 from eagle3_gguf.llama.devices import Device, backend_names
 from eagle3_gguf.llama.library import logging_call, reinstall_command, take_error
 
@@ -130,6 +130,8 @@ def _connected(address: Address, name: str) -> Iterator[list[Device]]:
             if not (holder := pointers and ggml.call("backend_dev_init", pointers[0], None)):
                 raise Eagle3Error(f"The RPC worker {name} offers no device: {take_error()}. Check its log.")
             stack.callback(ggml.call, "backend_free", holder)
+            for pointer in pointers:
+                stored_graphs.watch(pointer)
             if sys.platform != "win32":
                 _limit_waiting(address, seconds)
             devices = [Device.at(pointer) for pointer in pointers]
@@ -137,7 +139,7 @@ def _connected(address: Address, name: str) -> Iterator[list[Device]]:
 
 
 def connect(workers: tuple[Address, ...], stack: ExitStack) -> list[Device]:
-    """Their devices, for as long as `stack` lasts. Engines of one process can share a worker."""
+    """Their devices, for as long as `stack` lasts. Engines of one process can take turns on a worker."""
     if workers and "RPC" not in backend_names():
         raise Eagle3Error(
             "--rpc needs an engine that was built with RPC. "
