@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 import tiny_blocks
 from eagle3_convert import convert_drafter
+from eagle3_convert.blocks.facts import BlockFacts
 from eagle3_gguf.drafters.block import BlockDrafter
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import TargetContext
@@ -57,7 +58,7 @@ def reference_of(folder: Path, model: Checkpoint) -> BlockReference:
 
 @contextmanager
 def opened(
-    target: Path, path: Path, *, stock_kernels: bool = False, slots: int = 2, drafts: int = 32,
+    target: Path, path: Path, *, stock_kernels: bool = False, slots: int = 2, drafts: int | None = None,
     window: int = 256, layout: Layout | None = None, **options: Any,
 ) -> Iterator[BlockDrafter]:  # fmt: skip
     layout, load = layout or Layout(), partial(Model, stock_kernels=stock_kernels)
@@ -65,7 +66,7 @@ def opened(
         load(target, layout.gpu_layers, placement=layout.whole_placement) as lender,
         load(path, layout.draft_gpu_layers, placement=layout.draft_placement) as model,
     ):
-        context = TargetContext(lender, cells=8)
+        context, drafts = TargetContext(lender, cells=8), drafts or BlockFacts.read(model.header).most_drafts
         drafter = make_drafter(
             model, context, slots=slots, positions=window, drafts=drafts, window=window, threads=1, **options
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from eagle3_gguf.decoding.tree import ROOT
-from eagle3_gguf.planning.choice import Round, choose_size, pays_to_deepen
+from eagle3_gguf.planning.choice import Round, choose_size, padding_for, pays_to_deepen
 from eagle3_gguf.planning.costs import MAX_DEPTH
 from eagle3_gguf.planning.curve import MAX_PASS
 from support import CURVES, costs_of, random_tree
@@ -97,3 +97,14 @@ def test_the_choice_is_the_best_of_all_subtrees(curve, seed):
 def test_a_pass_that_is_already_full_gets_no_drafts():
     for fixed in (MAX_PASS, MAX_PASS + 5):
         assert choose_size(costs_of("flat"), [0.9], Round(fixed, fixed)).drafts == 0
+
+
+def test_a_pass_is_padded_to_the_last_size_only_where_that_is_nearly_free():
+    assert [padding_for(costs_of("flat", reshape=0.1, last_size=16), size) for size in (2, 9, 16, 20)] == [
+        0,
+        7,
+        0,
+        0,
+    ]
+    assert padding_for(costs_of("ours", reshape=0.1, last_size=4), 3) == 0
+    assert padding_for(costs_of("stepped", last_size=8), 3) == 0  # a new graph costs nothing there

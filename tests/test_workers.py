@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -16,7 +16,7 @@ from eagle3_gguf import Engine
 from rpc_workers import HOST, Relay, free_port
 from serving import COMPLETIONS, start_server
 from support import COMMAND, PROMPT, assert_refused, greedy, run_cli
-from systems import sends_signals
+from systems import needs_kernels, sends_signals
 
 
 def test_two_workers_give_the_targets_text(tiny, workers, plain):
@@ -25,18 +25,15 @@ def test_two_workers_give_the_targets_text(tiny, workers, plain):
     assert json.loads(done.stdout)["tokens"] == greedy(plain, "Hi", max_tokens=40).tokens
 
 
-def test_drafts_save_round_trips(tiny, start_worker):
-    def round_trips(**options):
-        with Engine(tiny.target, tiny.good, rpc=list(map(str, relays)), threads=1, **options) as engine:
-            for relay in relays:
-                relay.counts.clear()
-            return greedy(engine).tokens, [relay.counts["round trips"] for relay in relays]
-
-    with ExitStack() as stack:
-        relays = [stack.enter_context(closing(Relay(stack.enter_context(start_worker())))) for _ in range(2)]
-        (expected, plain), (tokens, drafted) = round_trips(no_draft=True), round_trips(chain=4)
-    assert tokens == expected
-    assert all(0 < ours < 0.75 * theirs for ours, theirs in zip(drafted, plain, strict=True))
+@needs_kernels
+def test_a_round_waits_once_for_the_last_worker_however_much_it_drafts(tiny, start_worker):
+    with (
+        start_worker() as first, start_worker() as second, closing(Relay(second)) as last,
+        Engine(tiny.target, tiny.random, rpc=f"{first},{last}", chain=4, threads=1) as engine,  # its own head
+    ):  # fmt: skip
+        last.counts.clear()
+        rounds = greedy(engine).stats.rounds
+    assert rounds <= last.counts["downloads"] <= rounds + 4  # the prompt's logits and taps come apart
 
 
 @pytest.mark.parametrize("has_library", [True, False])

@@ -88,10 +88,10 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Install Vulkan and Mesa's software driver
-        run: |
-          sudo apt-get update -qq
-          sudo apt-get install -y -qq --no-install-recommends libvulkan-dev glslc mesa-vulkan-drivers spirv-headers
+      - name: Install micromamba, with which the script fetches Vulkan and Mesa's software driver
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: python -m pip install --editable '.[torch]'
         env:
           CMAKE_ARGS: -DLLAVA_BUILD=OFF

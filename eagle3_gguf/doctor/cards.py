@@ -22,7 +22,7 @@ BACKENDS = {
 }
 BUILD_NEEDS = {
     "CUDA": "the CUDA toolkit",
-    "Vulkan": "the Vulkan SDK, or on Debian libvulkan-dev, glslc and spirv-headers",
+    "Vulkan": "the Vulkan SDK (Debian 12's packages are too old)",
     "Metal": "Xcode's command line tools and an arm64 Python",
 }
 

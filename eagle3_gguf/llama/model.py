@@ -11,7 +11,15 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.mtp import is_only_a_head
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, block_preflight, footprint, ggml, load_settings, preflight, stored_graphs
+from eagle3_gguf.llama import (
+    PINNED_VERSION,
+    block_preflight,
+    footprint,
+    ggml,
+    load_settings,
+    preflight,
+    stored_graphs,
+)
 from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle

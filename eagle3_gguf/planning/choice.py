@@ -47,6 +47,13 @@ def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
     return Choice(best_size - round.fixed, best_rate)
 
 
+def padding_for(costs: Costs, size: int) -> int:
+    """The tokens that would bring a pass up to the last one's size, if they cost far less than a new graph."""
+    verify, _, reshape, last_size = costs
+    is_cheap = size < last_size < len(verify) and 0 < reshape > 2 * (verify[last_size] - verify[size])
+    return last_size - size if is_cheap else 0
+
+
 def pays_to_deepen(
     costs: Costs, scores: Sequence[float], round: Round, rate: float, hoped: Sequence[float], onward: float
 ) -> bool:

@@ -10,7 +10,7 @@ from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.drafters.lookup import Lookup
 from eagle3_gguf.drafters.protocol import Drafter, Reach
 from eagle3_gguf.planning.candidates import Candidates
-from eagle3_gguf.planning.choice import Costs, Round, choose_size, pays_to_deepen
+from eagle3_gguf.planning.choice import Costs, Round, choose_size, padding_for, pays_to_deepen
 from eagle3_gguf.planning.confidence import Confidence
 from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
@@ -146,7 +146,21 @@ class TreePlanner:
                 self._rest.end()
             elif self._rest and not chosen and len(costs.verify) > fixed + 1:
                 self._rest.go_on(sequence, candidates.confidence)
+        if chosen and not self._run and sharing == len(plans):
+            self._pad(plans, padding_for(costs, sum(plan.size for plan in plans)))
         return plans
+
+    def _pad(self, plans: list[Plan], count: int) -> None:
+        """With a chain after a leaf, which takes no further lane."""
+        for plan in plans:
+            tree = plan.tree
+            if (
+                tree
+                and 0 < count <= most_drafts(plan.sequence, self._max_depth, len(plans)) - tree.depths[-1]
+            ):
+                for _ in range(count):
+                    tree.add(len(tree) - 1, tree.tokens[-1], 0.0)
+                return
 
     def _grow(
         self, drafter: Drafter | None, costs: Costs, round: Round, trees: dict[int, Candidates]
