@@ -72,7 +72,11 @@ class Files:
     @cached_property
     def headers(self) -> dict[Path, GgufHeader]:
         """Read once for all loads, since a vocabulary takes time and memory."""
-        return {path: read_header(path) for path in dict.fromkeys((self.target, self.drafter)) if path}
+        headers = {path: read_header(path) for path in dict.fromkeys((self.target, self.drafter)) if path}
+        targets, drafters = headers[self.target].metadata, headers[self.drafter or self.target].metadata
+        # A drafter repeats its target's vocabulary, and one copy will do.
+        drafters.update({key: entry for key, entry in targets.items() if drafters.get(key) == entry})
+        return headers
 
 
 def open_pair(

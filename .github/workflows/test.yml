@@ -92,6 +92,7 @@ jobs:
         uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends glslc
       - run: python -m pip install --editable '.[torch]'
         env:
           CMAKE_ARGS: -DLLAVA_BUILD=OFF

@@ -20,6 +20,7 @@ from eagle3_gguf.llama.library import lib, logging_call
 from eagle3_gguf.llama.model import Model
 
 FINAL_STATE = 1 << 16  # as the only tap, and past any layer: what the model hands its MTP head
+_ENCODED_ON_A_CPU = 12  # rows at once. For each, llama.cpp clears a row of logits that it never fills.
 
 _tap_at = giving_address(lib.llama_get_embeddings_layer_inp)
 
@@ -140,6 +141,9 @@ class Eagle3Context(DraftContext):
             raise ValueError(
                 f"the encoder takes 1 to {self.batch_size} rows of {self.feature_width} features"
             )
+        if len(features) > _ENCODED_ON_A_CPU and not self.model.offloaded:
+            starts = range(0, len(features), _ENCODED_ON_A_CPU)
+            return np.concatenate([self.encode(features[at : at + _ENCODED_ON_A_CPU]) for at in starts])
         self._decoded = []
         self._run(lib.llama_encode, self._features.fill(self._host.before_fc(features)))
         return self._host.after_fc(floats_at(states_at(self.pointer), len(features), self.model.width).copy())

@@ -48,7 +48,7 @@ def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
 
 
 def padding_for(costs: Costs, size: int) -> int:
-    """The tokens that would bring a pass up to the last one's size, if they cost far less than a new graph."""
+    """The tokens that would bring a pass up to the last one's size, if a new graph costs far more."""
     verify, _, reshape, last_size = costs
     is_cheap = size < last_size < len(verify) and 0 < reshape > 2 * (verify[last_size] - verify[size])
     return last_size - size if is_cheap else 0
