@@ -40,10 +40,24 @@ def _left_in_cgroups() -> Iterator[int]:
             yield from (max(int(text) - max(held, 0), 0) for text in texts if text.isdecimal())
 
 
+def _left_under_ulimits() -> Iterator[int]:
+    if sys.platform == "linux":
+        used = (process := psutil.Process()).memory_info()
+        for kind, held in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield max(limit - held, 0)
+
+
+def mappings_count() -> bool:
+    """Under `ulimit -v`, a mapped file takes from the memory even after its pages are released."""
+    return sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_AS)[0] != psutil.RLIM_INFINITY
+
+
 def available_memory() -> float:
     """Bytes, by the tightest figure that the system gives. macOS compresses other programs to make room."""
     system = psutil.virtual_memory()
-    return min([system.total if sys.platform == "darwin" else system.available, *_left_in_cgroups()])
+    free = system.total if sys.platform == "darwin" else system.available
+    return min([free, *_left_in_cgroups(), *_left_under_ulimits()])
 
 
 def peak_memory(process: int) -> int | None:

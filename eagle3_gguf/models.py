@@ -41,7 +41,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
 
 # Raise one when the converter's output changes: for all models, or for drafters alone.
-_CACHE_VERSION, _DRAFTER_CACHE_VERSION = 1, 2
+_CACHE_VERSION, _DRAFTER_CACHE_VERSION, _UNPACKED_CACHE_VERSION = 1, 2, 2
 
 logger = logging.getLogger(__name__)
 
@@ -147,7 +147,8 @@ def _known_drafter(known: Known, target_file: Path) -> Path | None:
         _announce(drafter, f"Unless you give -md {NO_DRAFTER}, {known.name} gets the published drafter")
         path = cast(Path, Models(locate(target_file), drafter).drafter_file())
     elif (pack := Pack(packed := pack_of(known.target))).is_for(target):
-        identity = f"{hashlib.sha256(packed.read_bytes()).hexdigest()} {locate(target_file).fingerprint()}"
+        digest = hashlib.sha256(packed.read_bytes()).hexdigest()
+        identity = f"{_UNPACKED_CACHE_VERSION} {digest} {locate(target_file).fingerprint()}"
         path = _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
     else:
         return None

@@ -26,6 +26,7 @@ from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import TargetContext
 from eagle3_gguf.llama.devices import Device
+from eagle3_gguf.llama.digest import Digest
 from eagle3_gguf.llama.model import Model
 from eagle3_gguf.loading import Blueprint, Files, open_pair
 from eagle3_gguf.placing.flags import DeviceFlags
@@ -103,10 +104,12 @@ def _check_trees(files: Files, layout: Layout) -> Results:
         unused + _shortfall(tokens, _run_target(files.target, tokens, _ON_CPU)[0]),
     )
     if layout.gpu_layers:
-        sampled, _ = _answer_with_trees(files, layout, Sampling(seed=1))
+        with patch.object(Digest, "_ranking", autospec=True, side_effect=Digest._ranking) as ranking:
+            sampled, _ = _answer_with_trees(files, layout, Sampling(seed=1))
         with patch.dict(os.environ, EAGLE3_GGUF_HOST_LOGITS="1"):
             expected, _ = _answer_with_trees(files, layout, Sampling(seed=1))
-        yield "sampling from the device's ranking against all logits", float(sampled != expected)
+        source = "the device's ranking" if ranking.called else "the host's copy, as nothing is ranked there,"
+        yield f"sampling from {source} against all logits", float(sampled != expected)
 
 
 def _check_eagle3(files: Files, reference: Eagle3Reference, layout: Layout) -> Results:

@@ -11,13 +11,14 @@ import traffic
 from architectures import make_target
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
+from eagle3_gguf.llama import cache_types
 from eagle3_gguf.llama.devices import HOST, Device
 from eagle3_gguf.llama.digest import Digest
 from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS
 from eagle3_gguf.placing.flags import DeviceFlags
 from eagle3_gguf.placing.layout import lay_out
 from support import PROMPT, edit_gguf, greedy
-from systems import needs_kernels
+from systems import WINDOWS, needs_kernels
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,9 @@ def layers_of(engine):
 def test_the_device_check_passes_on_workers(workers, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["device_check.py", "--rpc", ",".join(workers)])
     assert device_check.main() == 0
-    assert "two GPUs" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "two GPUs" in printed
+    assert WINDOWS or "nothing is ranked there" not in printed
 
 
 def test_layers_go_where_the_flags_say(start, names, plain):
@@ -65,6 +68,17 @@ def test_layers_go_where_the_flags_say(start, names, plain):
         result = greedy(engine)
         assert result.tokens == greedy(plain).tokens
         assert result.stats.acceptance_length > 1.3
+
+
+def test_a_cache_type_that_a_device_cannot_write(start, names, monkeypatch):
+    """A worker says yes to everything, and Vulkan no to FP8."""
+    assert greedy(start(cache_type_v="f8_e4m3")).tokens
+    ask = cache_types.call
+    monkeypatch.setattr(
+        cache_types, "call", lambda name, *given: "supports" not in name and ask(name, *given)
+    )
+    with pytest.raises(Eagle3Error, match=f"{names[0]} cannot keep a cache in f8_e4m3. Use -ctv"):
+        start(cache_type_v="f8_e4m3")
 
 
 def test_too_many_shares(start):

@@ -44,6 +44,14 @@ def test_the_tightest_cgroup_counts_and_its_file_cache_is_free(tmp_path, monkeyp
     assert memory.available_memory() > 1e6
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces them")
+@pytest.mark.parametrize("flag", ["-d", "-v"])
+def test_ulimit_counts(flag):
+    script = "from eagle3_gguf.memory import available_memory; print(available_memory())"
+    limited = ["sh", "-c", f'ulimit {flag} 1000000 && exec "$0" "$@"', sys.executable]
+    assert 0 < int(run_cli("-c", script, command=limited, env={"OPENBLAS_NUM_THREADS": 1}).stdout) < 1024e6
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the estimate's constants were measured on Linux")
 @pytest.mark.parametrize("arguments", [{"ctx_size": 1024}, {"ctx_size": 512, "parallel": 2}])
 def test_the_estimate_is_within_a_tenth_of_the_peak(smollm, arguments):

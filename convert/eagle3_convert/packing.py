@@ -22,8 +22,8 @@ ARCHITECTURE = "eagle3-pack"  # which no engine will mistake for a whole drafter
 FORMAT_VERSION = 1
 _VERSION_KEY = "pack.version"
 _PROJECTION, _OFFSET, _SAMPLE = "pack.projection.", "pack.offset.", "pack.sample."
-# Each draft reads all of the head, so it is small. The embedding is only looked up.
-_TABLE_TYPES = {EMBEDDING: TensorType.Q8_0, HEAD: TensorType.Q4_0}
+# Each draft reads all of the head, and the embedding is most of the drafter's memory.
+_TABLE_TYPES = {EMBEDDING: TensorType.Q4_0, HEAD: TensorType.Q4_0}
 _SAMPLED = ("attn_norm", "ffn_norm", "attn_q", "attn_v", "attn_output", "ffn_up", "ffn_down")
 _SAMPLE_ROWS = slice(0, 4)
 _CHUNK = 2048

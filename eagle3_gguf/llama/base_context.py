@@ -27,6 +27,7 @@ from eagle3_gguf.memory import release_free_memory
 MAX_LANES = 256
 _STATE_ONLY = 1  # LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES_FOR_A_CELL = 256  # of llama.cpp's bookkeeping, for a cell in a few lanes
+_USUAL_DRAFT_ROWS = 16  # of a drafter's pass that want logits
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +137,12 @@ class Context(Handle):
 
     def _add_footprint(self, log: list[str], *, is_drafter: bool) -> None:
         found = footprint.of_context(log, {device.buffer_name: device.name for device in self._devices})
-        found[HOST, footprint.COMPUTE] += 4 * self.max_outputs * self.model.vocabulary_size
+        rows = self.max_outputs
+        if is_drafter and not self._devices:  # pages that are never written take no memory
+            rows = min(rows, _USUAL_DRAFT_ROWS)
+            if self._has_one_layer:  # whose graph is mostly logits
+                found[HOST, footprint.COMPUTE] = found[HOST, footprint.COMPUTE] * rows // self.max_outputs
+        found[HOST, footprint.COMPUTE] += 4 * rows * self.model.vocabulary_size
         found[HOST, footprint.CACHE] += lib.llama_n_ctx(self.pointer) * _BYTES_FOR_A_CELL
         for (device, part), size in found.items():
             self.footprint[device, footprint.DRAFTER if is_drafter else part] += size

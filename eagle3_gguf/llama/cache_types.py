@@ -4,12 +4,28 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.devices import Device
+from eagle3_gguf.llama.ggml import call, new_context
+from eagle3_gguf.llama.library import logging_call
 from eagle3_gguf.llama.model import Model
-from eagle3_gguf.settings import CACHE_TYPES, is_quantised
+from eagle3_gguf.settings import CACHE_TYPES, DEFAULT_CACHE_TYPE, is_quantised
+
+_ROW = 256  # numbers, which every type's blocks divide
+
+
+def _can_store(device: Device, name: str) -> bool:
+    context = new_context()
+    shapes = ((CACHE_TYPES[name], _ROW), (TensorType.F32, _ROW), (TensorType.I64, 1))
+    storing = call("set_rows", context, *(call("new_tensor_2d", context, *shape, 1) for shape in shapes))
+    try:
+        with logging_call():
+            return bool(call("backend_dev_supports_op", device.pointer, storing))
+    finally:
+        call("free", context)
 
 
 def for_model(model: Model) -> tuple[int, int]:
-    """ggml's types for its keys and values. Without flash attention, llama.cpp would check less and abort."""
+    """ggml's types for its keys and values. llama.cpp would abort on those that are refused here."""
     keys, values = model.placement.cache_types
     if is_quantised(keys):
         block, _ = GGML_QUANT_SIZES[TensorType(CACHE_TYPES[keys])]
@@ -18,4 +34,8 @@ def for_model(model: Model) -> tuple[int, int]:
                 f"-ctk {keys} packs {block} numbers at a time, and the heads of {model.header.name} have "
                 f"{model.head_size}. Use -ctk f16."
             )
+    for flag, name in (("-ctk", keys), ("-ctv", values)):
+        for device in model.devices:
+            if name != DEFAULT_CACHE_TYPE and not _can_store(device, name):
+                raise Eagle3Error(f"{device.name} cannot keep a cache in {name}. Use {flag} q8_0 or f16.")
     return CACHE_TYPES[keys], CACHE_TYPES[values]

@@ -83,6 +83,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "reshape_3d": (_P, _P, _P, c_int64, c_int64, c_int64),
     "set_abort_callback": (_P, _P),
     "set_output": (None, _P),
+    "set_rows": (_P, _P, _P, _P, _P),
     "top_k": (_P, _P, _P, c_int),
 }
 

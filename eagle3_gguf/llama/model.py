@@ -24,6 +24,7 @@ from eagle3_gguf.llama.deep_stack import call_with_room_for
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.library import lib, logging_call, recording_log, take_error
+from eagle3_gguf.memory import mappings_count
 from eagle3_gguf.settings import MAX_INT32
 
 ALL_LAYERS = -1
@@ -86,6 +87,7 @@ class Model(Handle):
         params.load_mtp = self.has_head
         params.kv_overrides = load_settings.key_overrides(self.header)
         params.no_alloc = dry
+        mmap = mmap and not mappings_count()
         if dry or not mmap:
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         with logging_call() as signals, recording_log() as log:
