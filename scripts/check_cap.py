@@ -1,7 +1,7 @@
 """Serves the default model under a cap on its memory, fills its cache from four clients, and prints its peak.
 
-For Linux. The cap is `ulimit -d`, which needs no privileges. It counts memory that is reserved but never used,
-and leaves out mapped files, so the peak resident memory is checked against it too.
+For Linux. The cap is `ulimit -d`, which needs no privileges. It counts memory that is reserved but never
+used, and leaves out mapped files, so the peak resident memory is checked against it too.
 """
 
 import argparse

@@ -105,6 +105,9 @@ def test_every_setting_of_the_peer_runs_and_its_best_is_reported_and_drawn(tiny,
     )
     assert overall["peer_plain"]["same_as_plain"] == 1  # one seed for all
     assert 0 < overall["ours"]["python_share"] < 1
+    assert 0 < overall["plain"]["graph_reuse"] <= 1
+    for peaks in (report["memory"]["ours"], report["memory"]["peer"]):
+        assert 0 < peaks["drafter_bytes"] == peaks["drafting_bytes"] - peaks["plain_bytes"]
     for text in ("Speed by task", "Acceptance by depth", "$a_{ cost$", "on CPU"):
         assert text in (tmp_path / "my plot.svg").read_text()
 

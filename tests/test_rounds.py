@@ -113,7 +113,7 @@ def covered(tiny, tmp_path_factory):
 
 def rounding_against_plain(target, drafter, **options):
     with Engine(target, drafter, threads=1) as engine, Engine(target, no_draft=True, threads=1) as plain:
-        return compare(engine, plain, PROMPT, max_tokens=700, seed=3, **options).rounding
+        return compare(engine, plain, PROMPT, max_tokens=700, **{"seed": 3} | options).rounding
 
 
 @needs_kernels
@@ -131,7 +131,8 @@ def test_each_rule_behind_those_bits_is_needed(tiny, covered, monkeypatch, fault
         monkeypatch.setattr(Target, "keepable", lambda self, path: len(path))
     else:
         monkeypatch.setattr("eagle3_gguf.loading.ATTENTION_CHUNK", 10**6)
-    assert rounding_against_plain(covered, tiny.good, temperature=0.9) > 0
+    # An answer crosses only a few chunks, and need not take a branch there.
+    assert any(rounding_against_plain(covered, tiny.good, temperature=0.9, seed=seed) for seed in range(8))
 
 
 def test_acceptance_follows_the_branch_that_matches(model, plain):

@@ -183,8 +183,8 @@ def test_a_taken_port_is_explained():
 def test_sifting_leaves_values_alone(caplog):
     ours = {"--stop": True, "-c": True, "--no-draft": False}
     with caplog.at_level(logging.WARNING):
-        arguments = ["--stop", "--lora", "-fa", "-c4096", "-ctk", "q8_0", "--no-draft", "-c", "-1", "--jinja"]
+        arguments = ["--stop", "--lora", "-v", "-c4096", "-ctkd", "q8_0", "--no-draft", "-c", "-1", "--jinja"]
         assert sift(arguments, ours) == ["--stop", "--lora", "-c4096", "--no-draft", "-c", "-1"]
-    assert "-fa, -ctk" in caplog.text
+    assert "-v, -ctkd" in caplog.text
     with pytest.raises(Eagle3Error, match="--lora"):
         sift(["--no-draft", "--lora"], ours)

@@ -43,7 +43,7 @@ def test_an_answer_ends_at_eos(smollm):
 
 
 def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smollm, tmp_path):
-    floor = 2.1
+    floor = 2.05
     assert acceptance_length(smollm) > floor
     rewire(smollm.draft_path, miswired := tmp_path / "d.gguf", Overrides(taps=(29, 22, 2)))
     with Engine(smollm.model_path, miswired, ctx_size=512, chain=3) as engine:

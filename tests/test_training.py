@@ -245,7 +245,7 @@ def test_a_pack_and_its_target_give_the_drafter_back(wide, tmp_path):
     original, again = GgufRows(result.drafter), GgufRows(tmp_path / "again.gguf")
     assert again.header.metadata == original.header.metadata
     for name in set(original.header.tensors) - {"d2t"}:
-        bound = {"output.weight": 0.1, "token_embd.weight": 0.01}.get(name, 0)
+        bound = 0.1 if name in ("output.weight", "token_embd.weight") else 0  # they are rebuilt at 4 bits
         assert np.linalg.norm(again.read(name) - original.read(name)) <= bound * np.linalg.norm(
             original.read(name)
         )

@@ -56,7 +56,7 @@ def train(
 ) -> None:
     """Train a drafter for a model. After an interruption, the same command goes on where it was."""
     given = locals()
-    recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe)})
+    recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe) if field.name in given})
     hardware = Hardware(threads, n_gpu_layers, device)
     cases = read_prompts(prompts, MAX_TRAINING_BYTES) if prompts else None
     if importlib.util.find_spec("torch") is None:
