@@ -17,9 +17,9 @@ from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import Sequence
 from eagle3_gguf.decoding.statistics import Tally
 from eagle3_gguf.drafters.kinds import kind_of
+from eagle3_gguf.fitting.fitter import fit_memory
 from eagle3_gguf.loading import Blueprint, Files, open_pair, saved_costs
 from eagle3_gguf.models import Models
-from eagle3_gguf.placing.fitting import fit_memory
 from eagle3_gguf.placing.flags import DeviceFlags, Items
 from eagle3_gguf.placing.layout import lay_out
 from eagle3_gguf.prompting import Prompt, Prompter
@@ -129,7 +129,9 @@ class Engine(LlamaStyle):
         self._scheduler = Scheduler(decoder, capacity.parallel, capacity.contexts * self.ctx_size)
         self._lock = threading.RLock()
         self._record = Tally()  # of the drafter's first guesses, in all answers
-        self._warned = False
+        self._warned, self._has_taps = False, bool(pair.taps)
+        if self.lookup and draft is None and pair.drafter is None:
+            logger.info("With no drafter, the lookup drafts alone. `eagle3-gguf train` makes one.")
 
     def __enter__(self) -> "Engine":
         return self
@@ -224,11 +226,11 @@ class Engine(LlamaStyle):
             logger.warning(
                 "Acceptance is near zero: %d of the drafter's %d first guesses. The text is right, but "
                 "the drafter gains nothing. Likely causes: it was trained for another model or "
-                "fine-tune; its taps, RoPE base or norm_before_residual are wrong; the chat template is "
-                "missing or wrong; or the text is in a language or at a temperature that it was not "
-                "trained on. `eagle3-gguf check` looks for the cause.",
+                "fine-tune; %sthe chat template is missing or wrong; or the text is in a language or at a "
+                "temperature that it was not trained on. `eagle3-gguf check` looks for the cause.",
                 self._record.right_guesses,
                 self._record.guesses,
+                "its taps, RoPE base or norms are wrong; " if self._has_taps else "",
             )
 
 

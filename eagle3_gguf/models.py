@@ -1,4 +1,4 @@
-"""From model arguments to GGUF files: downloading, converting and caching as needed."""
+"""From model arguments to GGUF files: downloaded and converted, into the cache or where `convert` is told."""
 
 import hashlib
 import logging
@@ -40,7 +40,7 @@ NO_DRAFTER = "none"  # as -md, leaves even a known target to the lookup
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED_DRAFTER = Path(__file__).parent / "data" / "SmolLM2-135M-Instruct-eagle3-Q8_0.gguf"
 
-# Raise one when the converter's output changes: for all models, or for drafters alone.
+# Raise one when what is written changes: for all models, for drafters, or for unpacked ones alone.
 _CACHE_VERSION, _DRAFTER_CACHE_VERSION, _UNPACKED_CACHE_VERSION = 1, 2, 2
 
 logger = logging.getLogger(__name__)

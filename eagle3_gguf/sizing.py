@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.planner import MAX_UNREAD
 from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.drafters.kinds import kind_of
@@ -28,13 +29,28 @@ def wants_small_cache(model: Model, cells: int) -> bool:
     return has_choice_of_cache(model) and cells * model.cache_bytes_per_token > available_memory() / 2
 
 
-def choose_context_size(model: Model, asked: int | None) -> int:
+def wanted_context_size(model: Model, asked: int | None) -> int:
     """None is a modest default, and 0 is the trained length."""
     size = min(model.trained_context, DEFAULT_CONTEXT) if asked is None else asked or model.trained_context
     if size > model.trained_context:
         logger.warning(
             "The model was trained on %d tokens; past that its answers decay.", model.trained_context
         )
+    return size
+
+
+def choose_context_size(model: Model, asked: int | None, contexts: int = 1) -> int:
+    """For a model that is loaded already, and so cannot be fitted. Its cache must hold so many `contexts`."""
+    size = wanted_context_size(model, asked)
+    # The system grants such a cache and then kills the process that fills it.
+    if not model.offloaded and model.can_roll_back and (cells := contexts * size) > DEFAULT_CONTEXT:
+        share = model.share_without_window if wants_small_cache(model, cells) else 1
+        needed, available = cells * model.cache_bytes_per_token * share, available_memory()
+        if needed > available:
+            raise Eagle3Error(
+                f"A context of {cells} tokens needs about {needed / 1e9:.0f} GB, and "
+                f"{available / 1e9:.0f} GB is available. Lower -c{' or -np' * (contexts > 1)}."
+            )
     return size
 
 

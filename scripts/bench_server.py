@@ -24,6 +24,7 @@ from serving import CHAT, Client, start_server
 
 CONTEXT = 4096
 WARM_UP = {"messages": [{"role": "user", "content": "Count to thirty."}], "max_tokens": 64}
+_EAGLE3 = "draft-eagle3"
 _DRAFTS = (
     "",
     "--spec-type ngram-mod",
@@ -81,8 +82,9 @@ def enter_peer(server: str, engine: Engine, clients: int, flags: Flags, stack: E
 
 
 def tune_peer(
-    enter: Callable[[Flags, ExitStack], Ask], bodies: list[dict[str, Any]], clients: int, has_drafter: bool
-) -> Flags:
+    enter: Callable[[Flags, ExitStack], Ask], bodies: list[dict[str, Any]], clients: int, has_drafter: bool,
+    draft_type: str | None = None,
+) -> Flags:  # fmt: skip
     def start(flags: Flags, stack: ExitStack) -> Contender:
         ask = enter(flags, stack)
 
@@ -101,7 +103,8 @@ def tune_peer(
     plain = fastest(
         start, [("-fa", mode, cache) for mode in ("on", "off") for cache in caches], groups, limit
     )
-    drafts = [plain + tuple(each.split()) for each in _DRAFTS if has_drafter or "eagle3" not in each]
+    settings = (each for each in _DRAFTS if has_drafter or _EAGLE3 not in each)
+    drafts = [plain + tuple(each.replace(_EAGLE3, draft_type or _EAGLE3).split()) for each in settings]
     return fastest(start, drafts, groups, limit)
 
 
@@ -158,7 +161,7 @@ def main() -> None:
             )
             enter = partial(enter_peer, given.peer, engine, clients)
             if given.peer_flags is None:
-                flags = tune_peer(enter, bodies, clients, engine.draft_path is not None)
+                flags = tune_peer(enter, bodies, clients, engine.draft_path is not None, engine.draft_type)
             else:
                 flags = tuple(given.peer_flags.split())
             files = ["-m", engine.model_path, "-md", engine.draft_path or NO_DRAFTER]

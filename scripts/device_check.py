@@ -9,7 +9,7 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ _BLOCKS = ("dflash", "dspark", "v4.1")
 Results = Iterator[tuple[str, float]]  # the name and the error of each check
 
 
-def placements(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
+def flags_to_try(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
     """Flags, by what they try. Most drafters here borrow the target's embedding and head."""
     found: dict[str, dict[str, Any]] = {"CPU": {"n_gpu_layers": 0}}
     if devices:
@@ -167,8 +167,12 @@ def _measure_family(folder: Path, family: str, layouts: dict[str, Layout]) -> Re
             yield f"{place}, {kind}: blocks against the reference", _check_block(model, target, block, layout)
 
 
-def measure(folder: Path, layouts: dict[str, Layout]) -> Results:
-    """The second family differs only inside its layers, so it skips the mixed placements."""
+def measure(folder: Path, placements: Mapping[str, Layout | int]) -> Results:
+    """A number is so many layers of each model on the default GPUs."""
+    layouts = {
+        place: Layout(each, each) if isinstance(each, int) else each for place, each in placements.items()
+    }
+    # The second family differs only inside its layers, so it skips the mixed placements.
     for family, some in (("llama", layouts), ("qwen3", dict(list(layouts.items())[:2]))):
         yield from ((f"{family}, {name}", error) for name, error in _measure_family(folder, family, some))
 
@@ -182,7 +186,7 @@ def main() -> int:
         devices = lay_out(DeviceFlags.parse(rpc=given.rpc), stack).placement.devices or ()
         layouts = {
             place: lay_out(DeviceFlags.parse(rpc=given.rpc, **flags), stack)
-            for place, flags in placements(devices).items()
+            for place, flags in flags_to_try(devices).items()
         }
         for name, error in measure(Path(folder), layouts):
             passed.append(error < TOLERANCE)

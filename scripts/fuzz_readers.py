@@ -24,7 +24,7 @@ from eagle3_convert.gguf_header import read_header
 from eagle3_convert.inspection import inspect
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
-from process_memory import peak_bytes
+from process_memory import peak_memory
 
 _SECONDS_FOR_ONE = 60
 _MOST_BYTES = 1e9
@@ -181,8 +181,8 @@ def main() -> None:
                     outcomes["worked"] += 1
                 except Eagle3Error:
                     outcomes["refused"] += 1
-            if peak_bytes() > _MOST_BYTES:
-                raise MemoryError(f"{peak_bytes() / 1e6:.0f} MB")
+            if peak_memory() > _MOST_BYTES:
+                raise MemoryError(f"{peak_memory() / 1e6:.0f} MB")
     print(f"\n{json.dumps(outcomes)}")
 
 

@@ -18,7 +18,7 @@ def resident_bytes(pid: int | None = None) -> int:
     return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
 
 
-def peak_bytes() -> int:
+def peak_memory() -> int:
     """Of this process."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)

@@ -26,9 +26,9 @@ from eagle3_gguf.loading import Blueprint, Files, open_pair
 from eagle3_gguf.placing.flags import DeviceFlags
 from eagle3_gguf.placing.layout import lay_out
 from eagle3_gguf.planning.choice import Costs
-from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.planning.costs import CostModel
 from eagle3_gguf.planning.curve import MAX_PASS
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.settings import MAX_DEPTH, Sampling
 from rpc_workers import Relay, start_worker
 
 VOCABULARY = 151_936

@@ -1,8 +1,11 @@
 """Placing, fitting and transfers, on devices whose memory is not the host's: two RPC workers."""
 
+import random
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate
+from unittest.mock import patch
 
 import pytest
 
@@ -11,10 +14,13 @@ import traffic
 from architectures import make_target
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
+from eagle3_gguf.fitting.shares import layer_counts
 from eagle3_gguf.llama import cache_types
-from eagle3_gguf.llama.devices import HOST, Device
+from eagle3_gguf.llama.devices import HOST, Device, gpu_pointers
 from eagle3_gguf.llama.digest import Digest
 from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS
+from eagle3_gguf.llama.ggml import gpu_names
+from eagle3_gguf.llama.library import has_gpu
 from eagle3_gguf.placing.flags import DeviceFlags
 from eagle3_gguf.placing.layout import lay_out
 from support import PROMPT, edit_gguf, greedy
@@ -133,7 +139,7 @@ def test_the_estimate_for_a_device_is_what_llama_cpp_then_allocates(
 def leave_free(monkeypatch):
     """Sets the room on each device, by its name."""
     at = Device.at
-    monkeypatch.setattr("eagle3_gguf.placing.fitting._SPARE_SHARE", 0)
+    monkeypatch.setattr("eagle3_gguf.fitting.fitter._SPARE_SHARE", 0)
 
     def leave_free(**sizes):
         def smaller(pointer):
@@ -183,6 +189,44 @@ def test_experts_leave_a_device_before_layers_do(start, names, leave_free, tiny,
     leave_free(**{names[0]: needs(start(target, n_cpu_moe=3), names[0])})
     layout = start(target).layout
     assert (layout.cpu_expert_layers, layout.gpu_layers) == (3, -1)
+
+
+def test_a_device_whose_layers_lost_their_experts_takes_more_layers(start, names, leave_free, tiny, tmp_path):
+    target = make_target("qwen3moe", tiny, tmp_path)
+    even = start(target, device=names, tensor_split="1,1", n_cpu_moe=4, ctx_size=256)
+    # An even split would now overflow the second, until nearly all the experts had left.
+    room = sum(needs(even, name) for name in names) / 2
+    leave_free(**dict.fromkeys(names, room))
+    fitted, fixed = (start(target, device=names, ctx_size=256, tensor_split=each) for each in (None, "1,1"))
+    assert fitted.layout.cpu_expert_layers < fixed.layout.cpu_expert_layers
+    assert max(needs(fitted, name) for name in names) <= room
+    assert greedy(fitted).tokens == greedy(even).tokens
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_layer_gets_a_device_and_the_bytes_follow_the_rooms(seed):
+    chance = random.Random(seed)
+    sizes = [chance.choice([0, 1, 20]) for _ in range(chance.randint(1, 60))] + [1]
+    rooms = [chance.choice([0, 1, 3]) for _ in range(chance.randint(1, 5))] + [2]
+    counts = layer_counts(sizes, rooms)
+    assert (sum(counts), min(counts) >= 0) == (len(sizes), True)
+    for end, count, room in zip(accumulate(counts), counts, rooms, strict=True):
+        assert sum(sizes[end - count : end]) == pytest.approx(sum(sizes) * room / sum(rooms), abs=max(sizes))
+
+
+def test_a_card_that_is_not_used_is_not_asked_for_its_memory(workers, names, monkeypatch):
+    with ExitStack() as stack:
+        cards = lay_out(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]
+        monkeypatch.setattr("eagle3_gguf.llama.devices.gpu_devices", lambda: [each.pointer for each in cards])
+        for flags, expected in (({"device": names[1]}, cards[1:]), ({"n_gpu_layers": 0}, ()), ({}, cards)):
+            with patch.object(Device, "at", wraps=Device.at) as at:
+                lay_out(DeviceFlags.parse(**flags), stack)
+            assert [call.args[0] for call in at.call_args_list] == [each.pointer for each in expected]
+
+
+def test_workers_are_not_this_machines_gpus(names):
+    assert has_gpu() == bool(gpu_names())
+    assert not {*names} & {*gpu_pointers()}
 
 
 def test_devices_share_layers_by_their_room(start, names, leave_free):

@@ -5,7 +5,9 @@ import pytest
 import tiny_models
 from architectures import make_target
 from eagle3_convert import Eagle3Error
+from eagle3_convert.gguf_header import read_header
 from eagle3_convert.inspection import inspect
+from eagle3_convert.target_facts import header_tokens
 from support import assert_refused, edit_gguf, run_cli
 from test_convert_drafter import run_without
 from test_variants import checkpoint_of, converted
@@ -58,6 +60,18 @@ def test_targets_and_checkpoints_that_do_not_convert_are_described(tiny, tmp_pat
     assert "hidden_act" in report["problem"]
     with pytest.raises(Eagle3Error, match="swapped"):
         inspect(tiny.target, tiny.good)
+
+
+def test_a_full_model_is_checked_as_a_draft_model(tiny, tmp_path):
+    assert {inspect(each, tiny.target)["role"] for each in (tiny.folder, tiny.target)} == {"draft model"}
+    with pytest.raises(Eagle3Error, match="vocabularies differ"):
+        inspect(tiny.folder, renamed_token(tiny, tmp_path))
+
+
+def renamed_token(tiny, folder):
+    tokens = [each.decode() for each in header_tokens(read_header(tiny.target))]
+    tokens[70], tokens[71] = tokens[71], tokens[70]
+    return edit_gguf(tiny.target, folder / "renamed.gguf", {"tokenizer.ggml.tokens": tokens})
 
 
 def test_the_text_is_plain_whatever_the_file_says(tiny, tmp_path):

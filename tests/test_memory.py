@@ -9,9 +9,13 @@ import pytest
 import check_estimate
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine, memory
+from eagle3_gguf.bench.race import GREEDY
+from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.footprint import DRAFTER, WEIGHTS
 from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.prompt_files import Case
+from eagle3_gguf.sizing import choose_context_size
 from support import greedy, run_cli
 
 STATISTICS = "anon 5\nactive_file 30\ninactive_file 70\ntotal_active_file 10\ntotal_inactive_file 40\n"
@@ -66,8 +70,8 @@ def total(engine):
 
 @pytest.fixture
 def leave_free(monkeypatch):
-    monkeypatch.setattr("eagle3_gguf.placing.fitting._SPARE_SHARE", 0)
-    return lambda size: monkeypatch.setattr("eagle3_gguf.placing.fitting.available_memory", lambda: size)
+    monkeypatch.setattr("eagle3_gguf.fitting.fitter._SPARE_SHARE", 0)
+    return lambda size: monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: size)
 
 
 @pytest.fixture
@@ -100,6 +104,23 @@ def test_weights_past_the_memory_stay_in_their_file(start, leave_free, plain, ca
         assert engine.layout.placement.stays_mapped
         assert greedy(engine).tokens == greedy(plain).tokens
     assert "weights are read from disk" in caplog.text
+
+
+def test_a_loaded_models_context_is_checked_roughly(plain, monkeypatch):
+    model = plain.prompter.model
+    monkeypatch.setattr("eagle3_gguf.sizing.available_memory", lambda: 20_000 * model.cache_bytes_per_token)
+    assert choose_context_size(model, None, 8) == model.trained_context
+    with pytest.raises(Eagle3Error, match="Lower -c or -np"):
+        choose_context_size(model, None, contexts=16)
+
+
+def test_a_benchmark_refuses_a_contender_that_would_read_from_disk(tiny, start, leave_free, monkeypatch):
+    with start(ctx_size=512, no_draft=True) as alone:
+        sizes = iter([1e12, total(alone) - alone.fit.footprint[HOST, WEIGHTS] / 2])
+    monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: next(sizes))
+    arguments = {"model": tiny.target, "draft": tiny.good, "ctx_size": 512, "threads": 1}
+    with pytest.raises(Eagle3Error, match="own copy of the model"):
+        run_benchmark(arguments, [Case("", "Hi", "")], 8, GREEDY, None, tune_peer=False, ablate=False)
 
 
 def test_when_nothing_fits(start, leave_free):

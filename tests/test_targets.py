@@ -110,7 +110,7 @@ def test_when_memory_is_short_a_sliding_window_keeps_a_small_cache_and_chains(
     assert "SWA KV cache, size = 256 cells" in caplog.text
     assert result.stats.draft_n_accepted > 20
     assert all(plan.tree.is_chain for plan in plans if plan.tree)
-    monkeypatch.setattr("eagle3_gguf.placing.fitting.available_memory", lambda: 2e7)
+    monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: 2e7)
     with pytest.raises(Eagle3Error, match="Lower -c"):
         Engine(path, ctx_size=100_000)
 

@@ -1,21 +1,20 @@
 """Writes a GGUF from tensors that are already encoded, such as another GGUF's."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFWriter
 from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFWriter
 from numpy.typing import NDArray
 
 from eagle3_convert.gguf_header import Metadata
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.inputs import MIB
 from eagle3_convert.outputs import atomic_output
-from eagle3_convert.writer import write_header
+from eagle3_convert.writer import encoded_size, write_header
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,7 @@ class Encoded:
 
     @property
     def size(self) -> int:
-        block, block_bytes = GGML_QUANT_SIZES[self.type]
-        return math.prod(self.shape) // block * block_bytes
+        return encoded_size(self.shape, self.type)
 
     @classmethod
     def copied(cls, file: GgufRows, name: str) -> "Encoded":

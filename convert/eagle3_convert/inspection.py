@@ -24,6 +24,7 @@ from eagle3_convert.target_facts import (
     TargetFacts,
     check_roles,
     header_tokens,
+    holds_a_drafter,
     lacks_taps,
     names_a_drafter,
 )
@@ -37,13 +38,16 @@ def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Repor
     """A `target` settles the taps that depend on its depth, and is checked against the drafter."""
     found, paired = locate(source, drafter=True), None if target is None else locate(target)
     if paired:
-        check_roles(paired, found, "--target", "SOURCE")
+        check_roles(paired, found, "--target", "SOURCE", any_model=True)
     facts = TargetFacts.read(paired) if paired else None
     report = {
         "name": found.argument,
         "format": "GGUF" if isinstance(found, Gguf) else "checkpoint",
         "role": "drafter" if names_a_drafter(found) else "target",
     }
+    if facts and not holds_a_drafter(found):
+        facts.check_same_words(TargetFacts.read(found))
+        report["role"] = "draft model"
     if isinstance(found, Gguf):
         return report | _gguf(found.header, facts)
     if holds_dspark(found.config):

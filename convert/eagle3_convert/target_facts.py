@@ -165,7 +165,7 @@ class TargetFacts:
                     )
 
     def check_made_for(self, drafter: GgufHeader, *, width: int, taps: list[int]) -> None:
-        """The same for a drafter's GGUF, which also holds its target's tokens."""
+        """`check_fit` for a drafter's GGUF, which also holds its target's tokens."""
         name, tokens = drafter.name, header_tokens(drafter)
         self.check_fit(name, width=width, vocabulary_size=len(tokens), taps=taps)
         if (layers := drafter.count("target_block_count", self.layers)) != self.layers:

@@ -63,7 +63,7 @@ def write_gguf(conversion: Conversion, output: Path, outtype: str) -> None:
         _tensor_type(entry.shape, matrix_type if entry.type is None else entry.type)
         for entry in conversion.entries
     ]
-    sizes = [_size(entry.shape, kind) for entry, kind in zip(conversion.entries, types, strict=True)]
+    sizes = [encoded_size(entry.shape, kind) for entry, kind in zip(conversion.entries, types, strict=True)]
 
     writer = GGUFWriter(None, conversion.architecture)
     for key, value in _metadata(conversion, file_type).items():
@@ -116,7 +116,7 @@ def _tensor_type(shape: tuple[int, ...], matrix_type: TensorType) -> TensorType:
     return TensorType.F16 if shape[-1] % block else matrix_type
 
 
-def _size(shape: tuple[int, ...], kind: TensorType) -> int:
+def encoded_size(shape: tuple[int, ...], kind: TensorType) -> int:
     block, block_bytes = GGML_QUANT_SIZES[kind]
     return math.prod(shape) // block * block_bytes
 

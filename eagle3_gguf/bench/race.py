@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import Peer, start_peer
-from eagle3_gguf.bench.prompts import Case
+from eagle3_gguf.prompt_files import Case
 from eagle3_gguf.results import Stats
 from eagle3_gguf.settings import Sampling
 

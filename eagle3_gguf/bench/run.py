@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import eagle3_gguf
+from eagle3_convert.blocks.facts import BlockFacts
+from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_gguf.bench.peaks import measure_peaks
-from eagle3_gguf.bench.prompts import Case
 from eagle3_gguf.bench.race import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.bench.tuning import draft_settings, tune
 from eagle3_gguf.models import NO_DRAFTER, Models
+from eagle3_gguf.prompt_files import Case
 from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
@@ -45,9 +47,8 @@ def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
     if ours.draft_path and ours.draft_type:
         # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
-        thresholds = (
-            ours.draft_type != "draft-dspark" or "conf_proj.weight" in read_header(ours.draft_path).tensors
-        )
+        is_dspark = ours.draft_type == "draft-dspark"
+        thresholds = not is_dspark or BlockFacts.read(read_header(ours.draft_path)).has_confidence_head
         drafts += draft_settings("--spec-type", ours.draft_type, thresholds=thresholds)
     return drafts
 
@@ -65,7 +66,13 @@ def run_benchmark(
         arguments = arguments | _as_fitted(ours)
 
         def variant(changes: dict[str, Any]) -> "Engine":
-            return stack.enter_context(eagle3_gguf.Engine(**arguments | changes))
+            engine = stack.enter_context(eagle3_gguf.Engine(**arguments | changes))
+            if engine.layout.placement.stays_mapped != ours.layout.placement.stays_mapped:
+                raise Eagle3Error(
+                    "Each contender holds its own copy of the model, and the memory is too small for that. "
+                    "Use a smaller quantisation or a lower -c."
+                )
+            return engine
 
         peaks = measure_peaks(ours, arguments, prompts, max_tokens, server) if memory else None
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -53,6 +53,10 @@ def _environment() -> SandboxedEnvironment:
     environment.globals["raise_exception"] = _raise
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def date_variables(day: date) -> dict[str, Any]:
+    return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
 
 
 def _check_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -107,12 +111,7 @@ class ChatTemplate:
     ) -> str:
         if as_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        now = datetime.now()
-        usual = {
-            "enable_thinking": True,
-            "datetime": now.strftime("%b %d %Y"),
-            "date_string": now.strftime("%d %b %Y"),
-        }
+        usual = {"enable_thinking": True, **date_variables(datetime.now())}
         try:
             return self._template.render(
                 usual | dict(variables or {}),

@@ -11,13 +11,13 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import read_header
 from eagle3_convert.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.rewiring import can_change_rope_base, rewire
-from eagle3_gguf.bench.prompts import Case
 from eagle3_gguf.checking.samples import ANSWER_TOKENS, AT_ONCE, Recorder, Sample
 from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
 from eagle3_gguf.checking.suspects import Suspect, search, suspects_of
 from eagle3_gguf.checking.templates import other_template
 from eagle3_gguf.decoding.statistics import NEAR_ZERO_ACCEPTANCE
 from eagle3_gguf.drafters.kinds import kind_of_file
+from eagle3_gguf.prompt_files import Case
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine

@@ -8,7 +8,7 @@ from typer import Option
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.settings import AUTO_PARALLEL
+from eagle3_gguf.settings import AUTO_PARALLEL, MAX_PARALLEL
 
 
 @with_device_flags
@@ -23,7 +23,13 @@ def doctor(
     no_draft: options.NoDraft = False,
     parallel: Annotated[
         int | None,
-        Option("-np", "--parallel", min=AUTO_PARALLEL, max=64, help="As serve would, whose default is -1."),
+        Option(
+            "-np",
+            "--parallel",
+            min=AUTO_PARALLEL,
+            max=MAX_PARALLEL,
+            help="As serve would, whose default is -1.",
+        ),
     ] = None,
     as_json: options.Json = False,
     **devices: Any,

@@ -136,14 +136,9 @@ def serve(
 
     if (model and hub_model) or (draft and hub_draft):
         raise Eagle3Error("A model is given twice. Use -m or -hf, and -md or -hfd.")
-    has_files = model or hub_model or draft or hub_draft
-    _check_spec_type(spec_type, _DRAFT_TYPES if has_files else ())
-    model = model or hub_model
-    engine_arguments |= {
-        "model": model,
-        "draft": draft or hub_draft,
-        "no_draft": no_draft or spec_type == "none",
-    }
+    model, draft = model or hub_model, draft or hub_draft
+    _check_spec_type(spec_type, _DRAFT_TYPES if model or draft else ())
+    engine_arguments |= {"model": model, "draft": draft, "no_draft": no_draft or spec_type == "none"}
     check_max_tokens(max_tokens)
     StoppingText(stop or ())
     thinking = {} if reasoning == "auto" else {"enable_thinking": reasoning == "on"}

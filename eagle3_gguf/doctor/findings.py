@@ -13,17 +13,17 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_convert.sources import ModelArgument
 from eagle3_gguf.doctor.cards import BACKENDS, BUILD_NEEDS, find_cards
+from eagle3_gguf.fitting.fitter import Fit, fit_memory
 from eagle3_gguf.kernels.backend import UnavailableError
 from eagle3_gguf.kernels.choice import choose_kernels, variants
 from eagle3_gguf.llama import PINNED_VERSION, ggml
-from eagle3_gguf.llama.devices import HOST, Device, backend_names, local_gpus
+from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
-from eagle3_gguf.llama.library import lib, reinstall_command
+from eagle3_gguf.llama.library import reinstall_command
 from eagle3_gguf.llama.workers import connect
 from eagle3_gguf.loading import Blueprint, Files
 from eagle3_gguf.memory import available_memory
 from eagle3_gguf.models import Models, cache_folder
-from eagle3_gguf.placing.fitting import Fit, fit_memory
 from eagle3_gguf.placing.flags import DeviceFlags
 from eagle3_gguf.placing.layout import lay_out
 from eagle3_gguf.settings import MAX_CONTEXT, check_optional, default_threads
@@ -88,7 +88,6 @@ def examine(
 ) -> dict[str, Any]:  # fmt: skip
     check_optional("The context size (-c)", ctx_size, 0, MAX_CONTEXT)
     backends, gpus = backend_names(), local_gpus()  # before our kernels join the backends
-    features = lib.llama_print_system_info().decode(errors="replace").partition("CPU :")[2].split("|")
     host = {"name": HOST, "description": ggml.cpu_name(), "free_bytes": int(available_memory())}
     with ExitStack() as stack:
         found = {
@@ -98,7 +97,7 @@ def examine(
             "engine": {
                 "version": PINNED_VERSION,
                 "backends": backends,
-                "cpu_features": [each.split()[0] for each in features if each.strip().endswith("= 1")],
+                "cpu_features": cpu_features(),
             },
             "threads": default_threads(),
             "devices": [host, *map(_device, [*connect(flags.workers, stack), *gpus])],

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from eagle3_gguf.decoding.tree import ROOT, Tree
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.planning.costs import MAX_DEPTH
+from eagle3_gguf.settings import MAX_DEPTH
 
 # Tokens that may come next, with their probabilities. The likeliest is first, and there is always one.
 Guesses = list[tuple[int, float]]

@@ -1,3 +1,3 @@
-"""The only code that touches llama_cpp. Importing any of its modules loads the native library."""
+"""The only code that touches llama_cpp. Nearly all its modules load the native library."""
 
 PINNED_VERSION = "0.3.38"

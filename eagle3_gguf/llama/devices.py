@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
 
-from eagle3_gguf.llama.ggml import call
-from eagle3_gguf.llama.library import DISCRETE_GPU, INTEGRATED_GPU, logging_call
+from eagle3_gguf.llama.ggml import call, gpu_devices
+from eagle3_gguf.llama.library import DISCRETE_GPU, INTEGRATED_GPU, lib, logging_call
 from eagle3_gguf.settings import DEFAULT_CACHE_TYPE
 
 HOST = "CPU"  # llama.cpp's name for the processor, and for its memory
@@ -35,15 +35,14 @@ class Device:
     kind: int
     identity: bytes | None  # the same under every backend that sees the card
     free: float = field(repr=False, compare=False)  # bytes; infinite if it does not say
-    total: float = field(repr=False, compare=False)
 
     @classmethod
     def at(cls, pointer: int) -> "Device":
         call("backend_dev_get_props", pointer, ctypes.byref(found := _Properties()))
         backend = _text(call("backend_reg_name", call("backend_dev_backend_reg", pointer)))
-        memory = (found.free, found.total) if found.total else (math.inf, math.inf)
+        free = found.free if found.total else math.inf
         return cls(
-            pointer, _text(found.name), _text(found.description), backend, found.kind, found.identity, *memory
+            pointer, _text(found.name), _text(found.description), backend, found.kind, found.identity, free
         )
 
     @property
@@ -52,7 +51,8 @@ class Device:
 
     @property
     def uses_host_memory(self) -> bool:
-        return self.kind == INTEGRATED_GPU or self.backend in ("Metal", "MTL")
+        """llama.cpp assumes that too of a device that reports no memory."""
+        return self.kind == INTEGRATED_GPU or self.backend in ("Metal", "MTL") or self.free == math.inf
 
     @property
     def buffer_type(self) -> int:
@@ -69,11 +69,20 @@ def backend_names() -> list[str]:
     return [_text(call("backend_reg_name", each)) for each in registries]
 
 
+def cpu_features() -> list[str]:
+    """Those that the engine was built for."""
+    features = _text(lib.llama_print_system_info()).partition("CPU :")[2].split("|")
+    return [each.split()[0] for each in features if each.strip().endswith("= 1")]
+
+
+def gpu_pointers() -> dict[str, int]:
+    """By name. `Device.at` asks for a card's free memory, and with CUDA that alone takes some of it."""
+    return {_text(call("backend_dev_name", each)): each for each in gpu_devices()}
+
+
 def local_gpus() -> list[Device]:
-    pointers = (call("backend_dev_get", index) for index in range(call("backend_dev_count")))
     with logging_call():
-        kinds = (DISCRETE_GPU, INTEGRATED_GPU)
-        return [Device.at(each) for each in pointers if call("backend_dev_type", each) in kinds]
+        return list(map(Device.at, gpu_devices()))
 
 
 def default_gpus() -> Iterator[Device]:

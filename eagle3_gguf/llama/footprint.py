@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from eagle3_convert.gguf_header import GgufHeader
+from eagle3_convert.gguf_rows import EMBEDDING
+from eagle3_convert.inputs import MIB
 from eagle3_gguf.llama.devices import HOST, Device
 
 Footprint = Counter[tuple[str, str]]  # bytes, by a device's name and a part
 WEIGHTS, CACHE, COMPUTE, DRAFTER = PARTS = ("weights", "cache", "compute", "drafter")
 
-_MIB = 1 << 20
-_EMBEDDING = "token_embd.weight"
 _INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")  # never offloaded
 # Measured on byte-pair vocabularies: of our copy of the header, and of llama.cpp's tokenizer.
 _HEADER_BYTES_FOR_A_TOKEN, _TOKENIZER_BYTES_FOR_A_TOKEN = 180, 330
@@ -46,7 +46,7 @@ def of_model(
             continue
         usual = devices[min(int(layer[1]), len(devices) - 1) if layer else -1]
         places = {place(name, HOST if name.startswith(_INPUTS) else usual)}
-        if name == _EMBEDDING and is_tied:
+        if name == EMBEDDING and is_tied:
             places.add(place(name, usual))
         footprint.update({(each, WEIGHTS): tensor.end - tensor.offset for each in places})
     return footprint
@@ -62,10 +62,10 @@ def of_context(log: Iterable[str], by_buffer_name: Mapping[str, str]) -> Footpri
             layers.append(found[1])
         elif found := re.search(r"(?<!buffer) size = +([\d.]+) MiB", line):
             for device in layers:
-                footprint[device, CACHE] += round(float(found[1]) * _MIB / len(layers))
+                footprint[device, CACHE] += round(float(found[1]) * MIB / len(layers))
             layers = []
         elif found := re.search(r": +(\S+) compute buffer size = +([\d.]+) MiB", line):
-            buffers[found[1]] = max(buffers.get(found[1], 0), round(float(found[2]) * _MIB))
+            buffers[found[1]] = max(buffers.get(found[1], 0), round(float(found[2]) * MIB))
     for name, size in buffers.items():
         footprint[by_buffer_name.get(name, HOST), COMPUTE] += size
     return footprint

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.llama.library import ggml_address
+from eagle3_gguf.llama.library import DISCRETE_GPU, INTEGRATED_GPU, ggml_address
 
 CPU_DEVICE_TYPE = 0
 _CONTEXT_BYTES = 1 << 20
@@ -38,6 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_get": (_P, c_size_t),
     "backend_dev_get_props": (None, _P, _P),
     "backend_dev_init": (_P, _P, c_char_p),
+    "backend_dev_name": (c_char_p, _P),
     "backend_dev_supports_op": (c_bool, _P, _P),
     "backend_dev_type": (c_int, _P),
     "backend_free": (None, _P),
@@ -101,8 +102,21 @@ def cpu_device() -> int:
     return int(call("backend_dev_by_type", CPU_DEVICE_TYPE))
 
 
+def gpu_devices() -> list[int]:
+    devices = (call("backend_dev_get", index) for index in range(call("backend_dev_count")))
+    return [each for each in devices if call("backend_dev_type", each) in (DISCRETE_GPU, INTEGRATED_GPU)]
+
+
+def _describe(device: int) -> str:
+    return str(call("backend_dev_description", device).decode(errors="replace")).strip()
+
+
 def cpu_name() -> str:
-    return str(call("backend_dev_description", cpu_device()).decode(errors="replace")).strip()
+    return _describe(cpu_device())
+
+
+def gpu_names() -> list[str]:
+    return list(map(_describe, gpu_devices()))
 
 
 def new_context() -> int:

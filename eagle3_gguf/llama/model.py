@@ -10,6 +10,7 @@ from pathlib import Path
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_header import GgufHeader, read_header
 from eagle3_convert.mtp import is_only_a_head
+from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES
 from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
 from eagle3_gguf.llama import (
     PINNED_VERSION,
@@ -125,7 +126,7 @@ class Model(Handle):
         return footprint.of_model(
             self.header, self.layer_devices, self.placement.overrides, vocabulary=self.vocabulary_size,
             layers=MAX_INT32 if self.has_head else self.layers,
-            is_tied=self._is_tied and self.header.architecture not in ("eagle3", "dflash"),
+            is_tied=self._is_tied and self.header.architecture not in DRAFTER_ARCHITECTURES,
         )  # fmt: skip
 
     @property
@@ -164,6 +165,15 @@ class Model(Handle):
     def cache_bytes_per_token(self) -> int:
         """Roughly, for keys and values in half precision."""
         return int(4 * self.layers * lib.llama_model_n_head_kv(self.pointer) * self.head_size)
+
+    @property
+    def share_without_window(self) -> float:
+        """Of its layers, roughly. llama.cpp does not tell, and most files do not."""
+        architecture = self.header.architecture
+        pattern = self.header.get(f"{architecture}.attention.sliding_window_pattern")
+        if isinstance(pattern, list) and pattern:
+            return pattern.count(False) / len(pattern)
+        return 1 / (pattern if type(pattern) is int and pattern > 0 else 6 if architecture == "gemma3" else 2)
 
     @property
     def head_size(self) -> int:

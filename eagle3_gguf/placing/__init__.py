@@ -1,1 +1,1 @@
-"""Where the models run: llama.cpp's device flags, and fitting what they leave open to the free memory."""
+"""Where the models run: llama.cpp's device flags, and the devices that they name."""

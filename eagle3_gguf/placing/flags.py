@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.target import MAX_LAYERS
 from eagle3_gguf.settings import CACHE_TYPES, DEFAULT_CACHE_TYPE, MAX_INT32, check_optional, is_quantised
 
 Items = str | Iterable[Any] | None  # as on the command line, with commas, or as a list
 
 MAX_DEVICES = 12  # llama.cpp's scheduler takes 16 backends, and the CPU has several
-MAX_LAYERS = 512
 MAX_OVERRIDES, MAX_PATTERN = 1024, 2048
 NO_DEVICE = "none"
 _SWITCH = {

@@ -1,12 +1,12 @@
 """From the flags' names to the devices of a target and of its drafter."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.llama.devices import HOST, Device, Placement, default_gpus, local_gpus
+from eagle3_gguf.llama.devices import HOST, Device, Placement, default_gpus, gpu_pointers
 from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.llama.workers import connect
 from eagle3_gguf.placing.flags import MAX_DEVICES, NO_DEVICE, DeviceFlags
@@ -33,15 +33,15 @@ class Layout:
         return replace(self.placement, overrides=self.placement.overrides + experts)
 
 
-def _named(flag: str, names: Sequence[str], known: list[Device]) -> tuple[Device, ...]:
-    by_name = {device.name.lower(): device for device in known}
+def _named(flag: str, names: Sequence[str], known: Mapping[str, int]) -> tuple[Device, ...]:
+    by_name = {name.lower(): pointer for name, pointer in known.items()}
     if unknown := [name for name in names if name.lower() not in by_name]:
-        choices = ", ".join([*(device.name for device in known), NO_DEVICE])
+        choices = ", ".join([*known, NO_DEVICE])
         raise Eagle3Error(
             f"{flag} names {unknown[0]}, which this engine does not see. Choose from: {choices}. "
             "`eagle3-gguf doctor` says more."
         )
-    return tuple(by_name[name.lower()] for name in names)
+    return tuple(Device.at(by_name[name.lower()]) for name in names)
 
 
 def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
@@ -59,10 +59,13 @@ def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
 def lay_out(flags: DeviceFlags, stack: ExitStack) -> Layout:
     """With every layer offloaded that the flags allow. Workers stay connected until `stack` closes."""
     remote = connect(flags.workers, stack)
-    known = [*remote, *local_gpus()]
-    devices = (
-        (*remote, *default_gpus()) if flags.devices is None else _named("--device", flags.devices, known)
-    )
+    known = {device.name: device.pointer for device in remote} | gpu_pointers()
+    if flags.devices is not None:
+        devices = _named("--device", flags.devices, known)
+    elif flags.gpu_layers == 0 and not (flags.draft_gpu_layers or flags.overrides):
+        devices = ()
+    else:
+        devices = (*remote, *default_gpus())
     # It goes beside the target's head, which it may borrow. On a worker, every depth would be a round trip.
     draft_devices = tuple(device for device in devices if not device.is_remote)[-1:]
     if flags.draft_devices is not None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from eagle3_gguf.planning.choice import Costs
 from eagle3_gguf.planning.curve import MAX_PASS, RESHAPE, Curve
+from eagle3_gguf.settings import MAX_DEPTH
 
-MAX_DEPTH = 8
 _SHORT_CONTEXT = 512  # past this, each doubling of the context is a range with costs of its own
 _UNSEEN_DRAFT = 0.05
 _DRAFT_HALF_LIFE = 2000  # passes

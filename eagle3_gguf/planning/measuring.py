@@ -13,8 +13,9 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import parse_json_object, read_text
 from eagle3_convert.outputs import atomic_output
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel, RangeCosts
+from eagle3_gguf.planning.costs import CostModel, RangeCosts
 from eagle3_gguf.planning.curve import MAX_PASS, Curve
+from eagle3_gguf.settings import MAX_DEPTH
 
 BUDGET_SECONDS = 0.7
 _FORMAT = 1

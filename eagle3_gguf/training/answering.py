@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.decoding.sequence import shared_length
 from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.context import TargetContext, taps_to_catch
 from eagle3_gguf.llama.model import Model
@@ -138,10 +139,7 @@ class Answerer:
     def _start(self, lane: _Lane, question: Question, limit: int) -> None:
         prompt = question.tokens
         # Prompts start alike, with the template and a system text, and the lane has read that already.
-        pairs = zip(lane.tokens[: lane.cached], prompt[:-1], strict=False)
-        shared = next(
-            (at for at, (old, new) in enumerate(pairs) if old != new), min(lane.cached, len(prompt) - 1)
-        )
+        shared = shared_length(lane.tokens[: lane.cached], prompt[:-1])
         self._keep(lane, shared if self.context.can_return_to(lane.index, shared) else 0)
         lane.tokens, lane.prompt_length, lane.limit = list(prompt), len(prompt), limit
         lane.key, lane.closing = question.key, question.closing

@@ -28,6 +28,15 @@ _SPARE_DISK = 1e9  # for the fit and its outputs
 logger = logging.getLogger(__name__)
 
 
+def _budgets_left(data: ShardFolder, recipe: Recipe, width: int) -> dict[str, float]:
+    """Seconds and bytes, by the flag that sets each."""
+    used = data.tokens * bytes_per_token(len(data.origin.taps), width)
+    return {
+        "--collect-minutes": 60 * recipe.collect_minutes - data.seconds,
+        "--disk-gb": 1e9 * recipe.disk_gb - used,
+    }
+
+
 @dataclass(frozen=True)
 class _Allowance:
     """What this run may add to the folder."""
@@ -39,10 +48,7 @@ class _Allowance:
     @classmethod
     def of(cls, data: ShardFolder, recipe: Recipe, width: int) -> "_Allowance":
         token_bytes = bytes_per_token(len(data.origin.taps), width)
-        seconds, room = (
-            60 * recipe.collect_minutes - data.seconds,
-            1e9 * recipe.disk_gb - data.tokens * token_bytes,
-        )
+        seconds, room = _budgets_left(data, recipe, width).values()
         free = shutil.disk_usage(data.folder).free
         if seconds > 0 and room > (spare := max(free - _SPARE_DISK, free / 2)):
             logger.warning(
@@ -69,11 +75,7 @@ class _Allowance:
 
 
 def has_room(data: ShardFolder, recipe: Recipe, width: int) -> bool:
-    used = data.tokens * bytes_per_token(len(data.origin.taps), width)
-    left = {
-        "--collect-minutes": 60 * recipe.collect_minutes - data.seconds,
-        "--disk-gb": 1e9 * recipe.disk_gb - used,
-    }
+    left = _budgets_left(data, recipe, width)
     spent = " and ".join(flag for flag, amount in left.items() if amount <= 0)
     if data.shards:
         advice = f" Raise {spent} to collect more." if spent else ""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.gguf_rows import EMBEDDING, HEAD, GgufRows
+from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.target_facts import header_tokens
 from eagle3_convert.wiring import Wiring
 from eagle3_gguf.llama import preflight
@@ -66,7 +67,7 @@ class ExistingDrafter:
             heads,
             header.count("attention.head_count_kv", heads),
             head_size,
-            float(header.get("eagle3.rope.freq_base", 10000.0)),
+            float(header.get("eagle3.rope.freq_base", DEFAULT_BASE)),
             float(header.get("eagle3.attention.layer_norm_rms_epsilon", 1e-6)),
             bool(header.get("eagle3.norm_before_residual")),
             bool(header.get("eagle3.norm_before_fc")),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.chat.template import date_variables
 from eagle3_gguf.prompt_files import Case
 from eagle3_gguf.prompting import Prompter, PromptTooLongError
 from eagle3_gguf.training.samples import prompt_key
@@ -16,11 +17,7 @@ MAX_QUESTION = 96  # tokens that the target may add to an opening
 _MARK = "§§§"
 # Some templates print the date, and a prompt must be the same one when a run resumes the next day.
 _DAY = date(2026, 1, 15)
-_FIXED_DATE = {
-    "strftime_now": _DAY.strftime,
-    "datetime": f"{_DAY:%b %d %Y}",
-    "date_string": f"{_DAY:%d %b %Y}",
-}
+_FIXED_DATE = {"strftime_now": _DAY.strftime, **date_variables(_DAY)}
 _OPENINGS = (
     "What", "What is", "What are", "Why", "How", "How do I", "How many", "Who", "When did", "Where", "Which",
     "Can you", "Could you", "Please", "I", "I need", "I'm", "My", "We", "Explain", "Describe", "Compare",

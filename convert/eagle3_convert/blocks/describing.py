@@ -1,8 +1,5 @@
 """What `inspect` says of a block drafter."""
 
-import math
-
-from gguf import GGML_QUANT_SIZES
 
 from eagle3_convert import metadata
 from eagle3_convert.blocks.converting import plan_block
@@ -15,7 +12,7 @@ from eagle3_convert.rope import DEFAULT_BASE
 from eagle3_convert.sources import Checkpoint
 from eagle3_convert.target_facts import TargetFacts, header_tokens
 from eagle3_convert.weights import ENCODED
-from eagle3_convert.writer import Conversion
+from eagle3_convert.writer import Conversion, encoded_size
 
 
 def describe_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
@@ -51,8 +48,7 @@ def _size(conversion: Conversion) -> Report:
     for entry in conversion.entries:
         weight = conversion.weights[entry.source]
         if weight.type == ENCODED and entry.type is not None:
-            values, group_bytes = GGML_QUANT_SIZES[entry.type]
-            kind, size = entry.type.name, size + math.prod(entry.shape) // values * group_bytes
+            kind, size = entry.type.name, size + encoded_size(entry.shape, entry.type)
         else:
             kind, size = weight.type, size + weight.bytes
         tensors.append((entry.name, entry.shape, kind))

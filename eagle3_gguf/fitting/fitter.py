@@ -12,11 +12,12 @@ from functools import partial
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.inputs import describe_size
 from eagle3_gguf import sizing
+from eagle3_gguf.fitting.estimate import Estimator, Setup
+from eagle3_gguf.fitting.shares import layer_counts, layer_sizes
 from eagle3_gguf.llama.devices import HOST, Device
-from eagle3_gguf.llama.footprint import DRAFTER, WEIGHTS, Footprint
+from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS, Footprint
 from eagle3_gguf.loading import Blueprint, Files
 from eagle3_gguf.memory import available_memory
-from eagle3_gguf.placing.estimate import Estimator, Setup
 from eagle3_gguf.placing.flags import DeviceFlags
 from eagle3_gguf.placing.layout import EXPERTS, Layout
 
@@ -57,6 +58,10 @@ def _with(setup: Setup, **changes: object) -> Setup:
     return replace(setup, layout=replace(setup.layout, **changes))  # type: ignore[arg-type]
 
 
+def _split(setup: Setup, shares: tuple[float, ...]) -> Setup:
+    return _with(setup, placement=replace(setup.layout.placement, split=shares))
+
+
 class _Fitter:
     def __init__(self, estimate: Estimator, flags: DeviceFlags, may_shorten: bool) -> None:
         self._estimate, self._flags, self._may_shorten = estimate, flags, may_shorten
@@ -82,17 +87,27 @@ class _Fitter:
     def _fits_host(self, setup: Setup, *, mapped: bool = False) -> bool:
         return self._needs(setup, HOST, mapped=mapped) <= self.room[HOST]
 
-    def share_out(self, setup: Setup) -> Setup:
-        """Several devices take layers by what they have free once the drafter has its share."""
-        placement, footprint = setup.layout.placement, self._estimate(setup)
-        shares = [
+    def _rooms(self, setup: Setup) -> list[float]:
+        """What the target's devices have free beside the drafter. Nothing if the split is not ours."""
+        footprint = self._estimate(setup)
+        rooms = [
             max(self.room[each.name] - footprint[each.name, DRAFTER], 0) for each in self._target_devices
         ]
-        if placement.split or len(shares) < 2 or not 0 < sum(shares) < math.inf:
+        return rooms if not self._flags.split and len(rooms) > 1 and 0 < sum(rooms) < math.inf else []
+
+    def share_out(self, setup: Setup) -> Setup:
+        if not (rooms := self._rooms(setup)):
             return setup
-        return _with(
-            setup, placement=replace(placement, split=tuple(round(each / sum(shares), 2) for each in shares))
-        )
+        return _split(setup, tuple(round(each / sum(rooms), 2) for each in rooms))
+
+    def _without_experts(self, setup: Setup, count: int) -> Setup:
+        """The first layers become small, so the first devices take more of them."""
+        moved = _with(setup, cpu_expert_layers=count)
+        if not (rooms := self._rooms(setup)):
+            return moved
+        cache = sum(size for (_, part), size in self._estimate(setup).items() if part == CACHE)
+        sizes = layer_sizes(self._estimate.pair.target.header, self._layers, count, cache)
+        return _split(moved, layer_counts(sizes, rooms))
 
     def _fewer_layers(self, setup: Setup) -> Setup | None:
         most = setup.layout.gpu_layers if 0 <= setup.layout.gpu_layers < self._layers else self._layers
@@ -111,7 +126,7 @@ class _Fitter:
             setup = replace(setup, context_size=min(setup.context_size, _CONTEXT_WORTH_LAYERS))
         # Experts are most of the weights and little of the work, so they leave before whole layers do.
         if self._has_experts and flags.gpu_layers is flags.cpu_expert_layers is None:
-            moved = [_with(setup, cpu_expert_layers=count) for count in range(1, self._layers)]
+            moved = [self._without_experts(setup, count) for count in range(1, self._layers)]
             if found := _first(moved, self._fits_devices):
                 return found
             setup = moved[-1]
@@ -195,7 +210,7 @@ def fit_memory(
     with ExitStack() as stack:
         estimate = Estimator(files, blueprint, layout, stack)
         target, contexts = estimate.pair.target, blueprint.capacity(estimate.pair).contexts
-        size = sizing.choose_context_size(target, ctx_size)
+        size = sizing.wanted_context_size(target, ctx_size)
         asked = setup = Setup(layout, size, sizing.wants_small_cache(target, contexts * size))
         fitter = _Fitter(estimate, flags, may_shorten=ctx_size is None)
         setup = fitter.share_out(setup)
