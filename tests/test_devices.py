@@ -11,7 +11,7 @@ import pytest
 
 import device_check
 import traffic
-from architectures import make_target
+from architectures import ARCHITECTURES, EXPERTS, make_target
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
 from eagle3_gguf.fitting.shares import layer_counts
@@ -192,7 +192,11 @@ def test_experts_leave_a_device_before_layers_do(start, names, leave_free, tiny,
 
 
 def test_a_device_whose_layers_lost_their_experts_takes_more_layers(start, names, leave_free, tiny, tmp_path):
-    target = make_target("qwen3moe", tiny, tmp_path)
+    # As in a real mixture, the experts must outweigh the buffers.
+    settings, (layer,) = ARCHITECTURES["qwen3moe"]
+    many = {name: [128, *shape[1:]] for name, shape in EXPERTS.items()}
+    with patch.dict(ARCHITECTURES, qwen3moe=(settings | {"expert_count": 128}, [layer | many])):
+        target = make_target("qwen3moe", tiny, tmp_path)
     even = start(target, device=names, tensor_split="1,1", n_cpu_moe=4, ctx_size=256)
     # An even split would now overflow the second, until nearly all the experts had left.
     room = sum(needs(even, name) for name in names) / 2

@@ -31,7 +31,9 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
         copy = partial(shutil.copytree, ignore=shutil.ignore_patterns("*.so"))
         (copy if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
     if route == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, project)  # by way of the source release
+        # By way of the source release. Without unrolled loops it compiles many times faster.
+        quickly = os.environ | {"CFLAGS": "'-DUNROLL(count)='"}
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, project, env=quickly)
         (package,) = tmp_path.glob("*.whl")
         if sys.platform == "linux":  # a Mac's may be tagged universal2
             assert list(faults_of(package)) == []
@@ -40,7 +42,7 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
             run("git", *arguments, cwd=project)
         package = f"git+{project.as_uri()}"
-    # Compiling takes a minute, so one route stands in for a machine with no compiler.
+    # One route stands in for a machine with no compiler.
     no_compiler = os.environ | {"CC": str(tmp_path / "absent-cc")}
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package, env=no_compiler)
     project.rename(tmp_path / "gone")  # Windows would not delete git's read-only files

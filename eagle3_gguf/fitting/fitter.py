@@ -15,7 +15,7 @@ from eagle3_gguf import sizing
 from eagle3_gguf.fitting.estimate import Estimator, Setup
 from eagle3_gguf.fitting.shares import layer_counts, layer_sizes
 from eagle3_gguf.llama.devices import HOST, Device
-from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS, Footprint
+from eagle3_gguf.llama.footprint import CACHE, COMPUTE, DRAFTER, WEIGHTS, Footprint
 from eagle3_gguf.loading import Blueprint, Files
 from eagle3_gguf.memory import available_memory
 from eagle3_gguf.placing.flags import DeviceFlags
@@ -88,11 +88,10 @@ class _Fitter:
         return self._needs(setup, HOST, mapped=mapped) <= self.room[HOST]
 
     def _rooms(self, setup: Setup) -> list[float]:
-        """What the target's devices have free beside the drafter. Nothing if the split is not ours."""
+        """What the target's devices have for its layers. Nothing if the split is not ours."""
         footprint = self._estimate(setup)
-        rooms = [
-            max(self.room[each.name] - footprint[each.name, DRAFTER], 0) for each in self._target_devices
-        ]
+        names = [each.name for each in self._target_devices]
+        rooms = [max(self.room[name] - footprint[name, DRAFTER] - footprint[name, COMPUTE], 0) for name in names]
         return rooms if not self._flags.split and len(rooms) > 1 and 0 < sum(rooms) < math.inf else []
 
     def share_out(self, setup: Setup) -> Setup:
@@ -126,9 +125,12 @@ class _Fitter:
             setup = replace(setup, context_size=min(setup.context_size, _CONTEXT_WORTH_LAYERS))
         # Experts are most of the weights and little of the work, so they leave before whole layers do.
         if self._has_experts and flags.gpu_layers is flags.cpu_expert_layers is None:
-            moved = [self._without_experts(setup, count) for count in range(1, self._layers)]
-            if found := _first(moved, self._fits_devices):
-                return found
+            counts = range(1, self._layers)
+            moved = [self._without_experts(setup, count) for count in counts]
+            # The new shares are a guess, so the old ones are tried too.
+            ways = (moved, [_with(setup, cpu_expert_layers=count) for count in counts])
+            if fitting := [found for way in ways if (found := _first(way, self._fits_devices))]:
+                return min(fitting, key=lambda each: each.layout.cpu_expert_layers)
             setup = moved[-1]
         if flags.gpu_layers is None:
             if found := self._fewer_layers(setup):
