@@ -91,7 +91,9 @@ class _Fitter:
         """What the target's devices have for its layers. Nothing if the split is not ours."""
         footprint = self._estimate(setup)
         names = [each.name for each in self._target_devices]
-        rooms = [max(self.room[name] - footprint[name, DRAFTER] - footprint[name, COMPUTE], 0) for name in names]
+        rooms = [
+            max(self.room[name] - footprint[name, DRAFTER] - footprint[name, COMPUTE], 0) for name in names
+        ]
         return rooms if not self._flags.split and len(rooms) > 1 and 0 < sum(rooms) < math.inf else []
 
     def share_out(self, setup: Setup) -> Setup:

@@ -1,6 +1,5 @@
 """What `inspect` says of a block drafter."""
 
-
 from eagle3_convert import metadata
 from eagle3_convert.blocks.converting import plan_block
 from eagle3_convert.blocks.facts import BlockFacts
