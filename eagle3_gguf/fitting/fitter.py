@@ -101,14 +101,13 @@ class _Fitter:
             return setup
         return _split(setup, tuple(round(each / sum(rooms), 2) for each in rooms))
 
-    def _without_experts(self, setup: Setup, count: int) -> Setup:
-        """The first layers become small, so the first devices take more of them."""
-        moved = _with(setup, cpu_expert_layers=count)
+    def _reshared(self, setup: Setup, moved: list[Setup]) -> list[Setup]:
+        """Without their experts the first layers are small, so the first devices take more of them."""
         if not (rooms := self._rooms(setup)):
             return moved
         cache = sum(size for (_, part), size in self._estimate(setup).items() if part == CACHE)
-        sizes = layer_sizes(self._estimate.pair.target.header, self._layers, count, cache)
-        return _split(moved, layer_counts(sizes, rooms))
+        sizes = partial(layer_sizes, self._estimate.pair.target.header, self._layers, cache_bytes=cache)
+        return [_split(each, layer_counts(sizes(each.layout.cpu_expert_layers), rooms)) for each in moved]
 
     def _fewer_layers(self, setup: Setup) -> Setup | None:
         most = setup.layout.gpu_layers if 0 <= setup.layout.gpu_layers < self._layers else self._layers
@@ -127,13 +126,12 @@ class _Fitter:
             setup = replace(setup, context_size=min(setup.context_size, _CONTEXT_WORTH_LAYERS))
         # Experts are most of the weights and little of the work, so they leave before whole layers do.
         if self._has_experts and flags.gpu_layers is flags.cpu_expert_layers is None:
-            counts = range(1, self._layers)
-            moved = [self._without_experts(setup, count) for count in counts]
+            moved = [_with(setup, cpu_expert_layers=count) for count in range(1, self._layers)]
+            reshared = self._reshared(setup, moved)
             # The new shares are a guess, so the old ones are tried too.
-            ways = (moved, [_with(setup, cpu_expert_layers=count) for count in counts])
-            if fitting := [found for way in ways if (found := _first(way, self._fits_devices))]:
+            if fitting := [found for way in (reshared, moved) if (found := _first(way, self._fits_devices))]:
                 return min(fitting, key=lambda each: each.layout.cpu_expert_layers)
-            setup = moved[-1]
+            setup = reshared[-1]
         if flags.gpu_layers is None:
             if found := self._fewer_layers(setup):
                 return found
