@@ -9,27 +9,30 @@ from pathlib import Path
 from typing import cast
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import read_text
-from eagle3_convert.sources import ModelArgument
-from eagle3_gguf import settings
-from eagle3_gguf.api.llama_style import LlamaStyle
+from eagle3_convert.files.inputs import read_text
+from eagle3_convert.readers.sources import ModelArgument
+from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
+from eagle3_gguf.config import limits
+from eagle3_gguf.config.device_flags import DeviceFlags, Items
+from eagle3_gguf.config.limits import check_optional
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.scheduler import Scheduler
-from eagle3_gguf.decoding.sequence import Sequence
-from eagle3_gguf.decoding.statistics import Tally
-from eagle3_gguf.drafters.kinds import kind_of
-from eagle3_gguf.fitting.fitter import fit_memory
-from eagle3_gguf.loading import Blueprint, Files, open_pair, saved_costs
-from eagle3_gguf.models import Models
-from eagle3_gguf.placing.flags import DeviceFlags, Items
-from eagle3_gguf.placing.layout import lay_out
-from eagle3_gguf.prompting import Prompt, Prompter
+from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.decoding.statistics import RoundCounters
+from eagle3_gguf.drafters.registry import kind_of
+from eagle3_gguf.loading.decoder import Blueprint, saved_costs
+from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.memory_fit import fit_memory
+from eagle3_gguf.loading.pair import ModelFiles, open_pair
+from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.results import Piece, Result
-from eagle3_gguf.settings import Sampling, check_optional
+from eagle3_gguf.system.cpu import choose_threads
+from eagle3_gguf.text.prompter import Prompt, Prompter
 
 logger = logging.getLogger(__name__)
 
 
-class Engine(LlamaStyle):
+class Engine(LlamaCppPythonMethods):
     """A target model and its drafter. With no `model`, SmolLM2-360M-Instruct and its bundled drafter.
 
     Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a target gets its
@@ -67,30 +70,30 @@ class Engine(LlamaStyle):
         rpc: Items = None,
         fit: bool | str = True,
     ) -> None:
-        check_optional("The context size (-c)", ctx_size, 0, settings.MAX_CONTEXT)
-        check_optional("The thread count (-t)", threads, -1, settings.MAX_THREADS)
+        check_optional("The context size (-c)", ctx_size, 0, limits.MAX_CONTEXT)
+        check_optional("The thread count (-t)", threads, -1, limits.MAX_THREADS)
         self.device_flags = DeviceFlags.parse(
             n_gpu_layers=n_gpu_layers, n_gpu_layers_draft=n_gpu_layers_draft, device=device,
             device_draft=device_draft, tensor_split=tensor_split, n_cpu_moe=n_cpu_moe, cpu_moe=cpu_moe,
             override_tensor=override_tensor, flash_attn=flash_attn, cache_type_k=cache_type_k,
             cache_type_v=cache_type_v, rpc=rpc, fit=fit,
         )  # fmt: skip
-        check_optional("The chain length (--chain)", chain, 1, settings.MAX_CHAIN)
+        check_optional("The chain length (--chain)", chain, 1, limits.MAX_CHAIN)
         check_optional(
             "The drafter's window (--draft-window)",
             draft_window,
-            settings.MIN_DRAFT_WINDOW,
-            settings.MAX_CONTEXT,
+            limits.MIN_DRAFT_WINDOW,
+            limits.MAX_CONTEXT,
         )
-        if parallel != settings.AUTO_PARALLEL:
-            check_optional("The number of requests at once (-np)", parallel, 1, settings.MAX_PARALLEL)
-        check_optional("The batch size (-b, -ub)", batch_size, 1, settings.MAX_INT32)
+        if parallel != limits.AUTO_PARALLEL:
+            check_optional("The number of requests at once (-np)", parallel, 1, limits.MAX_PARALLEL)
+        check_optional("The batch size (-b, -ub)", batch_size, 1, limits.MAX_INT32)
         template = None if chat_template_file is None else _read_template(Path(chat_template_file))
-        models = Models.locate(model, draft, no_draft=no_draft)
+        models = ModelSources.locate(model, draft, no_draft=no_draft)
         if chain is not None and models.drafter is None and not no_draft:
             raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
 
-        self.threads = settings.choose_threads(threads)
+        self.threads = choose_threads(threads)
         self.chain = chain  # None leaves it to the planner
         blueprint = Blueprint(
             self.threads,
@@ -104,8 +107,10 @@ class Engine(LlamaStyle):
             stock_kernels,
         )
         with ExitStack() as stack:
-            layout = lay_out(self.device_flags, stack)
-            self.fit = fit_memory(files := Files.of(models), blueprint, layout, self.device_flags, ctx_size)
+            layout = choose_layout(self.device_flags, stack)
+            self.fit = fit_memory(
+                files := ModelFiles.of(models), blueprint, layout, self.device_flags, ctx_size
+            )
             self.layout, self.ctx_size = self.fit.setup.layout, self.fit.setup.context_size
             self.n_gpu_layers = self.layout.gpu_layers
             pair = open_pair(files, self.layout, stack, stock_kernels=stock_kernels)
@@ -128,7 +133,7 @@ class Engine(LlamaStyle):
         self.prompter = Prompter(pair.target, self.ctx_size, template)
         self._scheduler = Scheduler(decoder, capacity.parallel, capacity.contexts * self.ctx_size)
         self._lock = threading.RLock()
-        self._record = Tally()  # of the drafter's first guesses, in all answers
+        self._record = RoundCounters()  # of the drafter's first guesses, in all answers
         self._warned, self._has_taps = False, bool(pair.taps)
         if self.lookup and draft is None and pair.drafter is None:
             logger.info("With no drafter, the lookup drafts alone. `eagle3-gguf train` makes one.")
@@ -193,7 +198,7 @@ class Engine(LlamaStyle):
         tokens = self.tokenize(prompt, system=system, raw=raw)
         return self._run(self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt))
 
-    def advance(self, waiting: list[Sequence]) -> list[Sequence]:
+    def advance(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
         """One pass for the first few of some unfinished sequences from `prompter`. Returns those served."""
         with self._lock:
             served = self._scheduler.step(waiting)
@@ -204,7 +209,7 @@ class Engine(LlamaStyle):
                         self._saved_costs.save_now_and_then()
         return served
 
-    def _run(self, sequence: Sequence) -> Generator[Piece, None, None]:
+    def _run(self, sequence: TokenSequence) -> Generator[Piece, None, None]:
         with sequence.sampler:
             while not sequence.ended:
                 self.advance([sequence])
@@ -214,11 +219,11 @@ class Engine(LlamaStyle):
             raise sequence.error
         yield sequence.take_piece()
 
-    def _run_to_end(self, sequence: Sequence) -> list[Piece]:
+    def _run_to_end(self, sequence: TokenSequence) -> list[Piece]:
         with self._lock:  # threads take turns by the answer, not by the round
             return list(self._run(sequence))
 
-    def _warn_if_drafts_fail(self, sequence: Sequence) -> None:
+    def _warn_if_drafts_fail(self, sequence: TokenSequence) -> None:
         self._record.guesses += sequence.tally.guesses
         self._record.right_guesses += sequence.tally.right_guesses
         if self._record.acceptance_is_near_zero and not self._warned:

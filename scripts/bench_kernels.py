@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.library import lib
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.models import Models
-from eagle3_gguf.settings import default_threads
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.process.library import lib
+from eagle3_gguf.system.cpu import default_threads
 from process_memory import resident_bytes
 
 SHORT, LONG, PROMPT = 256, 4096, 512
@@ -93,7 +93,7 @@ def race(
 def load_once(path: Path, stock: bool) -> tuple[float, float]:
     """Seconds to load, and resident megabytes after one pass. For a process of its own."""
     started = time.perf_counter()
-    with Model(path, 0, stock_kernels=stock) as model:
+    with LlamaModel(path, 0, stock_kernels=stock) as model:
         seconds = time.perf_counter() - started
         with TargetContext(model, cells=SHORT):
             return seconds, resident_bytes() / 1e6
@@ -112,14 +112,16 @@ def measure_loading(path: Path) -> dict[str, Any]:
 
 
 def measure(argument: str, threads: int, repeats: int, curve: Sequence[int]) -> dict[str, Any]:
-    path = Models.locate(argument, None, no_draft=True).target_file()
+    path = ModelSources.locate(argument, None, no_draft=True).target_file()
     result: dict[str, Any] = {
         "model": argument,
         "bytes": path.stat().st_size,
         "loading": measure_loading(path),
     }
     with ExitStack() as stack:
-        ours, stock = (stack.enter_context(Model(path, 0, stock_kernels=choice)) for choice in (False, True))
+        ours, stock = (
+            stack.enter_context(LlamaModel(path, 0, stock_kernels=choice)) for choice in (False, True)
+        )
         if ours.kernels is None:
             raise SystemExit("Our kernels are not available here, so there is nothing to compare.")
         contexts = {

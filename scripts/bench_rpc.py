@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import GREEDY, Answer, ask_engine, tokenize_cases, tokens_per_second
-from eagle3_gguf.models import DEFAULT_TARGET
-from eagle3_gguf.settings import default_threads
+from eagle3_gguf.bench.contenders import GREEDY, TimedAnswer, ask_engine, tokenize_cases, tokens_per_second
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.models.defaults import DEFAULT_TARGET
+from eagle3_gguf.system.cpu import default_threads
+from eagle3_gguf.text.prompt_files import read_prompts
 from rpc_workers import Relay, start_worker
 
 
@@ -37,7 +38,7 @@ def main() -> None:
             prompts = tokenize_cases(engines[0], read_prompts(given.prompts)[:: given.every], given.n)
             for relay in relays:
                 relay.round_trip_seconds = latency / 1000
-            answers, trips = {engine: list[Answer]() for engine in engines}, dict.fromkeys(engines, 0)
+            answers, trips = {engine: list[TimedAnswer]() for engine in engines}, dict.fromkeys(engines, 0)
             for number, prompt in enumerate([prompts[-1], *prompts]):  # the first lets the planner learn
                 for engine in engines[:: 1 if number % 2 else -1]:
                     before = sum(relay.counts["round trips"] for relay in relays)

@@ -14,12 +14,13 @@ from typing import Any
 
 import llama_source
 from eagle3_gguf import Engine
+from eagle3_gguf.bench.contenders import SEED, Contender, Flags, TimedAnswer, drafter_arguments
 from eagle3_gguf.bench.peer import start_peer
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import SEED, Answer, Contender, Flags, drafter_arguments
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.tuning import fastest
-from eagle3_gguf.models import NO_DRAFTER
-from eagle3_gguf.settings import AUTO_PARALLEL
+from eagle3_gguf.config.limits import AUTO_PARALLEL
+from eagle3_gguf.models.defaults import NO_DRAFTER
+from eagle3_gguf.text.prompt_files import read_prompts
 from serving import CHAT, Client, start_server
 
 CONTEXT = 4096
@@ -88,11 +89,11 @@ def tune_peer(
     def start(flags: Flags, stack: ExitStack) -> Contender:
         ask = enter(flags, stack)
 
-        def contender(numbers: list[int], limit: int) -> Answer:
+        def contender(numbers: list[int], limit: int) -> TimedAnswer:
             answers, seconds = together(
                 ask, [bodies[each] | {"max_tokens": limit} for each in numbers], clients
             )
-            return Answer([0] * sum(each.tokens for each in answers), seconds, 0, 0)
+            return TimedAnswer([0] * sum(each.tokens for each in answers), seconds, 0, 0)
 
         return contender
 

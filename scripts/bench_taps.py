@@ -4,12 +4,12 @@ import argparse
 import statistics
 from unittest.mock import patch
 
-from eagle3_convert.taps import usual_taps
+from eagle3_convert.drafters.taps import usual_taps
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.models import Models
-from eagle3_gguf.settings import default_threads
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.system.cpu import default_threads
 
 
 def main() -> None:
@@ -17,8 +17,8 @@ def main() -> None:
     parser.add_argument("-m", "--model", help="a target that has taps of its own")
     parser.add_argument("--stock-kernels", action="store_true")
     given = parser.parse_args()
-    path = Models.locate(given.model, None, no_draft=True).target_file()
-    with Model(path, stock_kernels=given.stock_kernels) as model:
+    path = ModelSources.locate(given.model, None, no_draft=True).target_file()
+    with LlamaModel(path, stock_kernels=given.stock_kernels) as model:
 
         def target() -> Target:
             taps = usual_taps(model.layers)
@@ -27,7 +27,7 @@ def main() -> None:
             )
 
         native = target()
-        with patch("eagle3_gguf.llama.context.TAPPED_ARCHITECTURES", ()):
+        with patch("eagle3_gguf.llama.target_context.TAPPED_ARCHITECTURES", ()):
             caught = target()
         for size, pairs in ((1, 400), (4, 400), (128, 30)):
             ratios = [caught.time_pass(size) / native.time_pass(size) for _ in range(pairs)]

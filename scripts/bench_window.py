@@ -4,8 +4,9 @@ import argparse
 from itertools import cycle
 
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.config.limits import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.text.prompt_files import read_prompts
 
 ANSWER = 128
 Turns = list[dict[str, str]]

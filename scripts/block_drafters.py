@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 import tiny_blocks
 from eagle3_convert import convert_drafter
-from eagle3_convert.blocks.facts import BlockFacts
-from eagle3_gguf.drafters.block import BlockDrafter
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_gguf.drafters.block.drafter import BlockDrafter
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.loading import make_drafter
-from eagle3_gguf.placing.layout import Layout
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.decoder import make_drafter
+from eagle3_gguf.loading.layout import DeviceLayout
 from eagle3_gguf.reference.block import BlockReference
 from eagle3_gguf.reference.block_folder import load_block_reference
 from tiny_models import Checkpoint
@@ -59,9 +59,9 @@ def reference_of(folder: Path, model: Checkpoint) -> BlockReference:
 @contextmanager
 def opened(
     target: Path, path: Path, *, stock_kernels: bool = False, slots: int = 2, drafts: int | None = None,
-    window: int = 256, layout: Layout | None = None, **options: Any,
+    window: int = 256, layout: DeviceLayout | None = None, **options: Any,
 ) -> Iterator[BlockDrafter]:  # fmt: skip
-    layout, load = layout or Layout(), partial(Model, stock_kernels=stock_kernels)
+    layout, load = layout or DeviceLayout(), partial(LlamaModel, stock_kernels=stock_kernels)
     with (
         load(target, layout.gpu_layers, placement=layout.whole_placement) as lender,
         load(path, layout.draft_gpu_layers, placement=layout.draft_placement) as model,

@@ -10,7 +10,7 @@ import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from eagle3_gguf.memory import peak_memory
+from eagle3_gguf.system.memory import peak_memory
 from serving import COMPLETIONS, start_server
 
 _CLIENTS, _ANSWER = 4, 64

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 
 from eagle3_gguf import Engine
-from eagle3_gguf.memory import peak_memory
-from eagle3_gguf.models import Models
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.system.memory import peak_memory
 
 _ANSWER = 48
 
@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("arguments", type=json.loads, help="""Engine's, as JSON: '{"ctx_size": 2048}'""")
     arguments = parser.parse_args().arguments
-    Models.locate(arguments.get("model"), arguments.get("draft"), no_draft=False).target_file()
+    ModelSources.locate(arguments.get("model"), arguments.get("draft"), no_draft=False).target_file()
     before = psutil.Process().memory_info().rss
     with Engine(**arguments) as engine:
         random, size = np.random.default_rng(0), engine.ctx_size - _ANSWER

@@ -14,10 +14,11 @@ from unittest.mock import patch
 import numpy as np
 
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.llama.base_context import Context
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.llama.batch import Rows
+from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.sampler import Sampler
+from eagle3_gguf.text.prompt_files import read_prompts
 
 
 @dataclass(frozen=True)

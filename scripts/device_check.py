@@ -21,25 +21,26 @@ import block_drafters
 import tiny_models
 from draft_trace import errors_by_depth, relative_error, trace_drafts
 from eagle3_convert import convert_drafter, convert_target
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.device_top_k import DeviceTopK
 from eagle3_gguf.llama.devices import Device
-from eagle3_gguf.llama.digest import Digest
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.loading import Blueprint, Files, open_pair
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.placing.layout import Layout, lay_out
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.decoder import Blueprint
+from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
+from eagle3_gguf.loading.pair import ModelFiles, open_pair
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
-from eagle3_gguf.settings import Sampling
 from traffic import GpuCosts
 
 TAPS = (2, 4, 5)
 PROMPT = list(range(10, 110))  # longer than the drafter's batch
 # In standard deviations of the logits. GPUs multiply in half precision; a miswired drafter is off by over 1.
 TOLERANCE = 0.1
-_ON_CPU = Layout(0, 0)
+_ON_CPU = DeviceLayout(0, 0)
 _BLOCKS = ("dflash", "dspark", "v4.1")
 
 Results = Iterator[tuple[str, float]]  # the name and the error of each check
@@ -66,8 +67,8 @@ def flags_to_try(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _run_target(path: Path, tokens: list[int], layout: Layout) -> tuple[Rows, Rows]:
-    with Model(path, layout.gpu_layers, placement=layout.whole_placement) as model:
+def _run_target(path: Path, tokens: list[int], layout: DeviceLayout) -> tuple[Rows, Rows]:
+    with LlamaModel(path, layout.gpu_layers, placement=layout.whole_placement) as model:
         context = TargetContext(model, cells=len(tokens), outputs=len(tokens), taps=TAPS)
         batch = Batch()
         batch.extend(tokens, 0, [0], output=True)
@@ -82,12 +83,14 @@ def _shortfall(tokens: list[int], logits: Rows) -> float:
     return float(max(logits[row].max() - logits[row, token] for row, token in answer) / logits.std())
 
 
-def _answer_with_trees(files: Files, layout: Layout, sampling: Sampling) -> tuple[list[int], float]:
+def _answer_with_trees(
+    files: ModelFiles, layout: DeviceLayout, sampling: Sampling
+) -> tuple[list[int], float]:
     """And an infinite error unless trees branched and were partly accepted."""
     with ExitStack() as stack:
         pair = open_pair(files, layout, stack)
         decoder = Blueprint(1).build(pair, 256, GpuCosts())
-        sequence = Sequence(pair.target, PROMPT, sampling, StoppingText(), len(PROMPT) + 24)
+        sequence = TokenSequence(pair.target, PROMPT, sampling, StoppingText(), len(PROMPT) + 24)
         with patch.object(decoder.target, "verify", wraps=decoder.target.verify) as verify:
             while not sequence.ended:
                 decoder.step([sequence])
@@ -97,14 +100,14 @@ def _answer_with_trees(files: Files, layout: Layout, sampling: Sampling) -> tupl
     return sequence.tokens, 0.0 if branched and sum(sequence.tally.accepted_at) > 0 else np.inf
 
 
-def _check_trees(files: Files, layout: Layout) -> Results:
+def _check_trees(files: ModelFiles, layout: DeviceLayout) -> Results:
     tokens, unused = _answer_with_trees(files, layout, Sampling(temperature=0))
     yield (
         "trees' text against the CPU",
         unused + _shortfall(tokens, _run_target(files.target, tokens, _ON_CPU)[0]),
     )
     if layout.gpu_layers:
-        with patch.object(Digest, "_ranking", autospec=True, side_effect=Digest._ranking) as ranking:
+        with patch.object(DeviceTopK, "_ranking", autospec=True, side_effect=DeviceTopK._ranking) as ranking:
             sampled, _ = _answer_with_trees(files, layout, Sampling(seed=1))
         with patch.dict(os.environ, EAGLE3_GGUF_HOST_LOGITS="1"):
             expected, _ = _answer_with_trees(files, layout, Sampling(seed=1))
@@ -112,7 +115,7 @@ def _check_trees(files: Files, layout: Layout) -> Results:
         yield f"sampling from {source} against all logits", float(sampled != expected)
 
 
-def _check_eagle3(files: Files, reference: Eagle3Reference, layout: Layout) -> Results:
+def _check_eagle3(files: ModelFiles, reference: Eagle3Reference, layout: DeviceLayout) -> Results:
     assert files.drafter
     trace = trace_drafts(files.target, files.drafter, PROMPT, rounds=6, layout=layout)
     logits, features = _run_target(files.target, trace.tokens, _ON_CPU)
@@ -121,7 +124,7 @@ def _check_eagle3(files: Files, reference: Eagle3Reference, layout: Layout) -> R
 
 
 def _check_block(
-    model: tiny_models.Checkpoint, target: Path, saved: tuple[Path, Path], layout: Layout
+    model: tiny_models.Checkpoint, target: Path, saved: tuple[Path, Path], layout: DeviceLayout
 ) -> float:
     with block_drafters.opened(target, saved[1], layout=layout) as drafter:
         rounds = block_drafters.drive(drafter, gains=(3, 1, 19, 2))
@@ -138,7 +141,7 @@ def _drafters(model: tiny_models.Checkpoint) -> dict[str, tiny_models.Checkpoint
     }
 
 
-def _measure_family(folder: Path, family: str, layouts: dict[str, Layout]) -> Results:
+def _measure_family(folder: Path, family: str, layouts: dict[str, DeviceLayout]) -> Results:
     model = tiny_models.target(qwen3=family == "qwen3")
     target, drafter = folder / "target.gguf", folder / "drafter.gguf"
     convert_target(model.save(folder / family), target, "f32")
@@ -152,7 +155,7 @@ def _measure_family(folder: Path, family: str, layouts: dict[str, Layout]) -> Re
     embedding, head = block_drafters.tables_of(model)
     for name, checkpoint in _drafters(model).items():
         convert_drafter(saved := checkpoint.save(folder / "drafter"), target, drafter, "f32")
-        files = Files(target, drafter)
+        files = ModelFiles(target, drafter)
         reference = Eagle3Reference(saved, target_embedding=embedding, target_head=head)
         for place, layout in layouts.items():
             yield from (
@@ -167,10 +170,11 @@ def _measure_family(folder: Path, family: str, layouts: dict[str, Layout]) -> Re
             yield f"{place}, {kind}: blocks against the reference", _check_block(model, target, block, layout)
 
 
-def measure(folder: Path, placements: Mapping[str, Layout | int]) -> Results:
+def measure(folder: Path, placements: Mapping[str, DeviceLayout | int]) -> Results:
     """A number is so many layers of each model on the default GPUs."""
     layouts = {
-        place: Layout(each, each) if isinstance(each, int) else each for place, each in placements.items()
+        place: DeviceLayout(each, each) if isinstance(each, int) else each
+        for place, each in placements.items()
     }
     # The second family differs only inside its layers, so it skips the mixed placements.
     for family, some in (("llama", layouts), ("qwen3", dict(list(layouts.items())[:2]))):
@@ -183,9 +187,9 @@ def main() -> int:
     parser.add_argument("--rpc", metavar="HOST:PORT,...", help="check these workers in place of the GPUs")
     given, passed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        devices = lay_out(DeviceFlags.parse(rpc=given.rpc), stack).placement.devices or ()
+        devices = choose_layout(DeviceFlags.parse(rpc=given.rpc), stack).placement.devices or ()
         layouts = {
-            place: lay_out(DeviceFlags.parse(rpc=given.rpc, **flags), stack)
+            place: choose_layout(DeviceFlags.parse(rpc=given.rpc, **flags), stack)
             for place, flags in flags_to_try(devices).items()
         }
         for name, error in measure(Path(folder), layouts):

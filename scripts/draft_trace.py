@@ -8,17 +8,18 @@ from typing import cast
 import numpy as np
 import torch
 
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
 from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.loading import Files, make_decoder, open_pair
-from eagle3_gguf.models import Models
-from eagle3_gguf.placing.layout import Layout
+from eagle3_gguf.loading.decoder import make_decoder
+from eagle3_gguf.loading.layout import DeviceLayout
+from eagle3_gguf.loading.pair import ModelFiles, open_pair
+from eagle3_gguf.loading.sizing import TARGET_BATCH
+from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
-from eagle3_gguf.settings import Sampling
-from eagle3_gguf.sizing import TARGET_BATCH
 
 DEPTH = 4
 
@@ -31,16 +32,18 @@ class Trace:
 
 def trace_drafts(
     target: Path, drafter: Path, prompt: list[int], *, rounds: int = 6, gpu_layers: int = 0,
-    batch_size: int = TARGET_BATCH, stock_kernels: bool = False, layout: Layout | None = None,
+    batch_size: int = TARGET_BATCH, stock_kernels: bool = False, layout: DeviceLayout | None = None,
 ) -> Trace:  # fmt: skip
     with ExitStack() as stack:
-        files = Files.of(Models.locate(target, drafter, no_draft=False))
-        pair = open_pair(files, layout or Layout(gpu_layers, gpu_layers), stack, stock_kernels=stock_kernels)
+        files = ModelFiles.of(ModelSources.locate(target, drafter, no_draft=False))
+        pair = open_pair(
+            files, layout or DeviceLayout(gpu_layers, gpu_layers), stack, stock_kernels=stock_kernels
+        )
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
         decoder = make_decoder(
             pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size, window=size
         )
-        sequence = Sequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)
+        sequence = TokenSequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)
         context = cast(Eagle3Drafter, decoder.drafter).context
         seen: dict[int, list[Rows]] = {}
         likeliest = context.likeliest

@@ -20,8 +20,8 @@ import numpy as np
 
 import tiny_models
 from eagle3_convert import Eagle3Error, Overrides, convert_drafter, convert_target
-from eagle3_convert.gguf_header import read_header
 from eagle3_convert.inspection import inspect
+from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
 from process_memory import peak_memory

@@ -13,8 +13,8 @@ import torch
 
 import tiny_blocks
 from eagle3_convert import convert_drafter
-from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
-from eagle3_convert.target_facts import TargetFacts
+from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
+from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.training.corpus import Corpus
 from eagle3_gguf.training.shards import open_shards
 from fit_block import fit

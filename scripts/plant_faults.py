@@ -9,7 +9,7 @@ from pathlib import Path
 
 from eagle3_convert import Overrides
 from eagle3_convert.rewiring import rewire
-from eagle3_gguf.models import BUNDLED_DRAFTER
+from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
 
 FAULTS = {
     "none": Overrides(),

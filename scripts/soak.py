@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.text.prompt_files import read_prompts
 from process_memory import resident_bytes
 from serving import CHAT, COMPLETIONS, Client, Server, start_server
 

@@ -18,17 +18,19 @@ from unittest.mock import patch
 
 import tiny_models
 from eagle3_convert import convert_drafter, convert_target
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import MAX_DEPTH
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.loop import Decoder
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
+from eagle3_gguf.decoding.planning.costs import CostModel
+from eagle3_gguf.decoding.planning.decisions import Costs
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
-from eagle3_gguf.loading import Blueprint, Files, open_pair
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.placing.layout import lay_out
-from eagle3_gguf.planning.choice import Costs
-from eagle3_gguf.planning.costs import CostModel
-from eagle3_gguf.planning.curve import MAX_PASS
-from eagle3_gguf.settings import MAX_DEPTH, Sampling
+from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
+from eagle3_gguf.loading.decoder import Blueprint
+from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.pair import ModelFiles, open_pair
 from rpc_workers import Relay, start_worker
 
 VOCABULARY = 151_936
@@ -51,7 +53,7 @@ class GpuCosts(CostModel):
         self.last_size = size
 
 
-def make_files(folder: Path) -> Files:
+def make_files(folder: Path) -> ModelFiles:
     model = tiny_models.target(vocab_size=VOCABULARY)
     # A head this wide has a close rival for every token, unless its logits are spread out.
     model.tensors["lm_head.weight"] *= 3
@@ -59,23 +61,23 @@ def make_files(folder: Path) -> Files:
     convert_drafter(
         tiny_models.good_drafter(model).save(folder / "drafter"), target, folder / "drafter.gguf", "f32"
     )
-    return Files(target, folder / "drafter.gguf")
+    return ModelFiles(target, folder / "drafter.gguf")
 
 
 @contextmanager
-def behind_a_relay(files: Files, **settings: Any) -> Iterator[tuple[Decoder, Relay]]:
+def behind_a_relay(files: ModelFiles, **settings: Any) -> Iterator[tuple[Decoder, Relay]]:
     """Both models on one device."""
     with start_worker() as worker, closing(Relay(worker)) as relay, ExitStack() as stack:
-        layout = lay_out(DeviceFlags.parse(rpc=str(relay)), stack)
+        layout = choose_layout(DeviceFlags.parse(rpc=str(relay)), stack)
         names = layout.placement.devices[0].name if layout.placement.devices else None
-        layout = lay_out(DeviceFlags.parse(rpc=str(relay), device=names, device_draft=names), stack)
+        layout = choose_layout(DeviceFlags.parse(rpc=str(relay), device=names, device_draft=names), stack)
         yield Blueprint(1, **settings).build(open_pair(files, layout, stack), 512, GpuCosts()), relay
 
 
 def count(decoder: Decoder, relay: Relay, rounds: int) -> dict[str, float]:
     """The mean of a round, and the most bytes in any one."""
     context = decoder.target.context
-    sequence = Sequence(context.model, _PROMPT, Sampling(temperature=0), StoppingText(), 512)
+    sequence = TokenSequence(context.model, _PROMPT, Sampling(temperature=0), StoppingText(), 512)
     while not sequence.tally.rounds:
         decoder.step([sequence])
     relay.counts.clear()

@@ -14,21 +14,22 @@ import numpy as np
 import torch
 
 from eagle3_convert import convert_drafter
-from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
-from eagle3_convert.packing import pack
-from eagle3_convert.target_facts import TargetFacts
-from eagle3_gguf.known import pack_of
+from eagle3_convert.eagle3.packing import pack
+from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
+from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.models import Models, cache_folder
-from eagle3_gguf.prompt_files import MAX_TRAINING_BYTES, read_prompts
-from eagle3_gguf.settings import default_threads
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.cache import cache_folder
+from eagle3_gguf.models.known import pack_of
+from eagle3_gguf.system.cpu import default_threads
+from eagle3_gguf.text.prompt_files import MAX_TRAINING_BYTES, read_prompts
 from eagle3_gguf.training import export
 from eagle3_gguf.training.corpus import Corpus
-from eagle3_gguf.training.existing import ExistingDrafter
+from eagle3_gguf.training.existing_drafter import ExistingDrafter
+from eagle3_gguf.training.initialisation import measure_features, regress
 from eagle3_gguf.training.network import Network
-from eagle3_gguf.training.prewiring import measure_features, regress
 from eagle3_gguf.training.recipe import Hardware, Recipe, choose_taps
 from eagle3_gguf.training.run import train
 from eagle3_gguf.training.shards import open_shards
@@ -47,7 +48,7 @@ _PAIRED_TOKENS = 16_000  # of answers
 class Job:
     def __init__(self, size: str) -> None:
         self.model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        self.target_file = Models.locate(self.model, None, no_draft=True).target_file()
+        self.target_file = ModelSources.locate(self.model, None, no_draft=True).target_file()
         self.target = GgufRows(self.target_file)
         self.folder = cache_folder() / "training" / f"bundled-{size}"
         self.data, self.output = self.folder / "data", self.folder / "drafter"
@@ -56,7 +57,7 @@ class Job:
 def _paired_features(source: Job, taps: list[int], corpus: Corpus) -> tuple[torch.Tensor, torch.Tensor]:
     """The source model's taps for some of the corpus's texts, and the corpus's own."""
     pairs, size = [], Recipe.ctx_size
-    with Model(source.target_file) as model:
+    with LlamaModel(source.target_file) as model:
         context = TargetContext(model, cells=size, batch_size=size, taps=taps, threads=default_threads())
         for sample in next(corpus.batches(min(_PAIRED_TOKENS, corpus.answer_tokens), seed=0)):
             batch, rows = Batch(), range(corpus.opening, len(sample.record))
@@ -74,7 +75,7 @@ def lift(source: Job, job: Job, output: Path) -> None:
 
     The small model's answers cost a fraction to collect, and most of what they teach is about the language.
     """
-    if (bundled := Models.locate(source.model, None, no_draft=False).drafter_file()) is None:
+    if (bundled := ModelSources.locate(source.model, None, no_draft=False).drafter_file()) is None:
         raise SystemExit(f"Train the drafter of {source.model} first.")
     old = ExistingDrafter(bundled, source.target)
     old_network, old_tables = old.network(), old.tables()

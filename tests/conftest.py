@@ -13,7 +13,7 @@ from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.llama.devices import backend_names
-from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_gguf.models.defaults import DEFAULT_TARGET
 from serving import start_server
 from support import FixedCosts
 
@@ -38,8 +38,8 @@ def every_type_wins():
 def fixed_costs():
     """Nor must what the planner chooses. Commands that run in a process of their own measure as usual."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eagle3_gguf.planning.measuring.CostModel", FixedCosts)
-        patch.setattr("eagle3_gguf.planning.measuring.BUDGET_SECONDS", 0)
+        patch.setattr("eagle3_gguf.decoding.planning.saved_costs.CostModel", FixedCosts)
+        patch.setattr("eagle3_gguf.decoding.planning.saved_costs.BUDGET_SECONDS", 0)
         yield
 
 

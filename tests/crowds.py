@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.config.sampling import Sampling
 from support import PROMPT, greedy
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_gguf.llama import ggml
+from eagle3_gguf.ggml import bindings
+from eagle3_gguf.ggml.workbench import workbench
 
 # Where a block keeps its half-precision scales.
 SCALES_AT = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
@@ -66,7 +67,7 @@ class Product:
 
     def run(self, kernels, threads=1):
         weights_type = kernels.weights_type()
-        with kernels.selected(), ggml.workbench(kernels.backend.device, threads) as bench:
+        with kernels.selected(), workbench(kernels.backend.device, threads) as bench:
             shape = (len(self.blocks), self.inputs.shape[1])
             weights = bench.fill(bench.tensor(self.kind, shape, weights_type), self.blocks)
             inputs = bench.fill(bench.tensor(TensorType.F32, self.inputs.shape), self.inputs)
@@ -135,7 +136,7 @@ class Attention:
         )
 
     def run(self, kernels, threads=1):
-        with kernels.selected(), ggml.workbench(kernels.backend.device, threads) as bench:
+        with kernels.selected(), workbench(kernels.backend.device, threads) as bench:
 
             def tensor(array):
                 kind = TensorType.F16 if array.dtype == np.float16 else TensorType.F32
@@ -144,7 +145,7 @@ class Attention:
             by_head = (tensor(each.swapaxes(0, 1)) for each in (self.queries, self.keys, self.values))
             node = bench.operation("flash_attn_ext", *by_head, tensor(self.mask), SCALE, 0, 0)
             if self.sinks is not None:
-                ggml.call("flash_attn_ext_add_sinks", node, tensor(self.sinks))
+                bindings.call("flash_attn_ext_add_sinks", node, tensor(self.sinks))
             bench.run(bench.graph(node))
             return bench.read(node).view(np.float32).reshape(len(self.queries), -1)
 

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
+from eagle3_gguf.decoding.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.decoding.planning.decisions import Costs
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.decoding.tree import ROOT, Tree
 from eagle3_gguf.decoding.verify import Target
+from eagle3_gguf.drafters.tree import ROOT, Tree
 from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.planning.choice import Costs
-from eagle3_gguf.planning.costs import MAX_DEPTH, CostModel
-from eagle3_gguf.planning.curve import MAX_PASS
-from eagle3_gguf.prompt_files import Case
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.text.prompt_files import PromptCase
 
 COMMAND = [sys.executable, "-m", "eagle3_gguf"]
 PROMPT = [40, 77, 130, 9, 201, 55, 18, 99, 250, 64, 33, 120]
@@ -161,11 +161,13 @@ def path_to(tree, node):
 def random_cases(count, seed=0):
     random = np.random.default_rng(seed)
     texts = ("".join(map(chr, random.integers(97, 123, random.integers(3, 30)))) for _ in range(count))
-    return [Case("", text, f"Line {number}") for number, text in enumerate(texts, 1)]
+    return [PromptCase("", text, f"Line {number}") for number, text in enumerate(texts, 1)]
 
 
 def greedy_sequence(model, prompt, answer_length=500, slot=0):
-    return Sequence(model, prompt, Sampling(temperature=0), StoppingText(), len(prompt) + answer_length, slot)
+    return TokenSequence(
+        model, prompt, Sampling(temperature=0), StoppingText(), len(prompt) + answer_length, slot
+    )
 
 
 def greedy(engine, prompt=PROMPT, **options):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
+from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES
 
 WINDOWS = sys.platform == "win32"
 # Anywhere else, missing kernels are a failure.

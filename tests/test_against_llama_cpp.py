@@ -14,10 +14,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 import tiny_models
 from block_drafters import BUILDERS
 from eagle3_convert import convert_drafter, convert_target
-from eagle3_convert.gguf_header import read_header
-from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.models import DEFAULT_TARGET
+from eagle3_convert.readers.gguf_header import read_header
+from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.models.defaults import DEFAULT_TARGET
 
 ADD_BOS = "tokenizer.ggml.add_bos_token"
 # llama.cpp's converter also writes these. They restate a default, or play no part in running the model.
@@ -69,7 +69,7 @@ def test_smollm2(llama_sources, smollm, smollm_folder, tmp_path):
     theirs = their_conversion(llama_sources, smollm_folder, tmp_path / "theirs.gguf", "q8_0")
     assert_same(smollm.model_path, theirs)
     text = "<|im_start|>user\nIt's 1234.5 °C  in 東京 🦙\r\n\n\tok<|im_end|>"
-    with Model(theirs) as model:
+    with LlamaModel(theirs) as model:
         expected = Tokenizer.from_file(f"{smollm_folder}/tokenizer.json").encode(text).ids
         assert smollm.tokenize(text, raw=True) == model.tokenize(text) == expected
 
@@ -158,7 +158,7 @@ def test_other_families_with_their_real_vocabularies(llama_sources, tmp_path, ma
     texts = vocabulary_file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     answers = vocabulary_file.with_suffix(".gguf.out").read_text("utf-8").splitlines()
     assert len(answers) > 40
-    with Model(tmp_path / "ours.gguf") as ours:
+    with LlamaModel(tmp_path / "ours.gguf") as ours:
         start = [128000] if make is llama3 else []
         for text, answer in zip(texts, answers, strict=False):
             assert ours.tokenize(text) == start + [int(token) for token in answer.split()]

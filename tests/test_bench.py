@@ -6,12 +6,13 @@ import sys
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
+from eagle3_gguf.bench.contenders import GREEDY, TimedAnswer, race
 from eagle3_gguf.bench.peer import start_peer
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import GREEDY, Answer, race
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.bench.tuning import tune
+from eagle3_gguf.text.prompt_files import read_prompts
 from support import assert_refused, edit_gguf, run_cli
 
 CHATS = [
@@ -54,7 +55,9 @@ def test_contenders_take_turns_and_ratios_come_from_totals(drafting):
     order = []
 
     def contender(name, seconds, accepted):
-        return lambda prompt, limit: order.append(name) or Answer([0] * 11, seconds, 2 * accepted, accepted)
+        return lambda prompt, limit: (
+            order.append(name) or TimedAnswer([0] * 11, seconds, 2 * accepted, accepted)
+        )
 
     contenders = {"plain": contender("p", 2, 0), "ours": contender("o", 1, 5), "peer": contender("s", 4, 4)}
     report = summarise(drafting, race(drafting, contenders, read_prompts(BUNDLED_PROMPTS)[1:4], 11), 11)
@@ -78,7 +81,7 @@ def test_tuning_finds_the_fastest_mix_and_never_runs_many_servers():
         most.append(len(running))
         mixed = "ngram-cache" in flags and "draft-eagle3" in flags
         gains = ["ngram-cache" in flags, "0.8" in flags, ("on" if mixed else "off") in flags]
-        return lambda prompt, limit: Answer([0] * 11, 10 - sum(gains) - 2 * mixed, 0, 0)
+        return lambda prompt, limit: TimedAnswer([0] * 11, 10 - sum(gains) - 2 * mixed, 0, 0)
 
     flags = tune(start, [[number] for number in range(30)], 11, has_drafter=True)
     assert " ".join(flags) == (

@@ -10,13 +10,14 @@ import pytest
 
 import tiny_models
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.llama import library
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.drafters.eagle3.context import Eagle3Context
 from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.llama.context import Eagle3Context, TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.llama.quantize import quantize
+from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.sampler import Sampler
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.models.quantize import quantize
+from eagle3_gguf.process import library
 from support import edit_gguf, read_gguf
 
 
@@ -31,7 +32,7 @@ def batch_of(count, token=5, lanes=(0,), output=False):
 
 
 def open_all(tiny):
-    model, drafter = Model(tiny.target), Model(tiny.good)
+    model, drafter = LlamaModel(tiny.target), LlamaModel(tiny.good)
     target = TargetContext(model, cells=256, lanes=2, batch_size=16, outputs=4, taps=[2, 4, 5])
     return [model, drafter, target, Eagle3Context(drafter, target, cells=256, batch_size=8)]
 
@@ -88,7 +89,7 @@ def test_misuse_raises_instead_of_reaching_llama_cpp(tiny, misuse):
 
 
 def test_a_full_cache_is_an_error(tiny):
-    context = TargetContext(Model(tiny.target), cells=256, batch_size=256)
+    context = TargetContext(LlamaModel(tiny.target), cells=256, batch_size=256)
     context.decode(batch_of(256))
     with pytest.raises(Eagle3Error, match="Raise -c"):
         context.decode(Batch([5], [256], [[0]], [True]))
@@ -97,7 +98,7 @@ def test_a_full_cache_is_an_error(tiny):
 def test_ctrl_c_during_a_load_is_not_lost_in_the_log_callback(tiny, monkeypatch):
     monkeypatch.setattr(library.logger, "debug", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        Model(tiny.target)
+        LlamaModel(tiny.target)
 
 
 def test_a_failed_quantisation_gives_llama_cpps_reason(tiny, tmp_path):
@@ -159,7 +160,7 @@ def test_a_narrow_drafter_cannot_borrow(tiny, tmp_path, lacking):
 def test_tokens_that_differ_only_after_a_zero_byte_are_refused(tiny, tmp_path):
     tokens = [*read_gguf(tiny.good)[0]["tokenizer.ggml.tokens"][:-1], "a\0b"]
     with pytest.raises(Eagle3Error, match="repeats a token"):
-        Model(edit_gguf(tiny.good, tmp_path / "zero.gguf", {"tokenizer.ggml.tokens": tokens}))
+        LlamaModel(edit_gguf(tiny.good, tmp_path / "zero.gguf", {"tokenizer.ggml.tokens": tokens}))
 
 
 def test_tokenizers_must_agree_but_for_a_few_renamed_tokens(tiny, tmp_path):

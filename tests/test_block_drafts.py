@@ -5,7 +5,7 @@ import pytest
 
 import tiny_blocks
 from block_drafters import BUILDERS, converted, drive, errors, opened, reference_of
-from eagle3_gguf.llama.quantize import quantize
+from eagle3_gguf.models.quantize import quantize
 from miswirings import MISWIRINGS, miswirings_of
 from support import edit_gguf, read_gguf
 
@@ -62,7 +62,7 @@ def test_the_comparison_catches_each_miswired_part(tiny, files, rounds, monkeypa
 
 
 def test_left_to_itself_llama_cpp_slides_v4s_window_by_row(tiny, files, monkeypatch):
-    monkeypatch.setattr("eagle3_convert.blocks.facts.BlockFacts.window_on_host", 0)
+    monkeypatch.setattr("eagle3_convert.block.facts.BlockFacts.window_on_host", 0)
     folder, path = files["v4"]
     reference = reference_of(folder, tiny.model)
     with opened(tiny.target, path) as drafter:

@@ -14,10 +14,11 @@ from deepseek_targets import make_deepseek_target
 from eagle3_convert import Overrides
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.checking.run import check_pair
-from eagle3_gguf.checking.samples import Recorder
-from eagle3_gguf.llama.block_context import BlockContext
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.check.recording import Recorder
+from eagle3_gguf.check.run import evaluate_pair
+from eagle3_gguf.drafters.block.context import BlockContext
+from eagle3_gguf.text.prompt_files import read_prompts
 from support import PROMPT, FixedCosts, greedy, run_cli, watch_plans
 
 
@@ -145,9 +146,9 @@ def test_check_passes_a_sound_block_drafter_and_mends_a_faulty_one(tiny, drafter
     cases = read_prompts(BUNDLED_PROMPTS)[:6]
     rewire(drafters["dflash"], faulty := tmp_path / "faulty.gguf", Overrides(rope_base=2.0))
     with Engine(tiny.target, drafters["dspark"], threads=1, ctx_size=2048) as engine:
-        sound = check_pair(engine, cases)
+        sound = evaluate_pair(engine, cases)
     with Engine(tiny.target, faulty, threads=1, ctx_size=2048) as engine:
-        found = check_pair(engine, cases)
+        found = evaluate_pair(engine, cases)
     assert sound.score.by_depth[0] > 0.3
     assert not sound.faults
     assert np.all(np.diff(sound.score.by_depth) <= 0)

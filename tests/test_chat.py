@@ -12,8 +12,8 @@ import pytest
 from rich.console import Console
 
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.chat import markdown_stream
-from eagle3_gguf.chat.conversation import Conversation
+from eagle3_gguf.cli.terminal_chat import markdown_stream
+from eagle3_gguf.cli.terminal_chat.conversation import Conversation
 from support import COMMAND, assert_refused, run_cli
 from systems import needs_posix
 

@@ -1,7 +1,7 @@
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.chat.template import ChatTemplate
+from eagle3_gguf.text.template import ChatTemplate
 from support import edit_gguf
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"

@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 from eagle3_convert import Overrides
-from eagle3_convert.gguf_header import read_header
+from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.checking.samples import Recorder
-from eagle3_gguf.checking.scoring import DEPTH, Score, Scorer
-from eagle3_gguf.checking.suspects import search, suspects_of
-from eagle3_gguf.checking.templates import other_template
-from eagle3_gguf.models import BUNDLED_DRAFTER
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.check.recording import Recorder
+from eagle3_gguf.check.scoring import DEPTH, Score, Scorer
+from eagle3_gguf.check.suspects import search, suspects_of
+from eagle3_gguf.check.templates import other_template
+from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
+from eagle3_gguf.text.prompt_files import read_prompts
 from support import PROMPT, assert_refused, edit_gguf, run_cli
 
 

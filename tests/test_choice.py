@@ -5,10 +5,10 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from eagle3_gguf.decoding.tree import ROOT
-from eagle3_gguf.planning.choice import Round, choose_size, padding_for, pays_to_deepen
-from eagle3_gguf.planning.costs import MAX_DEPTH
-from eagle3_gguf.planning.curve import MAX_PASS
+from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
+from eagle3_gguf.decoding.planning.costs import MAX_DEPTH
+from eagle3_gguf.decoding.planning.decisions import Round, choose_size, padding_for, pays_to_deepen
+from eagle3_gguf.drafters.tree import ROOT
 from support import CURVES, costs_of, random_tree
 
 

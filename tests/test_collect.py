@@ -10,13 +10,13 @@ from safetensors.numpy import save_file
 from scipy.special import softmax
 
 from architectures import make_target
-from eagle3_convert.gguf_rows import GgufRows
+from eagle3_convert.readers.gguf_rows import GgufRows
 from eagle3_gguf import Eagle3Error
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.prompt_files import Case, read_prompts
-from eagle3_gguf.prompting import Prompter
-from eagle3_gguf.training import prompts
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.text.prompt_files import PromptCase, read_prompts
+from eagle3_gguf.text.prompter import Prompter
+from eagle3_gguf.training import questions
 from eagle3_gguf.training.collect import collect
 from eagle3_gguf.training.recipe import Recipe
 from eagle3_gguf.training.shards import Origin, ShardFolder, open_shards
@@ -29,7 +29,7 @@ SHORT = Recipe(max_tokens=16)
 
 def collected(target, folder, cases, recipe=SHORT, taps=TAPS):
     data = ShardFolder(folder, Origin(GgufRows(target).identity(), target.stem, taps))
-    with Model(target) as model:
+    with LlamaModel(target) as model:
         collect(model, cases, data, recipe, threads=1)
     return [shard.read(number) for shard in open_shards(folder) for number in range(len(shard.keys))]
 
@@ -46,7 +46,7 @@ def assert_records(sample, features, logits):
 def test_shards_hold_what_transformers_computes_though_lanes_are_used_again(
     tiny, tmp_path, monkeypatch, memory
 ):
-    monkeypatch.setattr("eagle3_gguf.training.answering.available_memory", lambda: memory)
+    monkeypatch.setattr("eagle3_gguf.training.generation.available_memory", lambda: memory)
     samples = collected(tiny.target, tmp_path, random_cases(130), replace(SHORT, ctx_size=200))
     assert len({sample.key for sample in samples}) == len(samples) == 130
     for sample in (samples[0], samples[70], samples[-1]):
@@ -61,7 +61,7 @@ def test_shards_hold_what_transformers_computes_though_lanes_are_used_again(
 def test_other_targets_record_in_a_crowd_what_they_would_alone(tiny, tmp_path, architecture):
     target = make_target(architecture, tiny, tmp_path)
     samples = collected(target, tmp_path, random_cases(60))
-    with Model(target) as model:
+    with LlamaModel(target) as model:
         context = TargetContext(model, cells=256, outputs=256, taps=TAPS)
         for sample in samples[::7]:
             context.truncate(0, 0)
@@ -89,7 +89,7 @@ def test_the_time_budget_ends_prompts_that_the_target_writes_without_end(tiny, t
     monkeypatch.setattr("eagle3_gguf.training.collect.monotonic", lambda: next(ticks))  # one for each pass
     samples = collected(tiny.target, tmp_path, None, replace(SHORT, collect_minutes=3))
     assert 160 < sum(shard.seconds for shard in open_shards(tmp_path)) < 184
-    with Model(tiny.target) as model:
+    with LlamaModel(tiny.target) as model:
         texts = [
             Prompter(model, 512).detokenize(each.record.tokens[: each.prompt_length]) for each in samples
         ]
@@ -101,9 +101,9 @@ def test_the_time_budget_ends_prompts_that_the_target_writes_without_end(tiny, t
 
 def test_a_template_that_prints_the_date_prints_the_same_one_on_any_day(tiny):
     template = "{{ strftime_now('%d %b %Y') }} {{ date_string }} {{ messages[0].content }}"
-    with Model(tiny.target) as model:
+    with LlamaModel(tiny.target) as model:
         prompter = Prompter(model, 512, template)
-        (question,) = prompts.from_cases(prompter, [Case("", "Hi", "")], 100, 0, ())
+        (question,) = questions.from_cases(prompter, [PromptCase("", "Hi", "")], 100, 0, ())
         assert prompter.detokenize(question.tokens) == "15 Jan 2026 15 Jan 2026 Hi"
 
 
@@ -185,21 +185,21 @@ def test_conversations_are_cut_at_the_last_user_turn_that_fits(tiny, plain, tmp_
     )
     whole, start = plain.tokenize(turns[:4]), plain.tokenize(turns[:2])
     for longest, expected in ((500, whole), (len(whole) - 1, start)):
-        assert [each.tokens for each in prompts.from_cases(plain.prompter, cases, longest, 0, ())] == [
+        assert [each.tokens for each in questions.from_cases(plain.prompter, cases, longest, 0, ())] == [
             expected
         ]
 
 
 def test_prompts_that_cannot_be_used_are_skipped_unless_they_are_all(plain, caplog):
     bad = [
-        Case("", "x" * 900, "Line 1"),
-        Case("", [{"role": "assistant", "content": "Hi"}], "Line 2"),
-        Case("", [7], "Line 3"),
+        PromptCase("", "x" * 900, "Line 1"),
+        PromptCase("", [{"role": "assistant", "content": "Hi"}], "Line 2"),
+        PromptCase("", [7], "Line 3"),
     ]
-    assert len(list(prompts.from_cases(plain.prompter, bad + random_cases(2) * 2, 100, 0, ()))) == 2
+    assert len(list(questions.from_cases(plain.prompter, bad + random_cases(2) * 2, 100, 0, ()))) == 2
     assert "Skipped 3 of 7 prompts" in caplog.text
     with pytest.raises(Eagle3Error, match=r"None of the prompts.*Line 1.*Raise -c"):
-        list(prompts.from_cases(plain.prompter, bad[:1], 100, 0, ()))
+        list(questions.from_cases(plain.prompter, bad[:1], 100, 0, ()))
 
 
 def test_a_line_of_text_that_opens_with_a_bracket_is_text(tmp_path):

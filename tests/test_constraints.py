@@ -10,9 +10,9 @@ import pytest
 
 import tiny_models
 from eagle3_gguf import Eagle3Error
-from eagle3_gguf.constraints.gbnf import MAX_RULES, add_gbnf
-from eagle3_gguf.constraints.matcher import Vocabulary
-from eagle3_gguf.constraints.rules import Rules
+from eagle3_gguf.text.grammars.gbnf import MAX_RULES, add_gbnf
+from eagle3_gguf.text.grammars.matcher import Vocabulary
+from eagle3_gguf.text.grammars.rules import Rules
 from support import PROMPT
 
 GRAMMARS = [

@@ -12,7 +12,8 @@ from safetensors.numpy import save_file
 from safetensors.torch import save_file as save_torch
 
 import tiny_models
-from eagle3_convert import convert_drafter, writer
+from eagle3_convert import convert_drafter
+from eagle3_convert.writers import writer
 from support import arithmetic_of, read_gguf
 
 
@@ -171,7 +172,6 @@ def test_each_command_needs_only_what_it_uses(tiny, checkpoint, tmp_path):
 
 
 def test_the_converter_stands_apart_from_the_runtime():
-    script = (
-        "import eagle3_convert.hub, sys; print({'eagle3_gguf', 'llama_cpp', 'torch'} & sys.modules.keys())"
-    )
+    script = "import eagle3_convert.readers.hub, sys"
+    script += "; print({'eagle3_gguf', 'llama_cpp', 'torch'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

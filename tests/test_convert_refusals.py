@@ -15,7 +15,7 @@ import torch
 import fuzz_readers
 import tiny_models
 from eagle3_convert import Eagle3Error, convert_drafter, convert_target
-from eagle3_convert.gguf_header import parse_header, read_header
+from eagle3_convert.readers.gguf_header import parse_header, read_header
 
 
 @pytest.fixture

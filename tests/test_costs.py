@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from eagle3_gguf import Engine
+from eagle3_gguf.decoding.planning import saved_costs
+from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, RESHAPE, CostCurve
+from eagle3_gguf.decoding.planning.costs import CostModel, RangeCosts
+from eagle3_gguf.decoding.planning.decisions import Round, choose_size
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.planning import measuring
-from eagle3_gguf.planning.choice import Round, choose_size
-from eagle3_gguf.planning.costs import CostModel, RangeCosts
-from eagle3_gguf.planning.curve import MAX_PASS, RESHAPE, Curve
 from support import CURVES, PROMPT
 from systems import WINDOWS
 
@@ -20,8 +20,8 @@ SIZES = range(1, MAX_PASS + 1)
 
 @pytest.fixture(autouse=True)
 def real_costs(monkeypatch, tmp_path):
-    monkeypatch.setattr(measuring, "CostModel", CostModel)
-    monkeypatch.setattr(measuring, "BUDGET_SECONDS", 0.7)
+    monkeypatch.setattr(saved_costs, "CostModel", CostModel)
+    monkeypatch.setattr(saved_costs, "BUDGET_SECONDS", 0.7)
     monkeypatch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path))
 
 
@@ -58,7 +58,7 @@ def share_of_best_rate(model, machine, rounds, context=100):
 @pytest.mark.parametrize("curve", CURVES)
 def test_start_up_finds_the_curve(curve):
     machine = Machine(CURVES[curve], seconds=0.001, noise=0)
-    found = measuring.measure(machine.run, first_guess=0.002)
+    found = saved_costs.measure(machine.run, first_guess=0.002)
     sizes = (2, 3, 4, 5, 8, 12, 16, 32)
     assert [found.costs()[size] for size in sizes] == pytest.approx(list(map(CURVES[curve], sizes)), rel=0.1)
     assert 0.04 < found.costs()[RESHAPE] < 0.15
@@ -68,7 +68,7 @@ def test_start_up_finds_the_curve(curve):
 @pytest.mark.parametrize("seconds", [0.005, 0.07, 0.3, 5])
 def test_start_up_takes_under_a_second_however_slow_the_model(curve, seconds):
     machine = Machine(CURVES[curve], seconds, noise=0)
-    measuring.measure(machine.run, first_guess=1.1 * seconds)
+    saved_costs.measure(machine.run, first_guess=1.1 * seconds)
     assert machine.spent < 1
     assert (machine.passes > 0) == (seconds < 1)
 
@@ -83,7 +83,7 @@ def test_a_curve_is_learned_from_nothing_while_generating(curve, seed):
     ("saved", "true"), [("flat", "steep"), ("flat", "linear"), ("linear", "ours"), ("steep", "ours")]
 )
 def test_a_wrong_curve_is_unlearned(saved, true):
-    model = CostModel({0: RangeCosts(Curve([0.1, *map(CURVES[saved], SIZES)], [0.04] * 33))})
+    model = CostModel({0: RangeCosts(CostCurve([0.1, *map(CURVES[saved], SIZES)], [0.04] * 33))})
     assert share_of_best_rate(model, Machine(CURVES[true]), 600) > 0.95
 
 
@@ -126,7 +126,7 @@ def test_one_bad_timing_prices_out_neither_a_depth_nor_the_drafter():
 def measurements(monkeypatch):
     """One entry for each pass that start-up times. The clock is left out of it."""
     sizes, time_pass = [], Target.time_pass
-    monkeypatch.setattr(measuring, "BUDGET_SECONDS", math.inf)
+    monkeypatch.setattr(saved_costs, "BUDGET_SECONDS", math.inf)
     monkeypatch.setattr(Target, "time_pass", lambda self, size: sizes.append(size) or time_pass(self, size))
     return sizes
 

@@ -9,12 +9,12 @@ from architectures import make_target
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
 from eagle3_gguf.cli.device_flags import complete_switches
-from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import CACHE_TYPES, is_quantised
 from eagle3_gguf.llama.devices import HOST, Placement
 from eagle3_gguf.llama.footprint import CACHE
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.settings import CACHE_TYPES, is_quantised
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
 from support import PROMPT, assert_refused, decode_all, greedy, run_cli
 
 
@@ -71,7 +71,9 @@ def test_heads_that_a_quantised_cache_cannot_hold(tiny, tmp_path, flags):
 
 
 def logits_with(path, flash_attention, *cache_types):
-    with Model(path, placement=Placement(flash_attention=flash_attention, cache_types=cache_types)) as model:
+    with LlamaModel(
+        path, placement=Placement(flash_attention=flash_attention, cache_types=cache_types)
+    ) as model:
         return decode_all(TargetContext(model, cells=64, outputs=len(PROMPT)), PROMPT)
 
 

@@ -14,15 +14,15 @@ import traffic
 from architectures import ARCHITECTURES, EXPERTS, make_target
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
-from eagle3_gguf.fitting.shares import layer_counts
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.ggml.bindings import gpu_names
 from eagle3_gguf.llama import cache_types
+from eagle3_gguf.llama.device_top_k import DeviceTopK
 from eagle3_gguf.llama.devices import HOST, Device, gpu_pointers
-from eagle3_gguf.llama.digest import Digest
 from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS
-from eagle3_gguf.llama.ggml import gpu_names
-from eagle3_gguf.llama.library import has_gpu
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.placing.layout import lay_out
+from eagle3_gguf.loading.layer_split import layer_counts
+from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.process.library import has_gpu
 from support import PROMPT, edit_gguf, greedy
 from systems import WINDOWS, needs_kernels
 
@@ -30,7 +30,10 @@ from systems import WINDOWS, needs_kernels
 @pytest.fixture(scope="module")
 def names(workers):
     with ExitStack() as stack:
-        yield [device.name for device in lay_out(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]]
+        yield [
+            device.name
+            for device in choose_layout(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]
+        ]
 
 
 @pytest.fixture
@@ -118,7 +121,7 @@ def test_the_estimate_for_a_device_is_what_llama_cpp_then_allocates(
     start, names, workers, tiny, tmp_path, caplog, flags
 ):
     target = make_target("qwen3moe", tiny, tmp_path) if "n_cpu_moe" in flags else tiny.target
-    with caplog.at_level("DEBUG", "eagle3_gguf.llama.library"):
+    with caplog.at_level("DEBUG", "eagle3_gguf.process.library"):
         engine = start(target, device_draft=names[0], **flags)
     # The dry loads come first.
     loads = [index for index, line in enumerate(caplog.messages) if "loaded meta data" in line]
@@ -139,7 +142,7 @@ def test_the_estimate_for_a_device_is_what_llama_cpp_then_allocates(
 def leave_free(monkeypatch):
     """Sets the room on each device, by its name."""
     at = Device.at
-    monkeypatch.setattr("eagle3_gguf.fitting.fitter._SPARE_SHARE", 0)
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._SPARE_SHARE", 0)
 
     def leave_free(**sizes):
         def smaller(pointer):
@@ -220,11 +223,11 @@ def test_every_layer_gets_a_device_and_the_bytes_follow_the_rooms(seed):
 
 def test_a_card_that_is_not_used_is_not_asked_for_its_memory(workers, names, monkeypatch):
     with ExitStack() as stack:
-        cards = lay_out(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]
+        cards = choose_layout(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]
         monkeypatch.setattr("eagle3_gguf.llama.devices.gpu_devices", lambda: [each.pointer for each in cards])
         for flags, expected in (({"device": names[1]}, cards[1:]), ({"n_gpu_layers": 0}, ()), ({}, cards)):
             with patch.object(Device, "at", wraps=Device.at) as at:
-                lay_out(DeviceFlags.parse(**flags), stack)
+                choose_layout(DeviceFlags.parse(**flags), stack)
             assert [call.args[0] for call in at.call_args_list] == [each.pointer for each in expected]
 
 
@@ -256,9 +259,9 @@ def test_ranking_on_the_device_changes_no_answer(start, monkeypatch, sampling):
 
 @needs_kernels
 def test_a_device_that_ranks_wrongly_is_not_trusted(start, plain, monkeypatch, caplog):
-    ranking = Digest._ranking
+    ranking = DeviceTopK._ranking
     monkeypatch.setattr(
-        Digest, "_ranking", lambda self, rows, count: ranking(self, rows._replace(columns=64), count)
+        DeviceTopK, "_ranking", lambda self, rows, count: ranking(self, rows._replace(columns=64), count)
     )
     assert greedy(start()).tokens == greedy(plain).tokens
     assert "ranks logits wrongly" in caplog.text

@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from eagle3_gguf.doctor import cards, findings
-from eagle3_gguf.doctor.cards import Card
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.doctor import findings, gpus
+from eagle3_gguf.doctor.gpus import SystemGpu
 from eagle3_gguf.doctor.report import as_text
 from eagle3_gguf.llama import PINNED_VERSION
-from eagle3_gguf.placing.flags import DeviceFlags
 from support import assert_refused, run_cli
 from systems import needs_posix
 
@@ -48,7 +48,7 @@ def test_it_lists_workers(workers):
     ],
 )
 def test_advice_for_a_card_that_the_engine_does_not_use(monkeypatch, makers, backends, advice):
-    monkeypatch.setattr(findings, "find_cards", lambda: [Card(maker, "a card") for maker in makers])
+    monkeypatch.setattr(findings, "find_cards", lambda: [SystemGpu(maker, "a card") for maker in makers])
     monkeypatch.setattr(findings, "backend_names", lambda: backends)
     monkeypatch.setattr(findings, "local_gpus", list)
     found = findings.examine(DeviceFlags())
@@ -64,10 +64,10 @@ def test_cards_are_found_on_the_bus_and_by_their_driver(tmp_path, monkeypatch):
         (folder := tmp_path / "pci" / slot).mkdir(parents=True)
         (folder / "class").write_text(f"{kind}\n")
         (folder / "vendor").write_text(f"{maker}\n")
-    monkeypatch.setattr(cards, "_PCI_DEVICES", tmp_path / "pci")
-    monkeypatch.setattr(cards.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(gpus, "_PCI_DEVICES", tmp_path / "pci")
+    monkeypatch.setattr(gpus.platform, "machine", lambda: "x86_64")
     monkeypatch.setenv("PATH", os.fspath(tmp_path))
-    assert [card.name for card in cards.find_cards()] == ["NVIDIA GPU at 1", "Intel GPU at 0"]
+    assert [card.name for card in gpus.find_gpus()] == ["NVIDIA GPU at 1", "Intel GPU at 0"]
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA T4\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    assert [card.name for card in cards.find_cards()] == ["NVIDIA T4", "Intel GPU at 0"]
+    assert [card.name for card in gpus.find_gpus()] == ["NVIDIA T4", "Intel GPU at 0"]

@@ -7,11 +7,13 @@ import torch
 import device_check
 import tiny_models
 from draft_trace import DEPTH, errors_by_depth, relative_error, trace_drafts
-from eagle3_convert import convert_drafter, convert_target, writer
+from eagle3_convert import convert_drafter, convert_target
+from eagle3_convert.writers import writer
 from eagle3_gguf import Engine
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
-from eagle3_gguf.llama.context import Eagle3Context, TargetContext
-from eagle3_gguf.llama.model import Model
+from eagle3_gguf.drafters.eagle3.context import Eagle3Context
+from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
 from support import PROMPT, decode_all, edit_gguf, greedy, read_gguf, transformers_pass
 
@@ -124,7 +126,7 @@ def test_prompts_just_past_the_real_batch_sizes(tiny, length):
 
 @pytest.fixture
 def drafter(tiny):
-    with Model(tiny.target) as target, Model(tiny.random) as model:
+    with LlamaModel(tiny.target) as target, LlamaModel(tiny.random) as model:
         yield Eagle3Drafter(Eagle3Context(model, TargetContext(target, cells=64), cells=256, lanes=2))
 
 
@@ -159,7 +161,10 @@ def test_a_drafter_cut_back_scores_paths_as_the_reference_does(tiny, drafter, dr
 @pytest.fixture(params=["ours", "stock"])
 def open_drafter(tiny, request):
     stock = request.param == "stock"
-    with Model(tiny.target, stock_kernels=stock) as target, Model(tiny.random, stock_kernels=stock) as model:
+    with (
+        LlamaModel(tiny.target, stock_kernels=stock) as target,
+        LlamaModel(tiny.random, stock_kernels=stock) as model,
+    ):
         context = Eagle3Context(model, TargetContext(target, cells=64), cells=256, lanes=8)
         yield lambda **options: Eagle3Drafter(context, width=4, **options)
 
@@ -245,7 +250,7 @@ def test_a_drafter_with_broken_weights_harms_no_answer(tiny, plain, tmp_path, st
 def test_taps_and_logits_equal_those_of_transformers(tmp_path, settings):
     convert_target(tiny_models.target(**settings).save(tmp_path), tmp_path / "target.gguf", "f32")
     logits, states = transformers_pass(tmp_path, PROMPT)
-    with Model(tmp_path / "target.gguf") as model:
+    with LlamaModel(tmp_path / "target.gguf") as model:
         context = TargetContext(model, cells=64, outputs=64, taps=range(9))
         assert relative_error(decode_all(context, PROMPT), logits) < TOLERANCE
         taps = np.split(context.features(range(len(PROMPT))), 9, axis=1)

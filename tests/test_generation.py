@@ -12,8 +12,8 @@ from scipy.stats import chisquare
 import tiny_models
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.decoding.verify import Verified
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
 from support import PROMPT, decode_all, edit_gguf, greedy, transformers_pass
 
 
@@ -76,7 +76,7 @@ def test_each_sampling_setting_has_its_effect(plain):
 def exact_distribution(tiny):
     """Of five tokens at temperature 1 with top-k 2."""
     probabilities = {}
-    with Model(tiny.target) as model:
+    with LlamaModel(tiny.target) as model:
         context = TargetContext(model, cells=64, outputs=64)
         for choices in product(range(2), repeat=5):
             tokens, probability = [], 1.0

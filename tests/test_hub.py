@@ -13,8 +13,8 @@ import pytest
 import tiny_blocks
 import tiny_models
 from eagle3_convert import convert_target
-from eagle3_convert.inputs import describe_size
-from eagle3_gguf.models import DEFAULT_MODEL
+from eagle3_convert.files.inputs import describe_size
+from eagle3_gguf.models.defaults import DEFAULT_MODEL
 from support import arithmetic_of, assert_refused, edit_gguf, read_gguf, run_cli
 
 

@@ -5,9 +5,9 @@ import pytest
 import tiny_models
 from architectures import make_target
 from eagle3_convert import Eagle3Error
-from eagle3_convert.gguf_header import read_header
 from eagle3_convert.inspection import inspect
-from eagle3_convert.target_facts import header_tokens
+from eagle3_convert.readers.gguf_header import read_header
+from eagle3_convert.targets.facts import header_tokens
 from support import assert_refused, edit_gguf, run_cli
 from test_convert_drafter import run_without
 from test_variants import checkpoint_of, converted

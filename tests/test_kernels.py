@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
 
+from eagle3_gguf.ggml.workbench import workbench
 from eagle3_gguf.kernels.backend import TYPES
-from eagle3_gguf.kernels.choice import variants
-from eagle3_gguf.llama import ggml
+from eagle3_gguf.kernels.selection import variants
 from kernel_cases import Attention, Product
 from systems import require_kernels
 
@@ -59,7 +59,7 @@ def test_packed_weights_still_give_their_rows_and_bytes(kernels, kind):
     case = Product.random(kind, 2)
     ids = np.random.default_rng(0).integers(0, len(case.blocks), 9, dtype=np.int32)
     weights_type = kernels.weights_type()
-    with kernels.selected(), ggml.workbench(kernels.backend.device, 2) as bench:
+    with kernels.selected(), workbench(kernels.backend.device, 2) as bench:
         table = bench.fill(bench.tensor(kind, case.weights.shape, weights_type), case.blocks)
         node = bench.operation("get_rows", table, bench.fill(bench.tensor(TensorType.I32, ids.shape), ids))
         bench.run(bench.graph(node))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from eagle3_gguf.kernels.backend import LIBRARIES, TYPES
-from eagle3_gguf.kernels.choice import variants
+from eagle3_gguf.kernels.selection import variants
 from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, VARIANTS
 from kernel_cases import Attention, Product
 from systems import require_kernels

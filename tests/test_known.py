@@ -5,20 +5,22 @@ import pytest
 from gguf import GGMLQuantizationType as TensorType
 from gguf import quantize
 
-from eagle3_convert.copying import Encoded, write_encoded
-from eagle3_convert.gguf_rows import GgufRows
-from eagle3_convert.metadata import text
+from eagle3_convert.readers.gguf_rows import GgufRows
+from eagle3_convert.writers.copying import Encoded, write_encoded
+from eagle3_convert.writers.metadata import text
 from eagle3_gguf import Engine
-from eagle3_gguf.known import KNOWN, pack_of
-from eagle3_gguf.llama.quantize import quantize as requantise
-from eagle3_gguf.models import DEFAULT_MODEL, DEFAULT_TARGET, Models, convert
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.conversion import convert
+from eagle3_gguf.models.defaults import DEFAULT_MODEL, DEFAULT_TARGET
+from eagle3_gguf.models.known import KNOWN_TARGETS, pack_of
+from eagle3_gguf.models.quantize import quantize as requantise
 from support import greedy
 
-BUNDLED = [known for known in KNOWN if not known.published]
+BUNDLED = [known for known in KNOWN_TARGETS if not known.published]
 
 
 def drafter_for(model):
-    return Models.locate(model, None, no_draft=False).drafter_file()
+    return ModelSources.locate(model, None, no_draft=False).drafter_file()
 
 
 def changed(source, path, fields=None, tensors=None):
@@ -43,7 +45,7 @@ def test_it_is_unpacked_once_and_none_leaves_it_out(smollm):
     path = drafter_for(smollm.model_path)
     written = path.stat().st_mtime_ns
     assert (drafter_for(DEFAULT_TARGET), path.stat().st_mtime_ns) == (path, written)
-    assert Models.locate(smollm.model_path, "none", no_draft=False).drafter is None
+    assert ModelSources.locate(smollm.model_path, "none", no_draft=False).drafter is None
 
 
 def test_other_quantisations_under_other_names_are_recognised(smollm, tmp_path):

@@ -8,14 +8,15 @@ import pytest
 
 import check_estimate
 from eagle3_convert import Eagle3Error
-from eagle3_gguf import Engine, memory
-from eagle3_gguf.bench.race import GREEDY
+from eagle3_gguf import Engine
+from eagle3_gguf.bench.contenders import GREEDY
 from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.footprint import DRAFTER, WEIGHTS
-from eagle3_gguf.models import DEFAULT_TARGET
-from eagle3_gguf.prompt_files import Case
-from eagle3_gguf.sizing import choose_context_size
+from eagle3_gguf.loading.sizing import choose_context_size
+from eagle3_gguf.models.defaults import DEFAULT_TARGET
+from eagle3_gguf.system import memory
+from eagle3_gguf.text.prompt_files import PromptCase
 from support import greedy, run_cli
 
 STATISTICS = "anon 5\nactive_file 30\ninactive_file 70\ntotal_active_file 10\ntotal_inactive_file 40\n"
@@ -51,7 +52,7 @@ def test_the_tightest_cgroup_counts_and_its_file_cache_is_free(tmp_path, monkeyp
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces them")
 @pytest.mark.parametrize("flag", ["-d", "-v"])
 def test_ulimit_counts(flag):
-    script = "from eagle3_gguf.memory import available_memory; print(available_memory())"
+    script = "from eagle3_gguf.system.memory import available_memory; print(available_memory())"
     limited = ["sh", "-c", f'ulimit {flag} 1000000 && exec "$0" "$@"', sys.executable]
     assert 0 < int(run_cli("-c", script, command=limited, env={"OPENBLAS_NUM_THREADS": 1}).stdout) < 1024e6
 
@@ -70,8 +71,8 @@ def total(engine):
 
 @pytest.fixture
 def leave_free(monkeypatch):
-    monkeypatch.setattr("eagle3_gguf.fitting.fitter._SPARE_SHARE", 0)
-    return lambda size: monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: size)
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._SPARE_SHARE", 0)
+    return lambda size: monkeypatch.setattr("eagle3_gguf.loading.memory_fit.available_memory", lambda: size)
 
 
 @pytest.fixture
@@ -108,7 +109,9 @@ def test_weights_past_the_memory_stay_in_their_file(start, leave_free, plain, ca
 
 def test_a_loaded_models_context_is_checked_roughly(plain, monkeypatch):
     model = plain.prompter.model
-    monkeypatch.setattr("eagle3_gguf.sizing.available_memory", lambda: 20_000 * model.cache_bytes_per_token)
+    monkeypatch.setattr(
+        "eagle3_gguf.loading.sizing.available_memory", lambda: 20_000 * model.cache_bytes_per_token
+    )
     assert choose_context_size(model, None, 8) == model.trained_context
     with pytest.raises(Eagle3Error, match="Lower -c or -np"):
         choose_context_size(model, None, contexts=16)
@@ -117,10 +120,10 @@ def test_a_loaded_models_context_is_checked_roughly(plain, monkeypatch):
 def test_a_benchmark_refuses_a_contender_that_would_read_from_disk(tiny, start, leave_free, monkeypatch):
     with start(ctx_size=512, no_draft=True) as alone:
         sizes = iter([1e12, total(alone) - alone.fit.footprint[HOST, WEIGHTS] / 2])
-    monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: next(sizes))
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit.available_memory", lambda: next(sizes))
     arguments = {"model": tiny.target, "draft": tiny.good, "ctx_size": 512, "threads": 1}
     with pytest.raises(Eagle3Error, match="own copy of the model"):
-        run_benchmark(arguments, [Case("", "Hi", "")], 8, GREEDY, None, tune_peer=False, ablate=False)
+        run_benchmark(arguments, [PromptCase("", "Hi", "")], 8, GREEDY, None, tune_peer=False, ablate=False)
 
 
 def test_when_nothing_fits(start, leave_free):

@@ -13,12 +13,13 @@ from crowds import assert_as_alone, crowd, text_of
 from eagle3_convert import convert_target
 from eagle3_convert.inspection import inspect
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import GREEDY, ask_engine, drafting_flags, enter_peer
-from eagle3_gguf.checking.run import check_pair
-from eagle3_gguf.drafters import mtp
+from eagle3_gguf.bench.contenders import GREEDY, ask_engine, drafting_flags, enter_peer
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.check.run import evaluate_pair
+from eagle3_gguf.drafters.mtp import drafter
 from eagle3_gguf.drafters.stepping import WholeTextDrafter
-from eagle3_gguf.llama.draft_context import DraftContext
+from eagle3_gguf.llama.draft_context import LlamaDraftContext
+from eagle3_gguf.text.prompt_files import read_prompts
 from serving import CHAT, start_server
 from support import PROMPT, assert_refused, chat_of, edit_gguf, greedy, read_gguf, run_cli, watch_plans
 
@@ -103,9 +104,9 @@ def test_vocabularies_may_differ_in_their_padding(tiny, plain, tmp_path, size):
 
 def test_a_draft_model_stays_within_its_trained_length(tiny, small, tmp_path, monkeypatch):
     short = edit_gguf(small["qwen2"], tmp_path / "short.gguf", {"qwen2.context_length": 128})
-    positions, decode = [], DraftContext.decode
+    positions, decode = [], LlamaDraftContext.decode
     monkeypatch.setattr(
-        DraftContext,
+        LlamaDraftContext,
         "decode",
         lambda self, batch, states: positions.extend(batch.positions) or decode(self, batch, states),
     )
@@ -131,7 +132,7 @@ def test_another_vocabulary_is_refused(tiny, tmp_path):
 
 
 def test_every_architecture_whose_head_we_use_is_tested():
-    assert sorted(mtp.ARCHITECTURES) == sorted(WITH_HEADS)
+    assert sorted(drafter.ARCHITECTURES) == sorted(WITH_HEADS)
 
 
 @pytest.mark.parametrize("architecture", WITH_HEADS)
@@ -192,5 +193,5 @@ def test_a_head_can_be_declined_missing_or_in_a_file_of_its_own(tiny, headed, tm
 def test_check_scores_them(tiny, small, headed):
     for files in ((tiny.target, small["qwen2"]), (headed["glm4moe"],)):
         with Engine(*files, threads=1, ctx_size=2048) as engine:
-            findings = check_pair(engine, read_prompts(BUNDLED_PROMPTS)[:3])
+            findings = evaluate_pair(engine, read_prompts(BUNDLED_PROMPTS)[:3])
         assert findings.verdict == "sound"

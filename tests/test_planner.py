@@ -9,14 +9,14 @@ import pytest
 from scipy.special import expit
 
 from eagle3_gguf import Engine
-from eagle3_gguf.decoding.tree import ROOT
+from eagle3_gguf.decoding.planning.calibration import Confidence, log_odds
+from eagle3_gguf.decoding.planning.candidates import Candidates
+from eagle3_gguf.drafters.eagle3.context import Eagle3Context
 from eagle3_gguf.drafters.lookup import Lookup
-from eagle3_gguf.llama.base_context import Context
-from eagle3_gguf.llama.context import Eagle3Context
-from eagle3_gguf.loading import load_pair, make_tree_decoder
-from eagle3_gguf.models import Models
-from eagle3_gguf.planning.candidates import Candidates
-from eagle3_gguf.planning.confidence import Confidence, log_odds
+from eagle3_gguf.drafters.tree import ROOT
+from eagle3_gguf.llama.context import Context
+from eagle3_gguf.loading.decoder import load_pair, make_tree_decoder
+from eagle3_gguf.loading.sources import ModelSources
 from support import CURVES, PROMPT, FixedCosts, greedy, greedy_sequence, watch_plans
 
 
@@ -174,7 +174,7 @@ def test_a_rounds_bookkeeping_does_not_grow_with_the_context(tiny, monkeypatch):
 def test_sequences_share_the_budget_of_a_pass(tiny, plain, monkeypatch):
     prompts, plans = [PROMPT, list(range(10, 160)) * 4, PROMPT, PROMPT[:1]], watch_plans(monkeypatch)
     with ExitStack() as stack:
-        pair = load_pair(Models.locate(tiny.target, tiny.good, no_draft=False), 0, stack)
+        pair = load_pair(ModelSources.locate(tiny.target, tiny.good, no_draft=False), 0, stack)
         decoder = make_tree_decoder(pair, FixedCosts(), context_size=700, threads=1, slots=4)
         sequences = [greedy_sequence(pair.target, p, 30 + 5 * slot, slot) for slot, p in enumerate(prompts)]
         while unfinished := [sequence for sequence in sequences if sequence.finish_reason is None]:

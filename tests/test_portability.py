@@ -14,14 +14,15 @@ import pytest
 import torch
 
 from eagle3_convert import Eagle3Error
-from eagle3_convert.outputs import atomic_output
-from eagle3_gguf import models
-from eagle3_gguf.server.running import listen
-from eagle3_gguf.training.fit import Fit
+from eagle3_convert.files.outputs import atomic_output
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models import cache
+from eagle3_gguf.server.lifecycle import listen
 from eagle3_gguf.training.network import Network
 from eagle3_gguf.training.recipe import Shape
-from eagle3_gguf.training.saving import SavedFit
+from eagle3_gguf.training.saved_fit import SavedFit
 from eagle3_gguf.training.tables import Tables
+from eagle3_gguf.training.trainer import TrainingState
 from support import greedy, run_cli
 
 ROOT = Path(__file__).parents[1]
@@ -94,15 +95,15 @@ def test_the_slower_of_two_conversions_takes_the_others_file(files_in_use, tiny,
         write(output, b"second")
 
     monkeypatch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path))
-    monkeypatch.setattr(models, "convert_target", lose_the_race)
-    assert models.Models.locate(tiny.folder, None, no_draft=True).target_file().read_bytes() == b"first"
+    monkeypatch.setattr(cache, "convert_target", lose_the_race)
+    assert ModelSources.locate(tiny.folder, None, no_draft=True).target_file().read_bytes() == b"first"
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "memory_maps"), reason="macOS does not list a process's maps")
 def test_a_resumed_fit_keeps_no_map_of_the_files_that_it_will_replace(tmp_path):
     network = Network(Shape(64, 192, 96, 4, 2, 64, 1e4, 1e-5, False, False))
     tables = Tables(torch.ones(288, 64), torch.ones(96, 64), torch.arange(96))
-    (saved := SavedFit(tmp_path, "key")).save(Fit(network, tables, {"fc": torch.ones(64, 192)}))
+    (saved := SavedFit(tmp_path, "key")).save(TrainingState(network, tables, {"fc": torch.ones(64, 192)}))
     fit = saved.load()
     assert [each.path for each in psutil.Process().memory_maps() if "fit-key" in each.path] == []
     assert fit.momenta["fc"].all()

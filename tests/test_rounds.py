@@ -10,20 +10,20 @@ from draft_trace import relative_error
 from eagle3_convert import convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.loop import accept
-from eagle3_gguf.decoding.planner import Plan
-from eagle3_gguf.decoding.tree import ROOT, Tree
+from eagle3_gguf.decoding.planning.plan import Plan
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.loading import load_pair, make_decoder
-from eagle3_gguf.models import Models
+from eagle3_gguf.drafters.tree import ROOT, Tree
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.decoder import load_pair, make_decoder
+from eagle3_gguf.loading.sources import ModelSources
 from support import PROMPT, decode_all, greedy_sequence, path_to, random_tree, watch_plans
 from systems import needs_kernels
 
 
 @pytest.fixture(scope="module", params=["ours", "stock"])
 def model(tiny, request):
-    with Model(tiny.target, stock_kernels=request.param == "stock") as model:
+    with LlamaModel(tiny.target, stock_kernels=request.param == "stock") as model:
         yield model
 
 
@@ -130,7 +130,7 @@ def test_each_rule_behind_those_bits_is_needed(tiny, covered, monkeypatch, fault
     if fault == "holes in the cache":
         monkeypatch.setattr(Target, "keepable", lambda self, path: len(path))
     else:
-        monkeypatch.setattr("eagle3_gguf.loading.ATTENTION_CHUNK", 10**6)
+        monkeypatch.setattr("eagle3_gguf.loading.decoder.ATTENTION_CHUNK", 10**6)
     # An answer crosses only a few chunks, and need not take a branch there.
     assert any(rounding_against_plain(covered, tiny.good, temperature=0.9, seed=seed) for seed in range(8))
 
@@ -151,7 +151,7 @@ def test_acceptance_follows_the_branch_that_matches(model, plain):
 def test_sequences_share_passes_without_changing_each_other(tiny, drafting):
     prompts = [PROMPT, list(range(10, 160)), PROMPT[:1]]
     with ExitStack() as stack:
-        pair = load_pair(Models.locate(tiny.target, tiny.good, no_draft=False), 0, stack)
+        pair = load_pair(ModelSources.locate(tiny.target, tiny.good, no_draft=False), 0, stack)
         decoder = make_decoder(pair, context_size=256, depth=4, threads=1, slots=3, batch_size=32)
         sequences = [greedy_sequence(pair.target, p, 30 + 5 * slot, slot) for slot, p in enumerate(prompts)]
         for _ in range(3):

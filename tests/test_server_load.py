@@ -8,10 +8,10 @@ import pytest
 
 import soak
 from eagle3_gguf import Engine
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.worker import Job, Worker
-from eagle3_gguf.settings import Sampling
 from serving import CHAT, start_server
 from support import PROMPT, chat_of, greedy
 from systems import sends_signals

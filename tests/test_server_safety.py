@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from eagle3_gguf import Eagle3Error
-from eagle3_gguf.cli.pasted import sift
+from eagle3_gguf.cli.llama_server_flags import drop_llama_server_flags
 from eagle3_gguf.server.bodies import MAX_BODY_BYTES, MAX_NESTING
 from serving import CHAT, start_server
 from support import assert_refused, chat_of, greedy, run_cli
@@ -184,7 +184,14 @@ def test_sifting_leaves_values_alone(caplog):
     ours = {"--stop": True, "-c": True, "--no-draft": False}
     with caplog.at_level(logging.WARNING):
         arguments = ["--stop", "--lora", "-v", "-c4096", "-ctkd", "q8_0", "--no-draft", "-c", "-1", "--jinja"]
-        assert sift(arguments, ours) == ["--stop", "--lora", "-c4096", "--no-draft", "-c", "-1"]
+        assert drop_llama_server_flags(arguments, ours) == [
+            "--stop",
+            "--lora",
+            "-c4096",
+            "--no-draft",
+            "-c",
+            "-1",
+        ]
     assert "-v, -ctkd" in caplog.text
     with pytest.raises(Eagle3Error, match="--lora"):
-        sift(["--no-draft", "--lora"], ours)
+        drop_llama_server_flags(["--no-draft", "--lora"], ours)

@@ -4,11 +4,11 @@ import pytest
 
 from crowds import assert_as_alone, crowd, finish, start, text_of
 from eagle3_gguf import Engine
-from eagle3_gguf.decoding.steering import Steering
+from eagle3_gguf.decoding.logits_processors import LogitsProcessors
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.kernels.ledger import Ledger
-from eagle3_gguf.loading import CPU_SHARED_PIECE
-from eagle3_gguf.models import convert
+from eagle3_gguf.kernels.cell_map import CellMap
+from eagle3_gguf.loading.decoder import CPU_SHARED_PIECE
+from eagle3_gguf.models.conversion import convert
 from support import PROMPT, greedy, watch_plans
 from systems import needs_kernels
 
@@ -38,11 +38,11 @@ def test_on_our_kernels_a_crowd_changes_no_bit_of_the_logits(tiny, tmp_path, mon
 
     def differing():
         with Engine(target, tiny.good, ctx_size=400, threads=2, parallel=-1) as engine:
-            sequences, count = crowd(engine, 5, lambda: Steering(top_logprobs=3)), 0
+            sequences, count = crowd(engine, 5, lambda: LogitsProcessors(top_logprobs=3)), 0
         with Engine(target, no_draft=True, threads=1) as engine:
             for each in sequences:
                 piece = each.take_piece()
-                steering = Steering(top_logprobs=3)
+                steering = LogitsProcessors(top_logprobs=3)
                 finish(
                     engine,
                     [start(engine, each.tokens[: each.prompt_length], len(piece.tokens), steering=steering)],
@@ -51,14 +51,14 @@ def test_on_our_kernels_a_crowd_changes_no_bit_of_the_logits(tiny, tmp_path, mon
         return count
 
     assert differing() == 0
-    monkeypatch.setattr(Ledger, "for_pass", lambda *_: None)
+    monkeypatch.setattr(CellMap, "for_pass", lambda *_: None)
     assert differing() > 0
 
 
 def test_a_wrong_ledger_still_gives_right_answers(tiny, plain, monkeypatch):
-    honest = Ledger.for_pass
+    honest = CellMap.for_pass
     monkeypatch.setattr(
-        Ledger, "for_pass", lambda self, shares: honest(self, [(n, at // 2) for n, at in shares])
+        CellMap, "for_pass", lambda self, shares: honest(self, [(n, at // 2) for n, at in shares])
     )
     with Engine(tiny.target, tiny.good, ctx_size=400, threads=1, parallel=4) as engine:
         assert_as_alone(crowd(engine, 0), plain)
@@ -135,7 +135,7 @@ def test_one_sequences_failure_ends_it_alone(shared, plain):
         return logits if len(tokens) < 20 else 1 / 0
 
     sequences = [
-        start(shared, PROMPT, 40, steering=Steering(edit_logits=edit)) for edit in (None, fail, None)
+        start(shared, PROMPT, 40, steering=LogitsProcessors(edit_logits=edit)) for edit in (None, fail, None)
     ]
     finish(shared, sequences)
     assert isinstance(sequences.pop(1).error, ZeroDivisionError)

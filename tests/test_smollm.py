@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 
 from compare_plain import compare
-from eagle3_convert.overrides import Overrides
+from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.drafters.eagle3 import Eagle3Drafter
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.config.limits import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.drafters.eagle3.context import Eagle3Context
+from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
 from eagle3_gguf.llama.batch import Batch
-from eagle3_gguf.llama.context import Eagle3Context, TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.models import BUNDLED_DRAFTER
-from eagle3_gguf.settings import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
+from eagle3_gguf.text.prompt_files import read_prompts
 from support import run_cli
 from systems import needs_kernels
 
@@ -95,7 +97,7 @@ def test_the_window_keeps_acceptance_up_after_4096_tokens(smollm):
     turns = [smollm.tokenize(prompt) for prompt in PROMPTS[::2]]
     turns = [turn + smollm.generate(turn, temperature=0, max_tokens=48).tokens for turn in turns]
     history = smollm.tokenize("\n\n".join(EDITS + PROMPTS)) * 3
-    with Model(smollm.model_path) as target, Model(BUNDLED_DRAFTER) as model:
+    with LlamaModel(smollm.model_path) as target, LlamaModel(BUNDLED_DRAFTER) as model:
         context = TargetContext(target, cells=4600, taps=(2, 15, 27), threads=smollm.threads)
         drafter_context = Eagle3Context(model, context, cells=4600, threads=smollm.threads)
 

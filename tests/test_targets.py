@@ -5,11 +5,11 @@ import pytest
 
 from architectures import ARCHITECTURES, RECURRENT, make_target
 from crowds import assert_as_alone, crowd, text_of
-from eagle3_convert.target_facts import TAPPED_ARCHITECTURES
+from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
 from serving import CHAT, start_server
 from support import PROMPT, chat_of, decode_all, edit_gguf, greedy, watch_plans
 from systems import needs_kernels, tapping
@@ -100,7 +100,7 @@ def test_when_memory_is_short_a_sliding_window_keeps_a_small_cache_and_chains(
 ):
     path, plans = targets["gemma3"], watch_plans(monkeypatch)
     with Engine(path, no_draft=True, threads=1) as plain:
-        monkeypatch.setattr("eagle3_gguf.sizing.available_memory", lambda: 2e6)
+        monkeypatch.setattr("eagle3_gguf.loading.sizing.available_memory", lambda: 2e6)
         caplog.set_level("DEBUG", "eagle3_gguf")
         with Engine(path, tiny.good, threads=1, parallel=2, batch_size=128) as engine:
             result = greedy(engine, text_of(0, 900), max_tokens=400, cache_prompt=True)
@@ -110,7 +110,7 @@ def test_when_memory_is_short_a_sliding_window_keeps_a_small_cache_and_chains(
     assert "SWA KV cache, size = 256 cells" in caplog.text
     assert result.stats.draft_n_accepted > 20
     assert all(plan.tree.is_chain for plan in plans if plan.tree)
-    monkeypatch.setattr("eagle3_gguf.fitting.fitter.available_memory", lambda: 2e7)
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit.available_memory", lambda: 2e7)
     with pytest.raises(Eagle3Error, match="Lower -c"):
         Engine(path, ctx_size=100_000)
 
@@ -124,9 +124,9 @@ def taps_of(model, tokens, taps):
 @pytest.mark.parametrize("stock_kernels", [False, True])
 def test_on_smollm_the_callbacks_taps_equal_the_native_ones(smollm, monkeypatch, stock_kernels):
     tokens, taps = smollm.tokenize("Why is the sky blue?"), (27, 1, 2, 15, 29, 2)
-    with Model(smollm.model_path, 0, stock_kernels=stock_kernels) as model:
+    with LlamaModel(smollm.model_path, 0, stock_kernels=stock_kernels) as model:
         native = taps_of(model, tokens, taps)
-        monkeypatch.setattr("eagle3_gguf.llama.context.TAPPED_ARCHITECTURES", ())
+        monkeypatch.setattr("eagle3_gguf.llama.target_context.TAPPED_ARCHITECTURES", ())
         caught = taps_of(model, tokens, taps)
     assert np.array_equal(native[0], caught[0])
     assert np.array_equal(native[1], caught[1])

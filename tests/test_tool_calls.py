@@ -9,14 +9,14 @@ import pytest
 
 import tiny_models
 from eagle3_gguf import Engine
-from eagle3_gguf.api.grammars import grammar_of
-from eagle3_gguf.api.messages import ChatWriter
-from eagle3_gguf.api.requests import ChatRequest
+from eagle3_gguf.api.chat_prompt import ChatWriter
+from eagle3_gguf.api.openai.requests import ChatRequest
+from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.api.service import Defaults, Service
 from eagle3_gguf.bench.peer import start_peer
-from eagle3_gguf.chat.parser import AnswerParser
-from eagle3_gguf.chat.template import CHATML, ChatTemplate
-from eagle3_gguf.constraints.matcher import Vocabulary
+from eagle3_gguf.text.answer_parser import AnswerParser
+from eagle3_gguf.text.grammars.matcher import Vocabulary
+from eagle3_gguf.text.template import CHATML, ChatTemplate
 from serving import start_server
 from support import chat_of, edit_gguf, read_gguf
 

@@ -15,13 +15,13 @@ from safetensors.torch import load_file
 import tiny_models
 from draft_trace import errors_by_depth, relative_error, trace_drafts
 from eagle3_convert import convert_drafter, convert_target
-from eagle3_convert.gguf_rows import GgufRows
-from eagle3_convert.packing import Pack, pack
+from eagle3_convert.eagle3.packing import Pack, pack
+from eagle3_convert.readers.gguf_rows import GgufRows
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
 from eagle3_gguf.training import export, objective
-from eagle3_gguf.training.corpus import Corpus, Rows
-from eagle3_gguf.training.existing import ExistingDrafter
+from eagle3_gguf.training.corpus import Corpus, TrainingBatch
+from eagle3_gguf.training.existing_drafter import ExistingDrafter
 from eagle3_gguf.training.network import Network, Texts, Unrolling
 from eagle3_gguf.training.recipe import Hardware, Recipe, Shape
 from eagle3_gguf.training.run import train
@@ -172,7 +172,9 @@ def test_init_adapts_a_drafter_to_a_fine_tune(wide, tmp_path):
 def test_a_sample_of_the_head_stands_for_all_of_it(wide, monkeypatch):
     existing, corpus = ExistingDrafter(wide[2].drafter, GgufRows(wide[1])), Corpus(open_shards(wide[2].data))
     sample = next(corpus.batches(1, 0))[0]
-    rows = Rows.of([replace(sample, record=sample.record[: sample.prompt_length + 3])], torch.device("cpu"))
+    rows = TrainingBatch.of(
+        [replace(sample, record=sample.record[: sample.prompt_length + 3])], torch.device("cpu")
+    )
     network, tables = Network(existing.shape), existing.tables()
     monkeypatch.setattr(objective, "DEPTH", 1)
     losses = []
@@ -230,7 +232,7 @@ def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
 
 def test_the_fit_ends_with_its_time(wide, tmp_path, monkeypatch):
     ticks = iter(range(10**6))
-    monkeypatch.setattr("eagle3_gguf.training.fit.monotonic", lambda: next(ticks))  # one for each step
+    monkeypatch.setattr("eagle3_gguf.training.trainer.monotonic", lambda: next(ticks))  # one for each step
     trained_in(tmp_path, wide[1], replace(RECIPE, width=64, fit_minutes=0.1))
     last = json.loads((tmp_path / "training.json").read_text())["checks"][-1]
     assert last["minutes"] == 0.1

@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 import tiny_models
 from eagle3_convert import Eagle3Error, Overrides, convert_drafter
-from eagle3_convert.gguf_header import read_header
-from eagle3_convert.wiring import Wiring
+from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_convert.readers.gguf_header import read_header
 from eagle3_gguf import Engine
-from eagle3_gguf.llama.context import TargetContext
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.loading import make_drafter
-from eagle3_gguf.models import convert
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.decoder import make_drafter
+from eagle3_gguf.models.conversion import convert
 from support import arithmetic_of, edit_gguf, greedy, read_gguf, run_cli
 from systems import needs_kernels, require_kernels
 from test_drafts import TOLERANCE, assert_guesses_match, converted, draft_errors, reference_for, true_features
@@ -111,7 +111,7 @@ def test_a_sliding_window_holds_at_every_node_of_a_tree(tiny, tmp_path):
     folder, path = converted(checkpoint_of(tiny, "sliding window")[0], tiny, tmp_path)
     reference, text, chance = reference_for(folder, tiny.model), list(range(30, 70)), np.random.default_rng(1)
     features = true_features(tiny.folder, text)
-    with Model(tiny.target) as target, Model(path) as model:
+    with LlamaModel(tiny.target) as target, LlamaModel(path) as model:
         drafter = make_drafter(
             model,
             TargetContext(target, cells=8),
@@ -249,7 +249,7 @@ def test_vllms_names_and_stacked_matrices_and_zero_biases(tiny, tmp_path):
     ],
 )
 def test_fp8_weights_are_multiplied_by_their_scales(tiny, tmp_path, monkeypatch, dtype, suffix, block, file):
-    monkeypatch.setattr("eagle3_convert.writer._VALUES_AT_ONCE", 5000)
+    monkeypatch.setattr("eagle3_convert.writers.writer._VALUES_AT_ONCE", 5000)
     stated = {
         "quantization_config": {
             "quant_method": "fp8",

@@ -88,7 +88,7 @@ def impostor(reply):
     ],
 )
 def test_something_else_on_the_port(tiny, start_worker, monkeypatch, reply, phrase):
-    monkeypatch.setattr("eagle3_gguf.llama.workers.GREETING_SECONDS", 1)
+    monkeypatch.setattr("eagle3_gguf.llama.rpc_workers.GREETING_SECONDS", 1)
     with impostor(reply) as address, pytest.raises(Eagle3Error, match=phrase):
         Engine(tiny.target, rpc=address)
 
@@ -99,7 +99,7 @@ def test_a_worker_named_twice(tiny, workers):
 
 
 def test_an_engine_without_rpc_gets_the_command_to_rebuild_it(tiny, monkeypatch):
-    monkeypatch.setattr("eagle3_gguf.llama.workers.backend_names", lambda: ["CUDA", "CPU"])
+    monkeypatch.setattr("eagle3_gguf.llama.rpc_workers.backend_names", lambda: ["CUDA", "CPU"])
     with pytest.raises(Eagle3Error, match=r"-DGGML_CUDA=ON -DGGML_RPC=ON.* pip install"):
         Engine(tiny.target, rpc=f"{HOST}:{free_port()}")
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_convert import metadata
-from eagle3_convert.blocks.converting import convert_block, is_block_drafter
-from eagle3_convert.dialects import TAP_COUNT, holds_dspark, named_target
-from eagle3_convert.doubts import doubts, hint
-from eagle3_convert.draft_vocabulary import HEAD, MAPS, read_draft_ids
-from eagle3_convert.drafter_checkpoint import (
+from eagle3_convert.block.conversion import convert_block, is_block_drafter
+from eagle3_convert.drafters.draft_vocabulary import HEAD, MAPS, read_draft_ids
+from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.drafters.taps import GIVEN, Taps, read_taps
+from eagle3_convert.drafters.tensors import folded, without_padding
+from eagle3_convert.eagle3.checkpoint import (
     EMBEDDING,
     FC_BIAS,
     INPUT_NORM,
@@ -20,15 +20,15 @@ from eagle3_convert.drafter_checkpoint import (
     settings_of,
     tap_norm,
 )
-from eagle3_convert.drafter_tensors import folded, without_padding
+from eagle3_convert.eagle3.config_warnings import config_warnings, hint
+from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.manifest import Entry, check_manifest
-from eagle3_convert.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
-from eagle3_convert.taps import GIVEN, Taps, read_taps
-from eagle3_convert.target_facts import TargetFacts, check_roles
-from eagle3_convert.wiring import Wiring
-from eagle3_convert.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
+from eagle3_convert.readers.dialects import TAP_COUNT, holds_dspark, named_target
+from eagle3_convert.readers.manifest import Entry, check_manifest
+from eagle3_convert.readers.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
+from eagle3_convert.targets.facts import TargetFacts, check_roles
+from eagle3_convert.writers import metadata
+from eagle3_convert.writers.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
 
 _FC = "fc.weight"
 
@@ -60,7 +60,7 @@ def convert_drafter(
         raise Eagle3Error(
             f"{facts.name} has {facts.layers} layers, so a tap is at most {facts.layers}. Correct --taps."
         )
-    conversion, wiring = plan(drafter, taps, facts)
+    conversion, wiring = plan_eagle3(drafter, taps, facts)
 
     logger.info(
         "%s's layout. It taps the inputs of layers %s: %s.",
@@ -70,7 +70,7 @@ def convert_drafter(
     )
     if advice := hint(drafter, overrides):
         logger.info("%s", advice)
-    if found := doubts(drafter, taps, overrides):
+    if found := config_warnings(drafter, taps, overrides):
         logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(found))
     write_gguf(replace(conversion, name=checkpoint.name), Path(output), outtype)
     wiring.warn_of_host_steps()
@@ -94,7 +94,9 @@ def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> S
         ) from error
 
 
-def plan(drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None) -> tuple[Conversion, Wiring]:
+def plan_eagle3(
+    drafter: DrafterCheckpoint, taps: Taps, target: TargetFacts | None
+) -> tuple[Conversion, Wiring]:
     """With no `target` it checks all that it can, but the conversion is not one to write."""
     name, config, layer, weights = drafter.name, drafter.config, drafter.layer, dict(drafter.weights)
     layers = taps.layers or (0,) * TAP_COUNT

@@ -6,20 +6,20 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_convert.blocks.converting import is_block_drafter
-from eagle3_convert.blocks.describing import describe_checkpoint, describe_gguf
-from eagle3_convert.dialects import find_dialect, holds_dspark, named_target
-from eagle3_convert.doubts import doubts, hint
-from eagle3_convert.drafter import plan
-from eagle3_convert.drafter_checkpoint import DrafterCheckpoint
+from eagle3_convert.block.conversion import is_block_drafter
+from eagle3_convert.block.description import describe_checkpoint, describe_gguf
+from eagle3_convert.drafter import plan_eagle3
+from eagle3_convert.drafters.reports import Report, borrowed_parts, plain_value, size_report
+from eagle3_convert.drafters.taps import read_taps
+from eagle3_convert.eagle3.checkpoint import DrafterCheckpoint
+from eagle3_convert.eagle3.config_warnings import config_warnings, hint
+from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import GgufHeader, Metadata
-from eagle3_convert.mtp import head_prefix, is_only_a_head
-from eagle3_convert.reports import Report, borrowed_parts, plain_value, size_report
-from eagle3_convert.rope import DEFAULT_BASE
-from eagle3_convert.sources import Checkpoint, Gguf, ModelArgument, locate
-from eagle3_convert.taps import read_taps
-from eagle3_convert.target_facts import (
+from eagle3_convert.readers.dialects import find_dialect, holds_dspark, named_target
+from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
+from eagle3_convert.readers.sources import Checkpoint, Gguf, ModelArgument, locate
+from eagle3_convert.readers.weights import open_weights
+from eagle3_convert.targets.facts import (
     TAPPED_ARCHITECTURES,
     TargetFacts,
     check_roles,
@@ -28,8 +28,8 @@ from eagle3_convert.target_facts import (
     lacks_taps,
     names_a_drafter,
 )
-from eagle3_convert.weights import open_weights
-from eagle3_convert.wiring import Wiring
+from eagle3_convert.targets.mtp import head_prefix, is_only_a_head
+from eagle3_convert.transformer.rope import DEFAULT_BASE
 
 _TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
 
@@ -153,7 +153,7 @@ def _drafter_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> R
         drafter = DrafterCheckpoint.read(checkpoint)
         report |= {"dialect": drafter.dialect.name, **_checkpoint_size(checkpoint)}
         taps = read_taps(config, drafter.dialect, target.layers if target else None)
-        conversion, wiring = plan(drafter, taps, target)
+        conversion, wiring = plan_eagle3(drafter, taps, target)
     except Eagle3Error as error:
         return report | {"converts": False, "problem": str(error), "runs_in_llama_server": False}
     shapes = {entry.name: entry.shape for entry in conversion.entries}
@@ -161,7 +161,7 @@ def _drafter_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> R
     report |= _drafter(
         conversion.settings, wiring, shapes, vocabulary, shapes.get("output.weight", [vocabulary])[0], target
     )
-    advice = [*doubts(drafter, taps), *filter(None, [hint(drafter)])]
+    advice = [*config_warnings(drafter, taps), *filter(None, [hint(drafter)])]
     return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": advice}
 
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from eagle3_convert import metadata
-from eagle3_convert.blocks.facts import BlockFacts
-from eagle3_convert.copying import Encoded, write_encoded
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.drafters.overrides import Overrides
+from eagle3_convert.drafters.taps import GIVEN
+from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import GgufHeader, Metadata
-from eagle3_convert.gguf_rows import GgufRows
-from eagle3_convert.overrides import Overrides
-from eagle3_convert.taps import GIVEN
-from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES
-from eagle3_convert.wiring import Wiring
+from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
+from eagle3_convert.readers.gguf_rows import GgufRows
+from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
+from eagle3_convert.writers import metadata
+from eagle3_convert.writers.copying import Encoded, write_encoded
 
 
 def can_change_rope_base(header: GgufHeader) -> bool:

@@ -6,24 +6,31 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from eagle3_gguf.api.grammars import grammar_of
-from eagle3_gguf.api.messages import Chat, ChatWriter
-from eagle3_gguf.api.replies import ChatReply, CompletionReply
-from eagle3_gguf.api.requests import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, RequestError
-from eagle3_gguf.chat.parser import AnswerParser
-from eagle3_gguf.chat.reasoning import THINK
-from eagle3_gguf.chat.tools.form import CLOSING, OPENING
-from eagle3_gguf.chat.tools.llama3 import PYTHON_TAG
-from eagle3_gguf.constraints.matcher import Matcher, Vocabulary
-from eagle3_gguf.decoding.sequence import Sequence
-from eagle3_gguf.decoding.steering import Hook, Steering
-from eagle3_gguf.prompting import Prompter
-from eagle3_gguf.settings import MAX_INT32, MAX_SEED, FineSampling, Sampling
+from eagle3_gguf.api.chat_prompt import Chat, ChatWriter
+from eagle3_gguf.api.openai.replies import ChatReply, CompletionReply
+from eagle3_gguf.api.openai.requests import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    RequestError,
+)
+from eagle3_gguf.api.request_grammar import grammar_of
+from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED
+from eagle3_gguf.config.sampling import ExtraSampling, Sampling
+from eagle3_gguf.decoding.logits_processors import Hook, LogitsProcessors
+from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.text.answer_parser import AnswerParser
+from eagle3_gguf.text.grammars.matcher import Matcher, Vocabulary
+from eagle3_gguf.text.prompter import Prompter
+from eagle3_gguf.text.reasoning import THINK
+from eagle3_gguf.text.tools.call_format import CLOSING, OPENING
+from eagle3_gguf.text.tools.llama3 import PYTHON_TAG
 
 _MAX_BIAS = 1e6  # far past certainty, and far from overflow
 _MAX_BIASED_TEXT = 256
 
-_Settings = TypeVar("_Settings", Sampling, FineSampling)
+_Settings = TypeVar("_Settings", Sampling, ExtraSampling)
 
 
 @dataclass(frozen=True)
@@ -31,14 +38,14 @@ class Defaults:
     """For whatever a request leaves out."""
 
     sampling: Sampling = field(default_factory=Sampling)
-    fine: FineSampling = field(default_factory=FineSampling)
+    fine: ExtraSampling = field(default_factory=ExtraSampling)
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     template_variables: dict[str, Any] = field(default_factory=dict)
     reasoning_format: str = "auto"
 
 
-def _overridden(settings: _Settings, request: Generation) -> _Settings:
+def _overridden(settings: _Settings, request: GenerationRequest) -> _Settings:
     given = {each.name: getattr(request, each.name) for each in fields(settings) if each.name != "seed"}
     return replace(settings, **{name: value for name, value in given.items() if value is not None})
 
@@ -58,7 +65,7 @@ class Service:
             raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         chat = self._writer.write(request)
         top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        steering = Steering(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
+        steering = LogitsProcessors(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
         sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], steering, chat)
         parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
         return ChatReply(request, self.name, self._model, sequences, parsers)
@@ -80,14 +87,20 @@ class Service:
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"That makes over {MAX_CHOICES} answers. Lower n, or send fewer prompts.", "n")
         tokens = [self._prompter.tokenize(each, raw=True) if each != [] else [] for each in prompts]
-        steering = Steering(top_logprobs=top_logprobs, edit_logits=edit_logits, should_halt=should_halt)
+        steering = LogitsProcessors(
+            top_logprobs=top_logprobs, edit_logits=edit_logits, should_halt=should_halt
+        )
         sequences = self._start(request, tokens, steering, None)
         texts = [each if isinstance(each, str) else self._prompter.detokenize(each) for each in prompts]
         return CompletionReply(request, self.name, self._model, sequences, texts)
 
     def _start(
-        self, request: Generation, prompts: list[list[int]], steering: Steering, chat: Chat | None
-    ) -> list[Sequence]:
+        self,
+        request: GenerationRequest,
+        prompts: list[list[int]],
+        steering: LogitsProcessors,
+        chat: Chat | None,
+    ) -> list[TokenSequence]:
         sampling, fine = (
             _overridden(self.defaults.sampling, request),
             _overridden(self.defaults.fine, request),
@@ -120,14 +133,14 @@ class Service:
             for index in range(request.n)
         ]
 
-    def _matcher(self, request: Generation, chat: Chat | None) -> Matcher | None:
+    def _matcher(self, request: GenerationRequest, chat: Chat | None) -> Matcher | None:
         if (grammar := grammar_of(request, chat)) is None:
             return None
         with self._vocabulary_lock:
             self._vocabulary = self._vocabulary or Vocabulary(self._model, self._markers)
         return self._vocabulary.matcher(grammar)
 
-    def _bias(self, request: Generation) -> dict[int, float]:
+    def _bias(self, request: GenerationRequest) -> dict[int, float]:
         given = request.logit_bias
         biases: dict[int, float] = {}
         for key, bias in given.items() if isinstance(given, dict) else given:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.outputs import atomic_output
+from eagle3_convert.files.outputs import atomic_output
 
 _FORMATS = ("png", "svg", "pdf")
 _DEPTHS = 8

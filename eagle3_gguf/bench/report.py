@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_gguf.bench.race import GREEDY, Flags, Run, drafting_flags, tokens_per_second
+from eagle3_gguf.bench.contenders import GREEDY, Flags, Run, drafting_flags, tokens_per_second
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.results import Stats
-from eagle3_gguf.settings import Sampling
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import eagle3_gguf
-from eagle3_convert.blocks.facts import BlockFacts
+from eagle3_convert.block.facts import BlockFacts
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import read_header
-from eagle3_gguf.bench.peaks import measure_peaks
-from eagle3_gguf.bench.race import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
+from eagle3_convert.readers.gguf_header import read_header
+from eagle3_gguf.bench.contenders import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
+from eagle3_gguf.bench.peak_memory import measure_peaks
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.bench.tuning import draft_settings, tune
-from eagle3_gguf.models import NO_DRAFTER, Models
-from eagle3_gguf.prompt_files import Case
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.defaults import NO_DRAFTER
+from eagle3_gguf.text.prompt_files import PromptCase
 
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
@@ -54,11 +55,13 @@ def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
 
 
 def run_benchmark(
-    arguments: dict[str, Any], cases: list[Case], max_tokens: int, sampling: Sampling, server: str | None, *,
-    tune_peer: bool, ablate: bool, peer_draft: str | None = None, memory: bool = False,
+    arguments: dict[str, Any], cases: list[PromptCase], max_tokens: int, sampling: Sampling,
+    server: str | None, *, tune_peer: bool, ablate: bool, peer_draft: str | None = None, memory: bool = False,
 ) -> dict[str, Any]:  # fmt: skip
     """`arguments` are those of `Engine`. The peer's tuning also tries `peer_draft` as its draft model."""
-    draft_model = None if peer_draft is None else Models.locate(peer_draft, None, no_draft=True).target_file()
+    draft_model = (
+        None if peer_draft is None else ModelSources.locate(peer_draft, None, no_draft=True).target_file()
+    )
     with ExitStack() as stack:
         ours = stack.enter_context(eagle3_gguf.Engine(**arguments))
         prompts = tokenize_cases(ours, cases, max_tokens)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from eagle3_gguf.bench.race import Contender, Flags, take_turns, tokens_per_second
+from eagle3_gguf.bench.contenders import Contender, Flags, take_turns, tokens_per_second
 
 _HEAT = 4  # servers that run at once
 _SAMPLE = 6  # prompts for each heat. The final has twice as many.

@@ -7,15 +7,16 @@ from typing import Annotated, Any
 from typer import Option
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.bench.contenders import SEED
 from eagle3_gguf.bench.peer import find_server
 from eagle3_gguf.bench.plot import check_plot, draw
-from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS, read_prompts
-from eagle3_gguf.bench.race import SEED
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.report import print_report
 from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
-from eagle3_gguf.settings import Sampling
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.text.prompt_files import read_prompts
 
 
 @with_device_flags

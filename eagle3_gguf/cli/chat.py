@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import eagle3_gguf
-from eagle3_gguf.chat.conversation import Conversation
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.cli.summary import summary
+from eagle3_gguf.cli.terminal_chat.conversation import Conversation
+from eagle3_gguf.config.limits import check_max_tokens
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.settings import Sampling, check_max_tokens
 
 
 @with_device_flags
@@ -39,7 +40,9 @@ def chat(
     **devices: Any,
 ) -> None:
     """Talk with a model in the terminal."""
-    from eagle3_gguf.chat.terminal import run_chat  # its libraries would slow every other command's start
+    from eagle3_gguf.cli.terminal_chat.terminal import (
+        run_chat,  # its libraries would slow every other command's start
+    )
 
     # Checked now, or they would fail every message in turn.
     sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)

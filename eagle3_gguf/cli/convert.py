@@ -6,15 +6,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from eagle3_convert.blocks.facts import BlockFacts
-from eagle3_convert.gguf_header import GgufHeader, read_header
-from eagle3_convert.overrides import Overrides
-from eagle3_convert.sources import Gguf
-from eagle3_convert.target import is_convertible
-from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES, architecture_of, lacks_taps
-from eagle3_convert.wiring import Wiring
-from eagle3_convert.writer import OUTPUT_TYPES
-from eagle3_gguf import models
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.drafters.overrides import Overrides
+from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_convert.readers.gguf_header import GgufHeader, read_header
+from eagle3_convert.readers.sources import Gguf
+from eagle3_convert.targets.conversion import is_convertible
+from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES, architecture_of, lacks_taps
+from eagle3_convert.writers.writer import OUTPUT_TYPES
+from eagle3_gguf.models import conversion
+from eagle3_gguf.models.cache import default_file_name
 
 
 def convert(
@@ -55,7 +56,7 @@ def convert(
     With --taps, --rope-base or a norm flag, SOURCE may be a drafter's GGUF, to copy with that change.
     """
     overrides = Overrides(_layers(taps), rope_base, norm_before_residual, norm_output)
-    converted = models.convert(source, target, output, outtype, overrides)
+    converted = conversion.convert(source, target, output, outtype, overrides)
     print(f"Wrote {converted.output} ({converted.output.stat().st_size / 1e6:.1f} MB). Run it with:\n")
     for command in _commands(converted):
         print(f"  {shlex.join(command)}")
@@ -76,7 +77,7 @@ def _spec_type(drafter: GgufHeader, architecture: str) -> str | None:
     return None if facts.trouble_in_llama_server(architecture, layers) else facts.spec_type
 
 
-def _commands(converted: models.Converted) -> list[list[str]]:
+def _commands(converted: conversion.Converted) -> list[list[str]]:
     output, target = os.fspath(converted.output), converted.target
     prompt = "Why is the sky blue?"
     header = read_header(converted.output)
@@ -102,6 +103,6 @@ def _commands(converted: models.Converted) -> list[list[str]]:
     if needs_gguf:
         return [ours, ["llama-server", "-m", "TARGET.gguf", *drafting]]
     # llama-server reads only GGUF.
-    target_file = models.default_file_name(target)
-    conversion = ["eagle3-gguf", "convert", target.argument, "-o", target_file]
-    return [ours, conversion, ["llama-server", "-m", target_file, *drafting]]
+    target_file = default_file_name(target)
+    converting = ["eagle3-gguf", "convert", target.argument, "-o", target_file]
+    return [ours, converting, ["llama-server", "-m", target_file, *drafting]]

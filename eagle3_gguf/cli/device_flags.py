@@ -9,7 +9,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 from eagle3_gguf.cli.options import parse_gpu_layers
-from eagle3_gguf.settings import CACHE_TYPES, DEFAULT_CACHE_TYPE
+from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _SWITCHES = ("-fa", "--flash-attn", "-fit", "--fit")

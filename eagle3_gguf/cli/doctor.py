@@ -7,8 +7,8 @@ from typer import Option
 
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.settings import AUTO_PARALLEL, MAX_PARALLEL
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import AUTO_PARALLEL, MAX_PARALLEL
 
 
 @with_device_flags

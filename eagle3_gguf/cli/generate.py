@@ -11,12 +11,12 @@ from typer import Argument, Option, style
 
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import read_stream, read_text
+from eagle3_convert.files.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
 from eagle3_gguf.cli.summary import summary
+from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.results import Piece
-from eagle3_gguf.settings import Sampling
 
 
 @with_device_flags

@@ -19,10 +19,10 @@ from eagle3_gguf.cli.device_flags import CommandWithSwitches
 from eagle3_gguf.cli.doctor import doctor
 from eagle3_gguf.cli.generate import generate
 from eagle3_gguf.cli.inspect import inspect
-from eagle3_gguf.cli.pasted import PastedCommand
+from eagle3_gguf.cli.llama_server_flags import LlamaServerCommand
 from eagle3_gguf.cli.serve import serve
 from eagle3_gguf.cli.train import train
-from eagle3_gguf.settings import ENDING_SIGNALS
+from eagle3_gguf.process.signals import ENDING_SIGNALS
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -33,7 +33,7 @@ app = typer.Typer(
 )
 for command in (convert, inspect, check, generate, chat, bench, train, doctor):
     app.command(cls=CommandWithSwitches)(command)
-app.command(cls=PastedCommand)(serve)
+app.command(cls=LlamaServerCommand)(serve)
 
 
 def _print_version(asked: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from eagle3_gguf.models import DEFAULT_MODEL, NO_DRAFTER
-from eagle3_gguf.settings import DEFAULT_CONTEXT
+from eagle3_gguf.config.limits import DEFAULT_CONTEXT
+from eagle3_gguf.models.defaults import DEFAULT_MODEL, NO_DRAFTER
 
 
 def parse_gpu_layers(value: str) -> int | None:

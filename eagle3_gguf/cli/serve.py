@@ -9,13 +9,15 @@ from typer import Option
 
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import MIB, parse_json_object, read_text, valid_text
-from eagle3_convert.sources import ModelArgument
+from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
+from eagle3_convert.files.text import valid_text
+from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.device_flags import with_device_flags
+from eagle3_gguf.config.limits import AUTO_PARALLEL, check_max_tokens
+from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.models import target_argument
-from eagle3_gguf.settings import AUTO_PARALLEL, FineSampling, Sampling, check_max_tokens
+from eagle3_gguf.models.defaults import target_argument
 
 _ALWAYS_TAKEN = ("draft-eagle3", "ngram-")
 # llama-server's other types, and the drafters that each takes.
@@ -114,14 +116,14 @@ def serve(
     min_p: options.MinP = Sampling.min_p,
     typical_p: Annotated[float, Option("--typical", "--typical-p", help="Typical sampling; 1 is off.")] = 1.0,
     mirostat: Annotated[int, Option(help="Mirostat 1 or 2, in place of top-k and top-p.")] = 0,
-    mirostat_ent: Annotated[float, Option(help="Its target entropy.")] = FineSampling.mirostat_tau,
-    mirostat_lr: Annotated[float, Option(help="Its learning rate.")] = FineSampling.mirostat_eta,
+    mirostat_ent: Annotated[float, Option(help="Its target entropy.")] = ExtraSampling.mirostat_tau,
+    mirostat_lr: Annotated[float, Option(help="Its learning rate.")] = ExtraSampling.mirostat_eta,
     repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
     presence_penalty: Annotated[float, Option(help="Taken once off a repeated token's logit.")] = 0.0,
     frequency_penalty: Annotated[float, Option(help="The same, for each time that it came.")] = 0.0,
     repeat_last_n: Annotated[
         int, Option(help="How many tokens the penalties count; -1 is all.")
-    ] = FineSampling.repeat_last_n,
+    ] = ExtraSampling.repeat_last_n,
     seed: options.Seed = None,
     stop: options.Stop = None,
     max_tokens: options.MaxTokens = None,
@@ -132,7 +134,7 @@ def serve(
     # Their libraries would slow every other command's start.
     from eagle3_gguf.api.service import Defaults, Service
     from eagle3_gguf.server.access import Access
-    from eagle3_gguf.server.running import listen, run_server
+    from eagle3_gguf.server.lifecycle import listen, run_server
 
     if (model and hub_model) or (draft and hub_draft):
         raise Eagle3Error("A model is given twice. Use -m or -hf, and -md or -hfd.")
@@ -144,7 +146,7 @@ def serve(
     thinking = {} if reasoning == "auto" else {"enable_thinking": reasoning == "on"}
     defaults = Defaults(
         Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed),
-        FineSampling(
+        ExtraSampling(
             frequency_penalty, presence_penalty, repeat_last_n, typical_p, mirostat, mirostat_ent, mirostat_lr
         ),
         max_tokens,

@@ -11,7 +11,7 @@ from typer import Option
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.cli import options
-from eagle3_gguf.prompt_files import MAX_TRAINING_BYTES, read_prompts
+from eagle3_gguf.text.prompt_files import MAX_TRAINING_BYTES, read_prompts
 from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, DEFAULT_WIDTH, Hardware, Recipe
 
 

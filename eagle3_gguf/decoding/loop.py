@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass
 
-from eagle3_gguf.decoding.planner import Planner
-from eagle3_gguf.decoding.sequence import Sequence, shared_length
-from eagle3_gguf.decoding.tree import ROOT
+from eagle3_gguf.decoding.planning.plan import Planner
+from eagle3_gguf.decoding.sequence import TokenSequence, common_prefix_length
 from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
+from eagle3_gguf.drafters.tree import ROOT
 
 # Tokens at the end of a prompt that the next turn's may not share, such as an opened <think>.
 _REWRITTEN = 8
@@ -35,7 +35,7 @@ class Decoder:
     drafter: Drafter | None
     planner: Planner
 
-    def step(self, sequences: list[Sequence]) -> None:
+    def step(self, sequences: list[TokenSequence]) -> None:
         """One pass of the target, shared by unfinished sequences in different slots."""
         for sequence in sequences:
             # Not at the end of its prompt, which would hold its first token up.
@@ -86,14 +86,14 @@ class Decoder:
                     verified.plan.first_guess == sequence.tokens[verified.root_position + 1]
                 )
 
-    def reusable(self, previous: Sequence, sequence: Sequence) -> int:
+    def reusable(self, previous: TokenSequence, sequence: TokenSequence) -> int:
         """How many of the positions in the slot of `previous` would serve `sequence`."""
         # One less: the drafter pairs each position with the token after it, and the last needs logits. A
         # sequence that is answering would draft at once, for which the drafter needs one more to read.
-        shared = shared_length(previous.tokens, sequence.tokens) - 1 - sequence.answering
+        shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.answering
         return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
-    def restart(self, sequence: Sequence, previous: Sequence | None = None) -> None:
+    def restart(self, sequence: TokenSequence, previous: TokenSequence | None = None) -> None:
         """Give a sequence its slot, holding what starts both it and `previous`, which may be in another."""
         kept = self.reusable(previous, sequence) if previous else 0
         if previous and kept and previous.slot != sequence.slot:
@@ -107,7 +107,7 @@ class Decoder:
         sequence.cached = sequence.settled = kept
         self.clear(sequence.slot, kept)
 
-    def cut_back(self, sequence: Sequence, length: int) -> None:
+    def cut_back(self, sequence: TokenSequence, length: int) -> None:
         """Free its cells past `length`, or all if it must be. It can still go on, by reading again."""
         kept = self.target.nearest(sequence.slot, length)
         sequence.cached = sequence.settled = kept

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.decoding.loop import Decoder
-from eagle3_gguf.decoding.sequence import Sequence, shared_length
-from eagle3_gguf.settings import AUTO_PARALLEL
+from eagle3_gguf.decoding.sequence import TokenSequence, common_prefix_length
 
 _HEADROOM = 256  # cells that a newcomer must be able to grow by, or it would soon be put off again
 _WORTH_WAITING = 32  # tokens that another sequence is about to read anyway
@@ -32,12 +32,12 @@ class Scheduler:
 
     def __init__(self, decoder: Decoder, parallel: int, cells: int) -> None:
         self._decoder, self._parallel, self._cells = decoder, parallel, cells
-        self._seated: dict[int, Sequence] = {}  # by slot, the longest unused first
-        self._last: list[Sequence] = []
+        self._seated: dict[int, TokenSequence] = {}  # by slot, the longest unused first
+        self._last: list[TokenSequence] = []
         self._in_doubt = False
         self._can_copy = decoder.target.context.can_share
 
-    def step(self, waiting: list[Sequence]) -> list[Sequence]:
+    def step(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
         """One round for as many as fit, from the first on. Returns them."""
         if self._in_doubt:  # the last round was interrupted, or failed
             self._seated.clear()
@@ -57,12 +57,12 @@ class Scheduler:
         self._in_doubt = False
         return chosen
 
-    def _is_seated(self, sequence: Sequence) -> bool:
+    def _is_seated(self, sequence: TokenSequence) -> bool:
         return self._seated.get(sequence.slot) is sequence
 
-    def _choose(self, waiting: list[Sequence]) -> list[Sequence]:
+    def _choose(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
         """When the cache runs short, the latest comers wait, and later read again what they lost."""
-        chosen: list[Sequence] = []
+        chosen: list[TokenSequence] = []
         free = self._cells
         for sequence in waiting[: self._parallel]:
             free -= len(sequence.tokens)
@@ -73,7 +73,7 @@ class Scheduler:
                 chosen.append(sequence)
         return chosen
 
-    def _seat(self, sequence: Sequence, chosen: list[Sequence]) -> None:
+    def _seat(self, sequence: TokenSequence, chosen: list[TokenSequence]) -> None:
         sources = [each for each in self._seated.values() if self._can_copy or each not in chosen]
         reusable = {each: self._decoder.reusable(each, sequence) for each in sources if sequence.cache_prompt}
         source = max(reusable, key=lambda each: (reusable[each], each not in chosen), default=None)
@@ -90,12 +90,12 @@ class Scheduler:
         )
         self._seated[slot] = sequence
 
-    def _replaces(self, source: Sequence, kept: int) -> bool:
+    def _replaces(self, source: TokenSequence, kept: int) -> bool:
         """A follow-up or a retry replaces the text that it continues. Any other leaves it for its own."""
         whole = min(source.cached, source.prompt_length - 1)
         return kept > 0 and kept >= (whole if self._can_copy else min(whole, source.prompt_length // 2))
 
-    def _make_room(self, chosen: list[Sequence]) -> None:
+    def _make_room(self, chosen: list[TokenSequence]) -> None:
         """Idle texts lose their ends, since only a start can be reused. A shared cell counts twice."""
         idle = [each for each in self._seated.values() if each not in chosen]
         lacking = (
@@ -107,8 +107,9 @@ class Scheduler:
                 lacking -= held - sequence.cached
 
 
-def _saves_reading(other: Sequence, sequence: Sequence) -> bool:
+def _saves_reading(other: TokenSequence, sequence: TokenSequence) -> bool:
     """Whether `sequence` does better to copy from `other` a little later."""
     return (
-        sequence.cache_prompt and shared_length(other.tokens, sequence.tokens) > other.cached + _WORTH_WAITING
+        sequence.cache_prompt
+        and common_prefix_length(other.tokens, sequence.tokens) > other.cached + _WORTH_WAITING
     )

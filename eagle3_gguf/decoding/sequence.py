@@ -3,35 +3,35 @@
 from itertools import compress, count
 from operator import ne
 
-from eagle3_gguf.decoding.statistics import Tally
-from eagle3_gguf.decoding.steering import Steering
+from eagle3_gguf.config.sampling import ExtraSampling, Sampling
+from eagle3_gguf.decoding.logits_processors import LogitsProcessors
+from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.decoding.stopping import StoppingText
-from eagle3_gguf.llama.base_context import Context
-from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.results import FinishReason, Piece, Result
-from eagle3_gguf.settings import FineSampling, Sampling
 
 
-def shared_length(one: list[int], other: list[int]) -> int:
+def common_prefix_length(one: list[int], other: list[int]) -> int:
     """Of the start that they have in common."""
     return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
-class Sequence:
+class TokenSequence:
     """Owns its sampler and its stop state. `limit` bounds the prompt and the answer together."""
 
     def __init__(
         self,
-        model: Model,
+        model: LlamaModel,
         prompt: list[int],
         sampling: Sampling,
         text: StoppingText,
         limit: int,
         slot: int = 0,
         *,
-        fine: FineSampling | None = None,
-        steering: Steering | None = None,
+        fine: ExtraSampling | None = None,
+        steering: LogitsProcessors | None = None,
         cache_prompt: bool = False,
     ) -> None:
         self.tokens = list(prompt)
@@ -45,7 +45,7 @@ class Sequence:
         self.cache_prompt = cache_prompt  # whether it may start from another's cache
         self.sampler = Sampler(model, sampling, prompt, fine, limit)
         self.error: Exception | None = None  # that ended it alone, while others in its pass went on
-        self.tally = Tally()
+        self.tally = RoundCounters()
         self.finish_reason: FinishReason | None = None if len(prompt) < limit else "length"
         self._model = model
         self._steering = steering

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from eagle3_gguf.decoding.tree import Tree
+from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.results import Stats
 
 # A matched drafter gets a third or more of its first guesses right on the text it knows; a wrong one, a few
@@ -12,7 +12,7 @@ ROUNDS_TO_JUDGE = 20
 
 
 @dataclass
-class Tally:
+class RoundCounters:
     prompt_seconds: float = 0.0
     seconds: float = 0.0
     rounds: int = 0

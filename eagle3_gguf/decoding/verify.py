@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eagle3_gguf.decoding.planner import Plan
-from eagle3_gguf.decoding.tree import ROOT
+from eagle3_gguf.decoding.planning.plan import Plan
+from eagle3_gguf.drafters.tree import ROOT
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.context import TargetContext
+from eagle3_gguf.llama.target_context import TargetContext
 
 
 class Verified(NamedTuple):

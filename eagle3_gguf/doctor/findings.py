@@ -11,22 +11,26 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from eagle3_convert.sources import ModelArgument
-from eagle3_gguf.doctor.cards import BACKENDS, BUILD_NEEDS, find_cards
-from eagle3_gguf.fitting.fitter import Fit, fit_memory
+from eagle3_convert.readers.sources import ModelArgument
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import MAX_CONTEXT, check_optional
+from eagle3_gguf.doctor.gpus import BACKENDS, BUILD_NEEDS, find_gpus
+from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.backend import UnavailableError
-from eagle3_gguf.kernels.choice import choose_kernels, variants
-from eagle3_gguf.llama import PINNED_VERSION, ggml
+from eagle3_gguf.kernels.selection import choose_kernels, variants
+from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
-from eagle3_gguf.llama.library import reinstall_command
-from eagle3_gguf.llama.workers import connect
-from eagle3_gguf.loading import Blueprint, Files
-from eagle3_gguf.memory import available_memory
-from eagle3_gguf.models import Models, cache_folder
-from eagle3_gguf.placing.flags import DeviceFlags
-from eagle3_gguf.placing.layout import lay_out
-from eagle3_gguf.settings import MAX_CONTEXT, check_optional, default_threads
+from eagle3_gguf.llama.rpc_workers import connect
+from eagle3_gguf.loading.decoder import Blueprint
+from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.memory_fit import MemoryFit, fit_memory
+from eagle3_gguf.loading.pair import ModelFiles
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.cache import cache_folder
+from eagle3_gguf.process.library import reinstall_command
+from eagle3_gguf.system.cpu import default_threads
+from eagle3_gguf.system.memory import available_memory
 
 
 def _finite(size: float) -> int | None:
@@ -58,7 +62,7 @@ def _cache(folder: Path) -> dict[str, Any]:
 
 
 def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]:
-    cards = find_cards()
+    cards = find_gpus()
     if cards and not cards[0].is_driven_by(backends):
         wanted = BACKENDS[cards[0].maker][0]
         yield {
@@ -70,7 +74,7 @@ def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]
         yield {"problem": f"The engine could use {cards[0].name}, but does not see it. Check its driver."}
 
 
-def _memory(fit: Fit) -> dict[str, Any]:
+def _memory(fit: MemoryFit) -> dict[str, Any]:
     layout = fit.setup.layout
     return {
         "ctx_size": fit.setup.context_size,
@@ -88,7 +92,7 @@ def examine(
 ) -> dict[str, Any]:  # fmt: skip
     check_optional("The context size (-c)", ctx_size, 0, MAX_CONTEXT)
     backends, gpus = backend_names(), local_gpus()  # before our kernels join the backends
-    host = {"name": HOST, "description": ggml.cpu_name(), "free_bytes": int(available_memory())}
+    host = {"name": HOST, "description": bindings.cpu_name(), "free_bytes": int(available_memory())}
     with ExitStack() as stack:
         found = {
             "version": version("eagle3-gguf"),
@@ -106,7 +110,9 @@ def examine(
             "advice": list(_advice(backends, gpus)),
         }
         if model is not None or draft is not None:
-            files = Files.of(Models.locate(model, draft, no_draft=no_draft))
+            files = ModelFiles.of(ModelSources.locate(model, draft, no_draft=no_draft))
             blueprint = Blueprint(default_threads(), no_draft=no_draft, parallel=parallel)
-            found["memory"] = _memory(fit_memory(files, blueprint, lay_out(flags, stack), flags, ctx_size))
+            found["memory"] = _memory(
+                fit_memory(files, blueprint, choose_layout(flags, stack), flags, ctx_size)
+            )
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from eagle3_convert.inputs import describe_size
+from eagle3_convert.files.inputs import describe_size
 from eagle3_gguf.llama.footprint import PARTS
 
 

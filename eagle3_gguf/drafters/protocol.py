@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from eagle3_gguf.decoding.tree import ROOT, Tree
+from eagle3_gguf.config.limits import MAX_DEPTH
+from eagle3_gguf.drafters.tree import ROOT, Tree
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.settings import MAX_DEPTH
 
 # Tokens that may come next, with their probabilities. The likeliest is first, and there is always one.
 Guesses = list[tuple[int, float]]
@@ -13,7 +13,7 @@ Guesses = list[tuple[int, float]]
 Step = tuple[int, int]
 
 
-class Reach(NamedTuple):
+class DraftLimits(NamedTuple):
     """How deep a drafter is worth asking."""
 
     depth: int = MAX_DEPTH

@@ -7,16 +7,16 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from eagle3_gguf.decoding.tree import Tree
-from eagle3_gguf.drafters.kind import SPARE_POSITIONS, Sizes
+from eagle3_gguf.drafters.kind import SPARE_POSITIONS, DrafterSizes
 from eagle3_gguf.drafters.protocol import Guesses, Step, chains
+from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.draft_context import DraftContext
+from eagle3_gguf.llama.draft_context import LlamaDraftContext
 
 _OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
 _MOST_RIDING = 12  # in the pass that drafts, where each gets a row of logits that nothing reads
 
-_Context = TypeVar("_Context", bound=DraftContext)
+_Context = TypeVar("_Context", bound=LlamaDraftContext)
 
 
 @dataclass
@@ -38,7 +38,7 @@ def lanes_for_a_slot(width: int, sliding_window: int) -> int:
     return width + bool(sliding_window)
 
 
-def context_sizes(sizes: Sizes, lanes_in_a_slot: int | None = None) -> dict[str, int]:
+def context_sizes(sizes: DrafterSizes, lanes_in_a_slot: int | None = None) -> dict[str, int]:
     lanes = sizes.slots * (lanes_in_a_slot or sizes.width)
     cells = sizes.positions + sizes.slots * (SPARE_POSITIONS + sizes.width * sizes.depth)
     return {

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as TensorType
 
+from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
-from eagle3_gguf.llama import ggml
 
 TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
 ATTENTION_CHUNK = 128  # cells. A token's result stays the same wherever it lies within its chunk.
@@ -60,7 +60,7 @@ class Backend:
 
     def __init__(self) -> None:
         library = open_backend_library()
-        if (ours := library.e3_api_version()) != (theirs := ggml.backend_api_version()):
+        if (ours := library.e3_api_version()) != (theirs := bindings.backend_api_version()):
             raise UnavailableError(
                 f"ours speak version {ours} of ggml's backend interface, and this engine {theirs}"
             )
@@ -86,9 +86,11 @@ class Backend:
             ("e3_run", library)
         )
         connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("e3_connect", library))
-        registry = connect((c_void_p * len(_FUNCTIONS))(*map(ggml.address, _FUNCTIONS)), ggml.cpu_device())
-        ggml.call("backend_register", registry)
-        self.device: int = ggml.call("backend_reg_dev_get", registry, 0)
+        registry = connect(
+            (c_void_p * len(_FUNCTIONS))(*map(bindings.address, _FUNCTIONS)), bindings.cpu_device()
+        )
+        bindings.call("backend_register", registry)
+        self.device: int = bindings.call("backend_reg_dev_get", registry, 0)
 
 
 @dataclass(frozen=True)
@@ -117,4 +119,4 @@ class Kernels:
     def weights_type(self) -> int:
         """The buffer type of packed weights."""
         with self.selected(loading=TYPES):
-            return int(ggml.call("backend_dev_buffer_type", self.backend.device))
+            return int(bindings.call("backend_dev_buffer_type", self.backend.device))

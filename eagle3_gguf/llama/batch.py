@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.kernels.ledger import Share
-from eagle3_gguf.llama.library import lib
+from eagle3_gguf.kernels.cell_map import BatchSpan
+from eagle3_gguf.process.library import lib
 
 Rows = NDArray[np.float32]
 
@@ -24,7 +24,7 @@ class Batch:
     positions: list[int] = field(default_factory=list)
     lanes: list[Sequence[int]] = field(default_factory=list)
     outputs: list[bool] = field(default_factory=list)
-    shares: list[Share] = field(default_factory=list)  # only where sequences share a cache
+    shares: list[BatchSpan] = field(default_factory=list)  # only where sequences share a cache
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -4,11 +4,11 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, is_quantised
+from eagle3_gguf.ggml.bindings import call, new_context
 from eagle3_gguf.llama.devices import Device
-from eagle3_gguf.llama.ggml import call, new_context
-from eagle3_gguf.llama.library import logging_call
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.settings import CACHE_TYPES, DEFAULT_CACHE_TYPE, is_quantised
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.process.llama_log import logging_call
 
 _ROW = 256  # numbers, which every type's blocks divide
 
@@ -24,7 +24,7 @@ def _can_store(device: Device, name: str) -> bool:
         call("free", context)
 
 
-def for_model(model: Model) -> tuple[int, int]:
+def for_model(model: LlamaModel) -> tuple[int, int]:
     """ggml's types for its keys and values. llama.cpp would abort on those that are refused here."""
     keys, values = model.placement.cache_types
     if is_quantised(keys):

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
 
-from eagle3_gguf.llama.ggml import call, gpu_devices
-from eagle3_gguf.llama.library import DISCRETE_GPU, INTEGRATED_GPU, lib, logging_call
-from eagle3_gguf.settings import DEFAULT_CACHE_TYPE
+from eagle3_gguf.config.limits import DEFAULT_CACHE_TYPE
+from eagle3_gguf.ggml.bindings import call, gpu_devices
+from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, lib
+from eagle3_gguf.process.llama_log import logging_call
 
 HOST = "CPU"  # llama.cpp's name for the processor, and for its memory
 

@@ -5,22 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from eagle3_gguf.llama.base_context import Context, floats_at, giving_address
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.guesses import GuessPicker, pick_among
-from eagle3_gguf.llama.library import lib, logging_call
-from eagle3_gguf.llama.model import Model
+from eagle3_gguf.llama.context import Context, floats_at, giving_address
+from eagle3_gguf.llama.guess_picker import GuessPicker, pick_among
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.process.library import lib
+from eagle3_gguf.process.llama_log import logging_call
 
 _LISTED = 16  # on a device, a guess's probability is its share of so many
 
 states_at = giving_address(lib.llama_get_embeddings_nextn)
 
 
-class DraftContext(Context):
+class LlamaDraftContext(Context):
     """It may borrow from the target, so closing that closes this. A plain model's states have no width."""
 
     def __init__(
-        self, model: Model, target: Context, *, cells: int, lanes: int, batch_size: int, threads: int,
+        self, model: LlamaModel, target: Context, *, cells: int, lanes: int, batch_size: int, threads: int,
         state_width: int = 0, **options: Any,
     ) -> None:  # fmt: skip
         super().__init__(

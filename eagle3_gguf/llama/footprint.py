@@ -7,9 +7,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from eagle3_convert.gguf_header import GgufHeader
-from eagle3_convert.gguf_rows import EMBEDDING
-from eagle3_convert.inputs import MIB
+from eagle3_convert.files.inputs import MIB
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_convert.readers.gguf_rows import EMBEDDING
 from eagle3_gguf.llama.devices import HOST, Device
 
 Footprint = Counter[tuple[str, str]]  # bytes, by a device's name and a part

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.llama.library import logging_call
+from eagle3_gguf.process.llama_log import logging_call
 
 _Self = TypeVar("_Self", bound="Handle")
 

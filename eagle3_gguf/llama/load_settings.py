@@ -3,12 +3,12 @@
 import ctypes
 from typing import Any
 
-from eagle3_convert.blocks.facts import BlockFacts
-from eagle3_convert.gguf_header import GgufHeader
-from eagle3_gguf.llama import ggml
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_gguf.config.limits import MAX_INT32
+from eagle3_gguf.ggml import bindings
 from eagle3_gguf.llama.devices import Device, Placement
-from eagle3_gguf.llama.library import lib
-from eagle3_gguf.settings import MAX_INT32
+from eagle3_gguf.process.library import lib
 
 
 def _changed_keys(header: GgufHeader) -> dict[str, int | bytes]:
@@ -44,7 +44,7 @@ def place(params: Any, devices: tuple[Device, ...], placement: Placement) -> lis
     overrides = (_TensorOverride * (len(placement.overrides) + 1))()
     for override, (pattern, device) in zip(overrides, placement.overrides, strict=False):
         override.pattern = pattern.encode()
-        override.buffer_type = device.buffer_type if device else ggml.call("backend_cpu_buffer_type")
+        override.buffer_type = device.buffer_type if device else bindings.call("backend_cpu_buffer_type")
     params.devices, params.tensor_split = ctypes.addressof(pointers), split
     params.tensor_buft_overrides = ctypes.addressof(overrides) if placement.overrides else None
     params.use_extra_bufts = not placement.stays_mapped

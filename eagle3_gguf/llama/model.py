@@ -8,25 +8,22 @@ from functools import cached_property
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_header import GgufHeader, read_header
-from eagle3_convert.mtp import is_only_a_head
-from eagle3_convert.target_facts import DRAFTER_ARCHITECTURES
-from eagle3_gguf.kernels.choice import fastest_kernels, types_to_take
-from eagle3_gguf.llama import (
-    PINNED_VERSION,
-    block_preflight,
-    footprint,
-    ggml,
-    load_settings,
-    preflight,
-    stored_graphs,
-)
-from eagle3_gguf.llama.deep_stack import call_with_room_for
+from eagle3_convert.readers.gguf_header import GgufHeader, read_header
+from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
+from eagle3_convert.targets.mtp import is_only_a_head
+from eagle3_gguf.config.limits import MAX_INT32
+from eagle3_gguf.drafters.block import checks
+from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file
+from eagle3_gguf.ggml import bindings
+from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
+from eagle3_gguf.llama import PINNED_VERSION, footprint, load_settings, preflight
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.llama.library import lib, logging_call, recording_log, take_error
-from eagle3_gguf.memory import mappings_count
-from eagle3_gguf.settings import MAX_INT32
+from eagle3_gguf.process import stored_graphs
+from eagle3_gguf.process.deep_stack import call_with_room_for
+from eagle3_gguf.process.library import lib
+from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
+from eagle3_gguf.system.memory import mappings_count
 
 ALL_LAYERS = -1
 
@@ -53,7 +50,7 @@ def _free(pointer: object) -> None:
     stored_graphs.forget()
 
 
-class Model(Handle):
+class LlamaModel(Handle):
     """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`. Its MTP head is
     left on disk, unless `with_head` or it has nothing else. A `dry` one has no weights and cannot run: it
     and its contexts only add up their `footprint`."""
@@ -75,9 +72,9 @@ class Model(Handle):
         self.header = header or read_header(path)
         preflight.check_model(self.header)
         if self.header.architecture == "eagle3":
-            preflight.check_drafter(self.header, path)
+            check_eagle3_file(self.header, path)
         if self.header.architecture == "dflash":
-            block_preflight.check_drafter(self.header, path)
+            checks.check_block_file(self.header, path)
         self.has_head = with_head or is_only_a_head(self.header)
         self.devices = placement.devices_for(gpu_layers)
         self.offloaded = bool(self.devices)
@@ -154,7 +151,7 @@ class Model(Handle):
     def device(self) -> str:
         """Such as "CPU (AMD EPYC)"."""
         kinds = dict.fromkeys("RPC" if device.is_remote else "GPU" for device in self.devices)
-        names = [device.description for device in self.devices] or [ggml.cpu_name()]
+        names = [device.description for device in self.devices] or [bindings.cpu_name()]
         return f"{' and '.join(kinds) or 'CPU'} ({', '.join(names)})"
 
     @property

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.llama.base_context import Context
+from eagle3_gguf.config.limits import MAX_CONTEXT, MAX_SEED
+from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.llama.batch import Rows
+from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.device_outputs import MAX_TOP_K
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.llama.library import lib
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.llama.outputs import MAX_SHORTLIST
-from eagle3_gguf.settings import MAX_CONTEXT, MAX_SEED, FineSampling, Sampling
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.process.library import lib
 
 _MIROSTAT_ESTIMATE = 100  # tokens, as in llama-server
 
 
-def _selecting_stages(model: Model, sampling: Sampling, fine: FineSampling) -> Iterator[Any]:
+def _selecting_stages(model: LlamaModel, sampling: Sampling, fine: ExtraSampling) -> Iterator[Any]:
     if sampling.temperature == 0:
         yield lib.llama_sampler_init_greedy()
         return
@@ -53,12 +54,12 @@ class Sampler(Handle):
     """`limit` bounds the prompt and the answer together."""
 
     def __init__(
-        self, model: Model, sampling: Sampling, prompt: Sequence[int], fine: FineSampling | None = None,
+        self, model: LlamaModel, sampling: Sampling, prompt: Sequence[int], fine: ExtraSampling | None = None,
         limit: int = MAX_CONTEXT,
     ) -> None:  # fmt: skip
         chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         super().__init__(chain, lib.llama_sampler_free)
-        fine, stages = fine or FineSampling(), []
+        fine, stages = fine or ExtraSampling(), []
         if suppressed := model.suppressed_tokens():
             biases = (lib.llama_logit_bias * len(suppressed))(*((token, -math.inf) for token in suppressed))
             stages.append(lib.llama_sampler_init_logit_bias(model.vocabulary_size, len(biases), biases))
@@ -69,7 +70,7 @@ class Sampler(Handle):
         # llama.cpp would first copy the whole vocabulary into records, only to search them.
         self._takes_best = sampling.temperature == 0 and not stages
         # How many of the likeliest tokens decide a draw. With 0 it takes them all.
-        starts_with_top_k = not (stages or fine.mirostat) and 0 < sampling.top_k <= MAX_SHORTLIST
+        starts_with_top_k = not (stages or fine.mirostat) and 0 < sampling.top_k <= MAX_TOP_K
         self.needs = 1 if self._takes_best else max(sampling.top_k, 2) if starts_with_top_k else 0
         for stage in (*stages, *_selecting_stages(model, sampling, fine)):
             lib.llama_sampler_chain_add(chain, stage)

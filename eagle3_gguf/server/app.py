@@ -18,8 +18,8 @@ from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.api.replies import Json
-from eagle3_gguf.api.requests import (
+from eagle3_gguf.api.openai.replies import Json
+from eagle3_gguf.api.openai.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -29,17 +29,17 @@ from eagle3_gguf.api.requests import (
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.server.access import Access, Gate
-from eagle3_gguf.server.answering import Desk
+from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.bodies import JsonBodies
-from eagle3_gguf.server.describing import model_card, properties
 from eagle3_gguf.server.errors import ErrorBody, HttpError
 from eagle3_gguf.server.metrics import CONTENT_TYPE, Metrics
+from eagle3_gguf.server.model_info import model_card, properties
 from eagle3_gguf.server.worker import log_failure
 
 MAX_TOKENIZED = 1 << 20  # characters or tokens
 
 
-def _openai_routes(engine: Engine, service: Service, desk: Desk) -> APIRouter:
+def _openai_routes(engine: Engine, service: Service, desk: AdmissionControl) -> APIRouter:
     router, card = APIRouter(), model_card(engine, service)
     answers: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -161,7 +161,13 @@ class _LastResort:
 
 
 def make_app(
-    engine: Engine, service: Service, desk: Desk, metrics: Metrics, access: Access, *, on_loopback: bool
+    engine: Engine,
+    service: Service,
+    desk: AdmissionControl,
+    metrics: Metrics,
+    access: Access,
+    *,
+    on_loopback: bool,
 ) -> FastAPI:
     app = FastAPI(
         title="eagle3-gguf",

@@ -10,7 +10,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from eagle3_convert.inputs import MIB
+from eagle3_convert.files.inputs import MIB
 from eagle3_gguf.server.errors import HttpError
 
 MAX_BODY_BYTES = 8 * MIB

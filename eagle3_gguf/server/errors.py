@@ -6,9 +6,9 @@ from pydantic import BaseModel
 from starlette.responses import JSONResponse
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import valid_text
-from eagle3_gguf.api.requests import RequestError
-from eagle3_gguf.prompting import PromptTooLongError
+from eagle3_convert.files.text import valid_text
+from eagle3_gguf.api.openai.requests import RequestError
+from eagle3_gguf.text.prompter import PromptTooLongError
 
 _RETRY = {"Retry-After": "1"}
 _KINDS: dict[int, tuple[str, dict[str, str]]] = {

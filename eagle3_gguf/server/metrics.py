@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
 
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.sequence import TokenSequence
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # What each counter gains when an answer ends.
-_COUNTERS: dict[str, tuple[str, Callable[[Sequence], float]]] = {
+_COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
     "llamacpp:prompt_tokens": (
         "Prompt tokens read.",
         lambda each: max(min(each.settled, each.prompt_length) - each.tally.cached_tokens, 0),
@@ -54,7 +54,7 @@ class Metrics:
         self.processing = Gauge("llamacpp:requests_processing", "Answers being written.", registry=registry)
         self.deferred = Gauge("llamacpp:requests_deferred", "Answers waiting for a slot.", registry=registry)
 
-    def count(self, sequence: Sequence) -> None:
+    def count(self, sequence: TokenSequence) -> None:
         for name, (_, amount) in _COUNTERS.items():
             self._counters[name].inc(amount(sequence))
         for depth, accepted in enumerate(sequence.tally.accepted_at):

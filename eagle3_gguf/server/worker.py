@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.decoding.sequence import Sequence
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.engine import Engine
-from eagle3_gguf.memory import release_free_memory
+from eagle3_gguf.process.heap import release_free_memory
 from eagle3_gguf.results import Piece
 from eagle3_gguf.server.errors import HttpError
 from eagle3_gguf.server.metrics import Metrics
@@ -31,7 +31,7 @@ def log_failure(error: BaseException) -> None:
 class Job:
     """One request's sequences. The worker calls `wake` when there are pieces to take, or an error."""
 
-    def __init__(self, sequences: list[Sequence], wake: Callable[[], object], *, streams: bool) -> None:
+    def __init__(self, sequences: list[TokenSequence], wake: Callable[[], object], *, streams: bool) -> None:
         self.indices = {sequence: index for index, sequence in enumerate(sequences)}
         self.pieces: deque[tuple[int, Piece]] = deque()
         self.error: Exception | None = None
@@ -39,7 +39,7 @@ class Job:
         self._wake, self._streams = wake, streams
         self._next_wake = 0.0
 
-    def deliver(self, sequence: Sequence) -> None:
+    def deliver(self, sequence: TokenSequence) -> None:
         if sequence.error:
             self.fail(sequence.error)
         elif sequence.ended:
@@ -63,10 +63,10 @@ class Worker:
         self._engine, self._metrics = engine, metrics
         self._arrivals: deque[Job] = deque()
         self._arrived = threading.Event()
-        self._jobs: dict[Sequence, Job] = {}  # the worker's own, in order of arrival
-        self._served: list[Sequence] = []
+        self._jobs: dict[TokenSequence, Job] = {}  # the worker's own, in order of arrival
+        self._served: list[TokenSequence] = []
         # After a shared pass fails, each runs alone up to this length. Only one that fails alone is to blame.
-        self._suspects: dict[Sequence, int] = {}
+        self._suspects: dict[TokenSequence, int] = {}
         self._ended = 0
         self._refusing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="engine")
@@ -125,7 +125,7 @@ class Worker:
         if waiting := list(self._suspects)[:1] or list(self._jobs)[: self._engine.parallel]:
             self._round(waiting)
 
-    def _round(self, waiting: list[Sequence]) -> None:
+    def _round(self, waiting: list[TokenSequence]) -> None:
         try:
             self._served = self._engine.advance(waiting)
             self._metrics.passes.inc()
@@ -140,7 +140,7 @@ class Worker:
         for sequence in self._served:
             self._report(sequence)
 
-    def _report(self, sequence: Sequence) -> None:
+    def _report(self, sequence: TokenSequence) -> None:
         job = self._jobs[sequence]
         if job.cancelled or sequence.ended:  # first, so that a client that has its reply finds it counted
             del self._jobs[sequence]

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from time import monotonic
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import describe_size
-from eagle3_gguf.llama.model import Model
-from eagle3_gguf.prompt_files import Case
-from eagle3_gguf.prompting import Prompter
-from eagle3_gguf.training import prompts
-from eagle3_gguf.training.answering import Answerer
+from eagle3_convert.files.inputs import describe_size
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.text.prompt_files import PromptCase
+from eagle3_gguf.text.prompter import Prompter
+from eagle3_gguf.training import questions as prompts
+from eagle3_gguf.training.generation import Answerer
 from eagle3_gguf.training.progress import Ticker, duration
 from eagle3_gguf.training.recipe import Recipe
 from eagle3_gguf.training.samples import Sample, bytes_per_token
@@ -86,7 +86,7 @@ def has_room(data: ShardFolder, recipe: Recipe, width: int) -> bool:
 
 
 def collect(
-    model: Model, cases: Sequence[Case] | None, data: ShardFolder, recipe: Recipe, threads: int
+    model: LlamaModel, cases: Sequence[PromptCase] | None, data: ShardFolder, recipe: Recipe, threads: int
 ) -> None:
     """With no `cases`, the target writes its own prompts."""
     context = min(recipe.ctx_size, model.trained_context)

@@ -16,7 +16,7 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 100
 
 
 @dataclass(frozen=True)
-class Rows:
+class TrainingBatch:
     """Samples end to end, as the drafter meets them: taps at p, the token at p + 1, labels for p + 2."""
 
     lengths: list[int]
@@ -30,7 +30,7 @@ class Rows:
     in_answer: Tensor
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], device: torch.device) -> "Rows":
+    def of(cls, samples: Sequence[Sample], device: torch.device) -> "TrainingBatch":
         earlier = Record.join([sample.record[:-1] for sample in samples])
         later = Record.join([sample.record[1:] for sample in samples])
         lengths = [len(sample.record) - 1 for sample in samples]

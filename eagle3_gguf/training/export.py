@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from eagle3_convert.outputs import atomic_output
+from eagle3_convert.files.outputs import atomic_output
 from eagle3_gguf.training.network import Network
 from eagle3_gguf.training.objective import DEPTH
-from eagle3_gguf.training.saving import write_tensors
+from eagle3_gguf.training.saved_fit import write_tensors
 from eagle3_gguf.training.tables import Tables
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.inputs import read_json_object
+from eagle3_convert.files.inputs import read_json_object
 from eagle3_gguf.training.export import CONFIG, WEIGHTS, write_json
 
 _SUMMARY = "training.json"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from eagle3_gguf.training.corpus import Rows
+from eagle3_gguf.training.corpus import TrainingBatch
 from eagle3_gguf.training.network import Drafts, Network, Texts, Unrolling
 from eagle3_gguf.training.tables import Tables
 
@@ -33,7 +33,7 @@ class Objective:
         if count <= _SAMPLED_RIVALS:
             self._chances.fill_(1)
 
-    def _unroll(self, rows: Rows, noise: float = 0) -> Unrolling:
+    def _unroll(self, rows: TrainingBatch, noise: float = 0) -> Unrolling:
         features = self._network.scaled(rows.features)
         if noise:
             spread = features.square().mean(0).sqrt() if self._network.input_norm is None else 1.0
@@ -41,7 +41,7 @@ class Objective:
         embeddings = self._tables.embedding[rows.tokens].float()
         return Unrolling(self._network, Texts(features, embeddings, rows.positions, rows.lengths))
 
-    def loss(self, rows: Rows, prompt_share: float) -> Tensor:
+    def loss(self, rows: TrainingBatch, prompt_share: float) -> Tensor:
         """Cross-entropy with the target's probabilities, on the answers and a share of the prompts."""
         drawn = torch.rand(len(rows.positions), device=rows.positions.device) < prompt_share
         trained = rows.in_answer | (drawn & (rows.positions >= self._opening))
@@ -80,7 +80,7 @@ class Objective:
         return self._tables.head[kept].float(), -chances[kept].log(), columns
 
     @torch.no_grad()
-    def accuracy(self, batches: Iterable[Rows]) -> list[float]:
+    def accuracy(self, batches: Iterable[TrainingBatch]) -> list[float]:
         """By depth, how often the best guess is the target's, where those before it were the text's."""
         right, tried = [0] * DEPTH, [0] * DEPTH
         for rows in batches:

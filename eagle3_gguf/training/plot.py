@@ -5,8 +5,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from eagle3_convert.outputs import atomic_output
-from eagle3_gguf.training.fit import Check
+from eagle3_convert.files.outputs import atomic_output
+from eagle3_gguf.training.trainer import Check
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.writer import check_output_type
-from eagle3_gguf.settings import MAX_INT32, MAX_SEED, MAX_THREADS, check_optional, check_range
+from eagle3_convert.writers.writer import check_output_type
+from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED, MAX_THREADS, check_optional, check_range
 
 DEFAULT_WIDTH = 576
 DEFAULT_VOCABULARY = 24576

@@ -13,25 +13,28 @@ from filelock import FileLock, Timeout
 
 from eagle3_convert import convert_drafter
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
-from eagle3_convert.outputs import remove_partial_files
-from eagle3_convert.sources import Gguf, ModelArgument, Source, locate
-from eagle3_convert.target_facts import TargetFacts, check_roles
-from eagle3_gguf import settings
-from eagle3_gguf.llama.model import ALL_LAYERS, Model
-from eagle3_gguf.models import Models, cache_folder, target_argument
-from eagle3_gguf.prompt_files import Case
+from eagle3_convert.files.outputs import remove_partial_files
+from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
+from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate
+from eagle3_convert.targets.facts import TargetFacts, check_roles
+from eagle3_gguf.config import limits
+from eagle3_gguf.llama.model import ALL_LAYERS, LlamaModel
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.cache import cache_folder
+from eagle3_gguf.models.defaults import target_argument
+from eagle3_gguf.system.cpu import choose_threads
+from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.training import export, plot
 from eagle3_gguf.training.collect import collect, has_room
 from eagle3_gguf.training.corpus import Corpus
-from eagle3_gguf.training.existing import ExistingDrafter
-from eagle3_gguf.training.fit import Fit, Trainer, choose_device
+from eagle3_gguf.training.existing_drafter import ExistingDrafter
 from eagle3_gguf.training.folders import OutputFolder, make_folder
-from eagle3_gguf.training.prewiring import prewired
+from eagle3_gguf.training.initialisation import prewired
 from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, Hardware, Recipe, Shape, choose_taps
-from eagle3_gguf.training.saving import SavedFit
+from eagle3_gguf.training.saved_fit import SavedFit
 from eagle3_gguf.training.shards import Origin, ShardFolder
 from eagle3_gguf.training.tables import new_tables
+from eagle3_gguf.training.trainer import Trainer, TrainingState, choose_device
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ class Trained:
 
 
 def train(
-    model: ModelArgument | None, cases: Sequence[Case] | None, output: Path | None, recipe: Recipe,
+    model: ModelArgument | None, cases: Sequence[PromptCase] | None, output: Path | None, recipe: Recipe,
     hardware: Hardware, *, init: ModelArgument | None = None, data_folder: Path | None = None,
 ) -> Trained:  # fmt: skip
     """With no `cases` the target writes its own prompts, and with no minutes to fit it only collects."""
@@ -58,12 +61,12 @@ def train(
     if recipe.fit_minutes:
         results.check(is_resuming=saved.exists())
 
-    threads = settings.choose_threads(hardware.threads)
+    threads = choose_threads(hardware.threads)
     with _holding(folder):
         data = ShardFolder(folder, origin)
         if not saved.exists() and has_room(data, recipe, job.facts.width):
             layers = ALL_LAYERS if hardware.n_gpu_layers is None else hardware.n_gpu_layers
-            with Model(job.target_file, layers) as loaded:
+            with LlamaModel(job.target_file, layers) as loaded:
                 collect(loaded, cases, data, recipe, threads)
         if not recipe.fit_minutes:
             return Trained(job.source, folder, None)
@@ -86,7 +89,7 @@ class _Job:
         self._recipe, self.source = recipe, locate(target_argument(model, None))
         drafter = locate(init, drafter=True) if init else None
         check_roles(self.source, drafter, "-m", "--init")
-        models = Models(self.source, drafter)
+        models = ModelSources(self.source, drafter)
         self.name = (Path(self.source.file).stem if isinstance(self.source, Gguf) else self.source.name)[:60]
         self.target_file = models.target_file()
         self.target = GgufRows(self.target_file)
@@ -97,7 +100,7 @@ class _Job:
         self.taps = start.taps if start else choose_taps(self.facts.layers)
         self._shape = start.shape if start else Shape.new(self.facts.width, len(self.taps), recipe.width)
 
-    def fit(self, corpus: Corpus, saved: SavedFit, device: torch.device) -> Fit:
+    def fit(self, corpus: Corpus, saved: SavedFit, device: torch.device) -> TrainingState:
         recipe, weights = self._recipe, corpus.token_weights(len(self.facts.tokens))
         if saved.exists():
             fit = saved.load()
@@ -112,15 +115,15 @@ class _Job:
         saved.save(fit)
         return fit
 
-    def _new_fit(self, corpus: Corpus, token_weights: torch.Tensor) -> Fit:
+    def _new_fit(self, corpus: Corpus, token_weights: torch.Tensor) -> TrainingState:
         if self.start:
-            return Fit(self.start.network(), self.start.tables())
+            return TrainingState(self.start.network(), self.start.tables())
         recipe, shape = self._recipe, self._shape
         torch.manual_seed(recipe.seed)
         tables = new_tables(self.target, token_weights, shape.width, recipe.vocabulary or DEFAULT_VOCABULARY)
-        return Fit(prewired(shape, corpus, tables.embedding), tables)
+        return TrainingState(prewired(shape, corpus, tables.embedding), tables)
 
-    def export(self, fit: Fit, data: ShardFolder, results: OutputFolder) -> Path:
+    def export(self, fit: TrainingState, data: ShardFolder, results: OutputFolder) -> Path:
         recipe, folder = self._recipe, results.path
         collected = {"collected_tokens": data.tokens, "collect_minutes": data.seconds / 60}
         results.claim(collected | {"recipe": asdict(recipe), "checks": asdict(fit.progress)["checks"]})
@@ -131,7 +134,7 @@ class _Job:
             taps=self.taps,
             target=_lasting_name(self.source),
             context=self.target.header.count("context_length", recipe.ctx_size),
-            window=max(data.longest, settings.DEFAULT_DRAFT_WINDOW),
+            window=max(data.longest, limits.DEFAULT_DRAFT_WINDOW),
         )
         plot.draw(fit.progress.checks, folder / "training.png")
         drafter = folder / f"{self.name}-eagle3-{recipe.outtype.upper()}.gguf"
@@ -142,7 +145,7 @@ class _Job:
 def _digest(*parts: object) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(ascii([part.prompt if isinstance(part, Case) else part]).encode())
+        digest.update(ascii([part.prompt if isinstance(part, PromptCase) else part]).encode())
     return digest.hexdigest()[:12]
 
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.outputs import atomic_output
+from eagle3_convert.files.outputs import atomic_output
 from eagle3_gguf.training.samples import Record, Sample
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eagle3_convert.gguf_rows import EMBEDDING, GgufRows
+from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
 
 # 0.5 would give every direction the same variance. Somewhat less trains faster and quantises better.
 _WHITENING = 0.35

@@ -1,0 +1,1 @@
+"""Converts block drafters (DFlash and DSpark), which llama.cpp calls the `dflash` architecture."""

@@ -1,0 +1,80 @@
+"""What the backbones' conversions share: the taps, the block, and the fit to a target."""
+
+from dataclasses import dataclass
+
+from eagle3_convert.block.facts import MASK_KEY
+from eagle3_convert.drafters.overrides import Overrides
+from eagle3_convert.drafters.taps import GIVEN, MAX_TAPS, Taps, are_taps
+from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.gguf_header import Metadata
+from eagle3_convert.readers.weights import Weight
+from eagle3_convert.targets.facts import TargetFacts
+from eagle3_convert.writers import metadata
+
+REMEDY = "Use a drafter that was trained without it."
+
+
+@dataclass(frozen=True)
+class BlockKeys:
+    """A config's names for the block's settings."""
+
+    taps: str
+    tap_shift: int  # turns one of its ids into a layer's input
+    size: str
+    mask: str
+    most_rows: int
+
+
+@dataclass(frozen=True)
+class Block:
+    taps: Taps
+    size: int
+    mask: int
+    vocabulary_size: int
+    target: TargetFacts | None
+
+    @classmethod
+    def read(
+        cls, config: Config, keys: BlockKeys, name: str, target: TargetFacts | None, overrides: Overrides
+    ) -> "Block":
+        overrides.refuse_norms(name)
+        if overrides.taps is not None:
+            taps = Taps(tuple(overrides.taps), GIVEN)
+        elif (
+            are_taps(ids := config.get(keys.taps))
+            and 0 <= min(ids) + keys.tap_shift <= max(ids) + 1 < 1 << 16
+        ):
+            meaning = "outputs" if keys.tap_shift else "inputs"
+            taps = Taps(
+                tuple(id + keys.tap_shift for id in ids), f"{keys.taps} is {ids}, read as layer {meaning}"
+            )
+        else:
+            raise config.invalid(keys.taps, f"a list of 1 to {MAX_TAPS} layer numbers")
+        vocabulary_size, mask = config.count("vocab_size"), config.get(keys.mask)
+        if type(mask) is not int or not 0 <= mask < vocabulary_size:
+            raise config.invalid(keys.mask, f"a token's id, under {vocabulary_size}")
+        if not 2 <= (size := config.count(keys.size)) <= keys.most_rows:
+            raise config.invalid(keys.size, f"from 2 to {keys.most_rows}")
+        if target:
+            width = config.count("hidden_size")
+            target.check_fit(name, width=width, vocabulary_size=vocabulary_size, taps=list(taps.layers))
+            if (layers := config.count("num_target_layers", target.layers)) != target.layers:
+                raise target.mismatch(name, f"it expects {layers} layers, not {target.layers}")
+        return cls(taps, size, mask, vocabulary_size, target)
+
+    def settings(self) -> Metadata:
+        return {
+            "block_size": metadata.count(self.size),
+            "target_layers": metadata.integers(self.taps.layers),
+            "tap_rule": metadata.text(self.taps.rule),
+            "vocab_size": metadata.count(self.vocabulary_size),
+            **({"target_block_count": metadata.count(self.target.layers)} if self.target else {}),
+        }
+
+    def tokenizer(self) -> Metadata:
+        return (self.target.tokenizer if self.target else {}) | {MASK_KEY: metadata.count(self.mask)}
+
+
+def markov_rank(embedding: Weight | None) -> int:
+    """By the tensor, since few configs state it. The manifest reports one that is missing or misshapen."""
+    return embedding.shape[-1] if embedding and embedding.shape and embedding.shape[-1] else 1

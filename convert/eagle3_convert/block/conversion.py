@@ -1,0 +1,38 @@
+"""A block drafter's checkpoint as a `dflash` GGUF."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from eagle3_convert.block import deepseek, qwen3
+from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.readers.dialects import holds_dspark
+from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.targets.facts import TargetFacts
+from eagle3_convert.writers.writer import Conversion, write_gguf
+
+logger = logging.getLogger(__name__)
+
+
+def is_block_drafter(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.architecture in qwen3.ARCHITECTURES or holds_dspark(checkpoint.config)
+
+
+def plan_block(
+    checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides = NO_OVERRIDES
+) -> Conversion:
+    """With no `target` it checks all that it can, but the conversion is not one to write."""
+    return (deepseek.plan_deepseek if holds_dspark(checkpoint.config) else qwen3.plan_qwen3)(
+        checkpoint, target, overrides
+    )
+
+
+def convert_block(
+    checkpoint: Checkpoint, target: TargetFacts, output: Path, outtype: str, overrides: Overrides
+) -> None:
+    conversion = plan_block(checkpoint, target, overrides)
+    taps, rule = (conversion.settings[key].value for key in ("target_layers", "tap_rule"))
+    logger.info("It taps the inputs of layers %s: %s.", taps, rule.decode())
+    if holds_dspark(checkpoint.config):
+        conversion = deepseek.with_types(conversion, outtype)
+    write_gguf(replace(conversion, name=checkpoint.name), output, outtype)

@@ -1,0 +1,178 @@
+"""The DSpark drafter inside a DeepSeek-V4 or V4.1 checkpoint. Only the shards that hold it are read."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_convert.block import mxfp4
+from eagle3_convert.block.common import Block, BlockKeys, markov_rank
+from eagle3_convert.block.deepseek_settings import Stage
+from eagle3_convert.block.facts import ARCHITECTURE, MAX_MARKOV_BLOCK, STREAM_COPIES
+from eagle3_convert.drafters.overrides import Overrides
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.dialects import DEEPSEEK_V41
+from eagle3_convert.readers.fp8 import dequantised, refuse_exl3
+from eagle3_convert.readers.manifest import Entry, check_manifest
+from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.readers.weights import FP8_TYPES, Weight, indexed_names, open_weights
+from eagle3_convert.targets.facts import TargetFacts
+from eagle3_convert.writers.writer import Conversion
+
+PREFIX = "mtp."
+MAX_STAGES = 16
+_EXPERT_MATRICES = {"w1": "gate", "w2": "down", "w3": "up"}
+_V41_SCALE_BLOCK = 32
+
+logger = logging.getLogger(__name__)
+
+
+def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
+    name, config = checkpoint.argument, checkpoint.config.overlaid("text_config")
+    stage = Stage.read(config, single_pass=checkpoint.config.architecture == DEEPSEEK_V41)
+    keys = BlockKeys(
+        "dspark_target_layer_ids",
+        0 if stage.single_pass else 1,
+        "dspark_block_size",
+        "dspark_noise_token_id",
+        MAX_MARKOV_BLOCK,
+    )
+    block = Block.read(config, keys, name, target, overrides)
+    stage.metadata(1, None)  # refuses a bad setting before the download
+    weights = _stage_weights(checkpoint, stage)
+    stages = _count_stages(weights, name)
+
+    entries = list(_root_entries(stage, block, weights, stages))
+    stored, stacks = [], {}
+    for index in range(stages):
+        entries += _stage_entries(stage, index)
+        for matrix, role in _EXPERT_MATRICES.items():
+            names = [f"{PREFIX}{index}.ffn.experts.{expert}.{matrix}" for expert in range(stage.experts)]
+            shape = _expert_shape(config, matrix)
+            stored += [entry for each in names for entry in mxfp4.stored_entries(each, *shape)]
+            stacks[f"blk.{index}.ffn_{role}_exps.weight"] = names
+    check_manifest([*entries, *stored], weights, name)
+    for key, names in stacks.items():
+        weights[key] = mxfp4.stacked(weights, names, name)
+        entries.append(Entry(key, key, weights[key].shape, type=TensorType.MXFP4))
+    settings = stage.metadata(stages, overrides.rope_base) | block.settings()
+    return Conversion(name, ARCHITECTURE, settings, block.tokenizer(), entries, weights, {})
+
+
+def with_types(conversion: Conversion, outtype: str) -> Conversion:
+    """As llama.cpp's converter chooses them: it rounds nothing but V4's FP8 matrices, which get Q8_0.
+    It does that even for f32, and we don't."""
+    single_pass = conversion.settings["hyper_connection.single_pass"].value
+    exact = TensorType.F32 if outtype == "f32" else TensorType.BF16
+    for_fp8 = (
+        TensorType.Q4_0
+        if outtype == "q4_0"
+        else exact
+        if single_pass or outtype == "f32"
+        else TensorType.Q8_0
+    )
+    in_full = ("ffn_gate_inp.weight", "conf_proj.weight") if single_pass else ()
+
+    def typed(entry: Entry) -> Entry:
+        stored = conversion.weights[entry.source].type
+        if stored == "F32" or entry.name.endswith(in_full):
+            return replace(entry, type=TensorType.F32)
+        return replace(entry, type=for_fp8 if stored in FP8_TYPES else exact)
+
+    logger.info("Its experts stay MXFP4, and its FP8 matrices become %s.", for_fp8.name)
+    return replace(
+        conversion, entries=[typed(entry) if entry.type is None else entry for entry in conversion.entries]
+    )
+
+
+def _stage_weights(checkpoint: Checkpoint, stage: Stage) -> dict[str, Weight]:
+    """With the dense matrices multiplied by their scales."""
+    name, config = checkpoint.argument, stage.config
+    refuse_exl3((key for key in indexed_names(checkpoint) if key.startswith(PREFIX)), name)
+    stored = open_weights(checkpoint, PREFIX)
+    experts = {key: each for key, each in stored.items() if ".ffn.experts." in key}
+    dense = {
+        re.sub(r"\.scale$", ".weight_scale", key): each
+        for key, each in stored.items()
+        if key not in experts and not key.endswith(".bias_vl")  # which routes images
+    }
+    refuse_exl3(experts, name)
+    return experts | dequantised(dense, config, name, _V41_SCALE_BLOCK if stage.single_pass else None)
+
+
+def _count_stages(weights: dict[str, Weight], name: str) -> int:
+    numbers = {found[1] for key in weights if (found := re.match(r"mtp\.(\d+)\.", key))}
+    if not 0 < len(numbers) <= MAX_STAGES:
+        raise Eagle3Error(
+            f"{name} has {len(numbers)} DSpark stages (mtp.* tensors), not 1 to {MAX_STAGES}. "
+            "Use a release that includes the drafter."
+        )
+    return len(numbers)
+
+
+def _expert_shape(config: Config, matrix: str, experts: int = 1) -> tuple[int, int]:
+    width, inner = config.count("hidden_size"), experts * config.count("moe_intermediate_size")
+    return (width, inner) if matrix == "w2" else (inner, width)
+
+
+def _root_entries(stage: Stage, block: Block, weights: dict[str, Weight], stages: int) -> Iterator[Entry]:
+    width, first, last = stage.config.count("hidden_size"), f"{PREFIX}0.", f"{PREFIX}{stages - 1}."
+    embed, head = ("embed", "head") if stage.single_pass else ("markov_w1", "markov_w2")
+    rank = markov_rank(weights.get(f"{last}markov_head.{embed}.weight"))
+    for source, name, shape in (
+        (f"{first}main_proj", "fc", (width, len(block.taps.layers) * width)),
+        (f"{first}main_norm", "enc.output_norm", (width,)),
+        (f"{last}norm", "output_norm", (width,)),
+        (f"{last}markov_head.{embed}", "markov_w1", (block.vocabulary_size, rank)),
+        (f"{last}markov_head.{head}", "markov_w2", (block.vocabulary_size, rank)),
+        (f"{last}confidence_head.proj", "conf_proj", (1, width + rank)),
+    ):
+        yield Entry(f"{source}.weight", f"{name}.weight", shape)
+    if not stage.single_pass:
+        yield from _mixer_entries(f"{last}hc_head", "output_hc", width, outputs=STREAM_COPIES, parts=1)
+
+
+def _mixer_entries(source: str, name: str, width: int, *, outputs: int, parts: int) -> list[Entry]:
+    shapes = {"fn": (outputs, STREAM_COPIES * width), "base": (outputs,), "scale": (parts,)}
+    return [Entry(f"{source}_{part}", f"{name}_{part}.weight", shape) for part, shape in shapes.items()]
+
+
+def _stage_entries(stage: Stage, index: int) -> list[Entry]:
+    count, prefix, block = stage.config.count, f"{PREFIX}{index}.", f"blk.{index}."
+    width, heads, head_size = count("hidden_size"), count("num_attention_heads"), count("head_dim")
+    query_rank, groups = count("q_lora_rank"), count("o_groups")
+    output_rank = groups * count("o_lora_rank")
+    weights = [
+        ("attn_norm", "attn_norm", (width,)),
+        ("attn.wq_a", "attn_q_a", (query_rank, width)),
+        ("attn.q_norm", "attn_q_a_norm", (query_rank,)),
+        ("attn.wq_b", "attn_q_b", (heads * head_size, query_rank)),
+        ("attn.wkv", "attn_kv", (head_size, width)),
+        ("attn.kv_norm", "attn_kv_a_norm", (head_size,)),
+        ("attn.wo_a", "attn_output_a", (output_rank, heads * head_size // groups)),
+        ("attn.wo_b", "attn_output_b", (width, output_rank)),
+        ("ffn_norm", "ffn_norm", (width,)),
+        ("ffn.gate", "ffn_gate_inp", (stage.experts, width)),
+        *(
+            (
+                f"ffn.shared_experts.{matrix}",
+                f"ffn_{role}_shexp",
+                _expert_shape(stage.config, matrix, count("n_shared_experts")),
+            )
+            for matrix, role in _EXPERT_MATRICES.items()
+        ),
+    ]
+    entries = [
+        Entry(f"{prefix}{source}.weight", f"{block}{name}.weight", shape) for source, name, shape in weights
+    ]
+    entries += [
+        Entry(f"{prefix}attn.attn_sink", f"{block}attn_sinks.weight", (heads,)),
+        Entry(f"{prefix}ffn.gate.bias", f"{block}exp_probs_b.bias", (stage.experts,)),
+    ]
+    outputs = (2 + STREAM_COPIES) * STREAM_COPIES  # to read, to write, and to mix the copies
+    for mixer in ("hc_attn", "hc_ffn"):
+        entries += _mixer_entries(prefix + mixer, block + mixer, width, outputs=outputs, parts=3)
+    return entries

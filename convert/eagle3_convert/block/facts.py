@@ -1,0 +1,112 @@
+"""What a `dflash` GGUF says about how it is driven."""
+
+from dataclasses import dataclass
+
+from eagle3_convert.drafters.taps import MAX_TAPS, are_taps
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_convert.targets.facts import header_tokens, lacks_taps
+
+ARCHITECTURE = "dflash"
+MASK_KEY = "tokenizer.ggml.mask_token_id"
+MAX_BLOCK = 32
+MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain
+STREAM_COPIES = 4  # the only count of hyper-connections that llama.cpp computes
+
+# The targets whose graphs offer the last layer's output as a tap.
+_WITH_LAST_TAP = ("deepseek4", "mistral-large4", "nemotron_h", "minimax-m3", "mimo2")
+# Other drafters of this architecture, by a tensor or a setting that only they have.
+_OTHER_VARIANTS = {
+    "selector_hidden.weight": "a DFlash2 drafter",
+    "lilicorr.hidden_size": "a LiLiCorr drafter",
+    "dflash.attention.kv_lora_rank": "a Mistral Large 4 drafter",
+    "joint_proj.weight": "a DSpark drafter with a recurrent head",
+}
+
+
+@dataclass(frozen=True)
+class BlockFacts:
+    backbone: str
+    taps: tuple[int, ...]
+    block_size: int
+    mask_token: int
+    has_markov_head: bool
+    has_confidence_head: bool
+    first_draft_row: int  # 0 where the anchor's own row drafts
+    is_causal: bool
+    sliding_window: int  # 0 for none
+
+    @classmethod
+    def read(cls, header: GgufHeader, vocabulary_size: int | None = None) -> "BlockFacts":
+        """`vocabulary_size` is for a header with no tokens."""
+
+        def require(holds: bool, key: str, what: str) -> None:
+            if not holds:
+                raise Eagle3Error(f"{header.name} cannot be run: its {key} must {what}. Convert it again.")
+
+        def flag(key: str, default: bool) -> bool:
+            require(isinstance(value := header.get(f"dflash.{key}", default), bool), key, "be true or false")
+            return bool(value)
+
+        for mark, kind in _OTHER_VARIANTS.items():
+            if mark in header.tensors or mark in header.metadata:
+                raise Eagle3Error(f"{header.name} is {kind}, which is not supported. Use DFlash or DSpark.")
+        taps, mask = header.get("dflash.target_layers"), header.get(MASK_KEY)
+        require(are_taps(taps), "target_layers", f"list 1 to {MAX_TAPS} layers")
+        require(
+            type(mask) is int and 0 <= mask < (vocabulary_size or len(header_tokens(header))),
+            MASK_KEY,
+            "name a token",
+        )
+        has_markov_head = "markov_w1.weight" in header.tensors
+        first_row = 0 if flag("sample_from_anchor", has_markov_head) else 1
+        size = header.count("block_size", None if has_markov_head else 16)
+        most = MAX_MARKOV_BLOCK if has_markov_head else MAX_BLOCK
+        require(first_row < size <= most, "block_size", f"be from {first_row + 1} to {most}")
+        backbone = "Qwen3"
+        if header.count("hyper_connection.count", 0):
+            backbone = "DeepSeek-V4.1" if flag("hyper_connection.single_pass", False) else "DeepSeek-V4"
+        return cls(
+            backbone,
+            tuple(taps),
+            size,
+            mask,
+            has_markov_head,
+            has_markov_head and "conf_proj.weight" in header.tensors,
+            first_row,
+            flag("attention.causal", False),
+            header.count("attention.sliding_window", 0),
+        )
+
+    @property
+    def method(self) -> str:
+        return "DSpark" if self.has_markov_head else "DFlash"
+
+    @property
+    def spec_type(self) -> str:
+        """llama-server's name for it."""
+        return f"draft-{self.method.lower()}"
+
+    @property
+    def most_drafts(self) -> int:
+        return self.block_size - self.first_draft_row
+
+    @property
+    def is_deepseek(self) -> bool:
+        return self.backbone != "Qwen3"
+
+    @property
+    def window_on_host(self) -> int:
+        """All rows of a V4 block see one window, but llama.cpp slides it by row. So it is told of a wider
+        one, and the drafter drops the older positions itself."""
+        return self.sliding_window if self.backbone == "DeepSeek-V4" else 0
+
+    def trouble_in_llama_server(self, architecture: str, layers: int | None) -> str | None:
+        """With a target of that architecture and so many layers, as far as they are known."""
+        if lacks_taps(architecture):
+            return f"cannot run it, because it has no taps for {architecture}"
+        if layers in self.taps and architecture not in _WITH_LAST_TAP:
+            return "cannot run it, because it has a tap after the last layer"
+        if not (self.has_markov_head or self.first_draft_row):
+            return "would draft badly with it, because it drafts from the anchor's row with no Markov head"
+        return None

@@ -1,0 +1,43 @@
+"""Stacks MXFP4 experts into one GGUF tensor, bit for bit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.manifest import Entry
+from eagle3_convert.readers.weights import ENCODED, EXPONENT_TYPES, Weight
+
+GROUP = 32  # values to a scale
+_NOT_A_NUMBER = 255
+
+
+def stored_entries(name: str, rows: int, columns: int) -> list[Entry]:
+    """Of one expert's matrix, for the manifest."""
+    return [
+        Entry(f"{name}.weight", "", (rows, columns // 2), stored_as=("I8", "U8")),
+        Entry(f"{name}.scale", "", (rows, columns // GROUP), stored_as=EXPONENT_TYPES),
+    ]
+
+
+def stacked(weights: dict[str, Weight], names: Sequence[str], checkpoint: str) -> Weight:
+    """Its rows are the experts, and come as the GGUF's bytes."""
+
+    def read_expert(name: str) -> NDArray[Any]:
+        exponents = weights[f"{name}.scale"].read().reshape(-1, 1)
+        if (exponents == _NOT_A_NUMBER).any():
+            raise Eagle3Error(f"{name}.scale in {checkpoint} holds NaN. Download the checkpoint again.")
+        # A checkpoint's byte holds two neighbours. llama.cpp's holds values half a group apart.
+        pairs = weights[f"{name}.weight"].read().view(np.uint8).reshape(-1, GROUP // 2)
+        codes = np.empty((len(pairs), GROUP), np.uint8)
+        codes[:, 0::2], codes[:, 1::2] = pairs & 15, pairs >> 4
+        return np.hstack([exponents, codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4])
+
+    rows, packed_columns = weights[f"{names[0]}.weight"].shape
+    return Weight(
+        (len(names), rows, 2 * packed_columns),
+        ENCODED,
+        lambda start, stop: np.stack([read_expert(name) for name in names[start:stop]]),
+    )

@@ -1,1 +1,0 @@
-"""Block drafters, DFlash and DSpark, which llama.cpp calls the `dflash` architecture."""

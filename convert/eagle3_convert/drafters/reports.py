@@ -1,0 +1,30 @@
+"""The parts of `inspect`'s reports that every kind of model shares."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from eagle3_convert.readers.gguf_header import Metadata
+
+Report = dict[str, Any]
+
+_LENDABLE = {"token_embd.weight": "embedding", "output.weight": "head"}
+
+
+def size_report(tensors: Iterable[tuple[str, tuple[int, ...], str]], size: int) -> Report:
+    """From each tensor's name, shape and type."""
+    weights = [(shape, kind) for name, shape, kind in tensors if name not in ("d2t", "t2d")]
+    types = sorted({kind for shape, kind in weights if len(shape) > 1})
+    return {"parameters": sum(math.prod(shape) for shape, _ in weights), "bytes": size, "types": types}
+
+
+def borrowed_parts(tensors: Collection[str]) -> list[str]:
+    return [part for name, part in _LENDABLE.items() if name not in tensors]
+
+
+def plain_value(settings: Metadata, key: str, default: Any = None) -> Any:
+    """Text or a finite number, whatever the file holds."""
+    value = settings[key].value if key in settings else default
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int | float) and math.isfinite(value) else default

@@ -1,0 +1,84 @@
+"""What an EAGLE-3 checkpoint is, by its config and its tensors. Where they disagree, the tensors count."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.drafters.tensors import refuse_inexpressible, unfused, with_common_names
+from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.dialects import Dialect, find_dialect
+from eagle3_convert.readers.fp8 import dequantised
+from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.readers.weights import Weight, open_weights
+from eagle3_convert.transformer.layer import Layer, refuse_settings, sliding_window
+
+EMBEDDING = "embed_tokens.weight"
+INPUT_NORM = "input_norm.weight"
+FC_BIAS = "fc.bias"
+
+_REMEDY = "Use a drafter that was trained without it."
+# Variants that llama.cpp's graph can't express, each with the values that mean the original.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "use_aux_hidden_state": (True,),
+    "use_input_layernorm_in_first_layer": (True,),
+    "use_last_layernorm": (True,),
+    "use_mtp_layernorm": (False,),
+    "parallel_draft_step": (1,),
+    "parallel_drafting": (False,),
+}
+# speculators builds the layer of the type that it names. These differ from Llama's only by tensors.
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def tap_norm(index: int) -> str:
+    return f"fc_norm.{index}.weight"
+
+
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    name: str
+    dialect: Dialect
+    config: Config  # with the nested settings on top
+    layer: Layer
+    weights: dict[str, Weight]
+    norm_before_residual: bool
+    norm_output: bool
+    sliding_window: int
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, overrides: Overrides = NO_OVERRIDES) -> "DrafterCheckpoint":
+        name, config = checkpoint.argument, settings_of(checkpoint)
+        layer = Layer.read(config, _REMEDY, for_drafter=True, rope_base=overrides.rope_base)
+        weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
+        dialect = find_dialect(checkpoint.config, weights)
+        refuse_inexpressible(weights, dialect.layer_prefix, name)
+        residual, output = (
+            config.flag(key) if (given := getattr(overrides, key)) is None else given
+            for key in ("norm_before_residual", "norm_output")
+        )
+        return cls(
+            name,
+            dialect,
+            config,
+            layer,
+            unfused(weights, dialect.layer_prefix, layer),
+            residual,
+            output,
+            sliding_window(config, _REMEDY),
+        )
+
+    @property
+    def ties_head(self) -> bool:
+        lacks_head = not {"lm_head.weight", "d2t"} & self.weights.keys()
+        return lacks_head and EMBEDDING in self.weights and self.config.flag("tie_word_embeddings")
+
+
+def settings_of(checkpoint: Checkpoint) -> Config:
+    """Refuses what the config alone rules out, before any weights are fetched."""
+    find_dialect(checkpoint.config)
+    config = checkpoint.config.overlaid("transformer_layer_config").overlaid("eagle_config")
+    for section in (checkpoint.config, config):
+        refuse_settings(section, _NEUTRAL_VALUES, _REMEDY)
+    if config.section("transformer_layer_config").get("model_type", "llama") not in _LLAMA_LIKE:
+        raise config.unsupported("model_type", "Use a drafter with a Llama layer.")
+    return config

@@ -1,0 +1,88 @@
+"""Reading the files that people save and download, within stated limits."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.text import decode_text
+
+MIB = 1 << 20
+MAX_TEXT_BYTES = 16 * MIB
+MAX_JSON_DEPTH = 32
+DOWNLOAD_AGAIN = "Delete it and download it again."
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def describe_size(count: float) -> str:
+    """Of so many bytes."""
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+@contextmanager
+def open_input(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise Eagle3Error(
+            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise Eagle3Error(
+            f"{name} is a Git LFS pointer, not the real file. Run `git lfs pull` in its repository."
+        )
+
+
+def read_start(path: Path) -> bytes:
+    """The first bytes of a binary file, enough to tell its format."""
+    with open_input(path) as file:
+        start = file.read(64)
+    refuse_lfs_pointer(start, path)
+    return start
+
+
+def read_stream(stream: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, as text with plain newlines."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise Eagle3Error(f"{name} is over the limit of {limit // MIB} MiB. Check that it is the right file.")
+    return decode_text(data, name).replace("\r\n", "\n")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    with open_input(path) as file:
+        return read_stream(file, path, limit)
+
+
+def parse_json_object(text: str, name: object) -> dict[str, Any]:
+    too_deep = Eagle3Error(f"{name} nests over {MAX_JSON_DEPTH} levels. Check that it is the right file.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise Eagle3Error(f"{name} is not valid JSON ({error}). Correct it.") from error
+    if not isinstance(value, dict):
+        raise Eagle3Error(f"{name} must hold a JSON object. Check that it is the right file.")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        members = (member for item in level for member in (item.values() if isinstance(item, dict) else item))
+        level = [member for member in members if isinstance(member, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def read_json_object(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    text = read_text(path, limit)
+    refuse_lfs_pointer(text[:64].encode(), path)
+    return parse_json_object(text, path)

@@ -1,0 +1,32 @@
+"""The only places where bytes become text."""
+
+import codecs
+
+from eagle3_convert.errors import Eagle3Error
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """Decodes a user's file, which is UTF-8, or UTF-16 with a byte-order mark. `name` is for the message."""
+    is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf_16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Eagle3Error(
+            f"{name} is not {'UTF-16' if is_utf_16 else 'UTF-8'} text (byte {error.start}). Save it as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise Eagle3Error(
+            f"{name} holds NUL characters, so it is binary, UTF-32, or UTF-16 with no byte-order mark. "
+            "Save it as UTF-8."
+        )
+    return text
+
+
+def lossy_text(data: bytes) -> str:
+    """Decodes bytes that must never be refused, such as a log line or part of a character in a token."""
+    return data.decode(errors="replace")
+
+
+def valid_text(value: object) -> str:
+    """Text that can be sent as UTF-8, which a file's name or a string from JSON need not be."""
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Readers of Hugging Face checkpoints and of GGUF files, on this machine or on the hub."""

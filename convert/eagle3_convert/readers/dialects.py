@@ -1,0 +1,106 @@
+"""How each trainer lays out an EAGLE-3 checkpoint. A new trainer is a new row."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.config import Config
+
+TAP_COUNT = 3  # that llama.cpp's graph takes
+
+NESTED_TAPS = "eagle_config.eagle_aux_hidden_state_layer_ids"
+TOP_LEVEL_TAPS = "eagle_aux_hidden_state_layer_ids"
+_ANGELSLIM_TAPS = "aux_hidden_states_layer_ids"
+_DEEPSPEC_TAPS = "target_layer_ids"
+TAP_KEYS = (NESTED_TAPS, TOP_LEVEL_TAPS, _ANGELSLIM_TAPS, _DEEPSPEC_TAPS)
+LAYER_PREFIXES = ("midlayer.", "layers.0.")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    architectures: tuple[str, ...]
+    layer_prefix: str
+    # Where the config lists the tapped layers, and what turns one of its ids into a layer's input.
+    tap_key: str | None = None
+    tap_shift: int = 0
+    trains_at_default_rope_base: bool = False  # whatever its config says
+    mark: str | None = None  # a key that only it writes
+
+
+_SHARED_NAME = ("LlamaForCausalLMEagle3",)
+_TORCHSPEC = Dialect("TorchSpec", _SHARED_NAME, "midlayer.", NESTED_TAPS, 1, mark="_torchspec_version")
+DIALECTS = (
+    Dialect("SafeAILab", ("LlamaForCausalLM",), "midlayer.", trains_at_default_rope_base=True),
+    Dialect("SpecForge", _SHARED_NAME, "midlayer.", NESTED_TAPS, 1),
+    Dialect("ModelOpt", _SHARED_NAME, "layers.0.", NESTED_TAPS, 1),
+    _TORCHSPEC,
+    Dialect("AngelSlim", ("Eagle3LlamaForCausalLM",), "midlayer.", _ANGELSLIM_TAPS, 1, True),
+    Dialect("speculators", ("Eagle3Speculator", "Eagle3DraftModel"), "layers.0.", TOP_LEVEL_TAPS),
+    Dialect("DeepSpec", ("Qwen3Eagle3Model",), "layers.0.", _DEEPSPEC_TAPS, 1),
+)
+# Parts of an architecture's name, in lower case.
+_OTHER_DRAFTERS = {
+    "peagle": "a P-EAGLE drafter, which has several layers and drafts in parallel",
+    "deepseek": "a drafter with latent attention (MLA), which llama.cpp's EAGLE-3 graph lacks",
+    "dflash2": "a DFlash2 drafter, which has a selector",
+    "lilicorr": "a LiLiCorr drafter",
+    "dflash": "a DFlash drafter with other layers than Qwen3's",
+    "dspark": "a DSpark drafter with other layers than Qwen3's or DeepSeek-V4's",
+    "medusa": "a Medusa head, not EAGLE-3",
+}
+_EARLIER_EAGLES = ("EagleSpeculator", "EagleLlamaForCausalLM", "LlamaForCausalLMEagle", "EAGLEModel")
+DEEPSEEK_V4, DEEPSEEK_V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+
+
+def holds_dspark(config: Config) -> bool:
+    """Whether this is a full model that ships with a DSpark drafter, and so can be given as either."""
+    is_deepseek = config.architecture in (DEEPSEEK_V4, DEEPSEEK_V41, "DeepseekV4DSparkModel")
+    return is_deepseek and config.overlaid("text_config").get("dspark_block_size") is not None
+
+
+def is_drafter(config: Config) -> bool:
+    """Whether this is a drafter of any kind, supported or not, rather than a model that stands alone."""
+    name = config.architecture.lower()
+    return (
+        any(mark in name for mark in ("eagle", "draft", "dflash", "dspark", "speculator", "medusa"))
+        or any(key in config.values for key in ("draft_vocab_size", "speculators_config", "eagle_config"))
+        # SafeAILab's drafters call themselves Llama or Qwen2, and only their single layer gives them away.
+        or (name in ("llamaforcausallm", "qwen2forcausallm") and config.get("num_hidden_layers") == 1)
+    )
+
+
+def find_dialect(config: Config, tensors: Collection[str] = ()) -> Dialect:
+    """Three trainers share a name, so the names of the `tensors` help to decide, where they are known."""
+    named = [dialect for dialect in DIALECTS if config.architecture in dialect.architectures]
+    if not named:
+        raise _unknown(config)
+    prefix = next((each for each in LAYER_PREFIXES if any(name.startswith(each) for name in tensors)), None)
+    dialect = max(named, key=lambda each: (each.mark in config.values, each.layer_prefix == prefix))
+    if dialect is _TORCHSPEC:
+        # Its export for vLLM adds 1 to the ids of Kimi's drafters alone.
+        shifted = prefix == "layers.0." and config.get("model_type") == "kimi_k2"
+        key = NESTED_TAPS if config.section("eagle_config").get(TOP_LEVEL_TAPS) else TOP_LEVEL_TAPS
+        dialect = replace(dialect, tap_key=key, tap_shift=0 if shifted else 1)
+    return replace(dialect, layer_prefix=prefix or dialect.layer_prefix)
+
+
+def _unknown(config: Config) -> Eagle3Error:
+    name = config.architecture
+    kind = next((kind for mark, kind in _OTHER_DRAFTERS.items() if mark in name.lower()), None)
+    if name in _EARLIER_EAGLES or (name == "Qwen2ForCausalLM" and config.get("draft_vocab_size") is None):
+        kind = "an EAGLE-1 or EAGLE-2 drafter"
+    return Eagle3Error(
+        f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use a "
+        f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
+        "DFlash or DSpark drafter with Qwen3's layers."
+    )
+
+
+def named_target(config: Config) -> str | None:
+    names = (
+        config.section("speculators_config").section("verifier").get("name_or_path"),
+        config.get("target_model_name_or_path"),
+        config.get("base_model_name_or_path"),
+    )
+    return next((name for name in names if isinstance(name, str) and name), None)

@@ -1,0 +1,44 @@
+"""The exact list of tensors that a checkpoint must hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.weights import FLOAT_TYPES, FP8_TYPES, Weight
+
+_MAX_PROBLEMS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: str  # its name in the checkpoint
+    name: str  # its name in the GGUF
+    shape: tuple[int, ...]
+    rotary_head: int | None = None  # the head size, for q and k rows that must be interleaved
+    rotated: int | None = None  # of a head's rows, if not all
+    type: TensorType | None = None  # of a matrix in the GGUF, whatever was asked for
+    stored_as: tuple[str, ...] = ()  # its types in the checkpoint, if it does not hold plain numbers
+
+
+def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpoint: str) -> None:
+    """Name every missing, extra, misshapen or wrongly typed tensor."""
+    problems = []
+    for entry in entries:
+        weight = weights.get(entry.source)
+        if weight is None:
+            problems.append(f"{entry.source} is missing")
+        elif weight.shape != entry.shape:
+            problems.append(f"{entry.source} has shape {list(weight.shape)} instead of {list(entry.shape)}")
+        elif weight.type not in (entry.stored_as or (*FLOAT_TYPES, *FP8_TYPES)):
+            expected = ", ".join(entry.stored_as or FLOAT_TYPES)
+            problems.append(f"{entry.source} has type {weight.type} instead of {expected}")
+    problems += [f"{name} is unexpected" for name in sorted(weights.keys() - {e.source for e in entries})]
+    if len(problems) > _MAX_PROBLEMS_SHOWN:
+        problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more"]
+    if problems:
+        raise Eagle3Error(
+            f"The tensors of {checkpoint} do not match its config.json: {'; '.join(problems)}. "
+            "Use a complete checkpoint with its own config.json."
+        )

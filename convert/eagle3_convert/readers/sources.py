@@ -1,0 +1,212 @@
+"""What a model argument names: a GGUF or a checkpoint, on this machine or on the hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.inputs import read_json_object
+from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.gguf_header import GgufHeader, read_header, split_names
+
+if TYPE_CHECKING:
+    from eagle3_convert.readers.hub import Repository
+
+ModelArgument = str | os.PathLike[str]
+
+_NAME_PART = r"\w([\w.-]*\w)?"
+_REPO_ID = re.compile(f"(?P<id>{_NAME_PART}/{_NAME_PART})(?P<subfolder>(/{_NAME_PART})*)/?", re.ASCII)
+_CHECKPOINT_FILE = re.compile(r"(config|tokenizer.*|.*\.index)\.json|.*\.(safetensors|bin|jinja)")
+_DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in the order that llama.cpp's -hf tries them
+_NEVER_MODELS = ("mmproj", "imatrix")
+_DRAFTER_MARKS = ("eagle3-", "dflash-", "dspark-", "mtp-")
+
+
+@dataclass(frozen=True)
+class Gguf:
+    argument: str
+    file: str  # a local path, or a name in the repository
+    repository: "Repository | None" = None
+
+    @cached_property
+    def header(self) -> GgufHeader:
+        """Read without downloading the weights."""
+        return self.repository.gguf_header(self.file) if self.repository else read_header(Path(self.file))
+
+    def local_files(self) -> list[Path]:
+        return [] if self.repository else [Path(self.file)]
+
+    def fingerprint(self) -> str:
+        hub = self.repository
+        return f"{hub.id}@{hub.commit}/{self.file}" if hub else _file_fingerprint(Path(self.file))
+
+    def fetch(self) -> Path:
+        if self.repository is None:
+            return Path(self.file)
+        first, *_ = map(self.repository.download, split_names(self.file))
+        return first
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder in Hugging Face's layout. A repository's files are downloaded only when asked for."""
+
+    argument: str
+    place: "Path | Repository"
+    quantisation: str | None = None  # what followed the colon, in capitals
+    subfolder: str = ""  # of a repository, ending in a slash
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.place, Path):
+            return self.place.resolve().name
+        return "-".join(f"{self.place.id}/{self.subfolder}".strip("/").split("/")[1:])
+
+    def has(self, name: str) -> bool:
+        if isinstance(self.place, Path):
+            return os.path.lexists(self.place / name)
+        return self.subfolder + name in self.place.files
+
+    def fetch(self, name: str) -> Path:
+        return (
+            self.place / name if isinstance(self.place, Path) else self.place.download(self.subfolder + name)
+        )
+
+    def bytes_to_download(self) -> int:
+        if isinstance(self.place, Path):
+            return 0
+        names = [
+            name.removeprefix(self.subfolder) for name in self.place.files if name.startswith(self.subfolder)
+        ]
+        unused = (".bin",) if self.place.has(".safetensors") else ()
+        needed = [name for name in names if "/" not in name and _CHECKPOINT_FILE.fullmatch(name)]
+        return self.place.bytes_to_download(
+            self.subfolder + name for name in needed if not name.endswith(unused)
+        )
+
+    def lacks(self, message: str) -> Eagle3Error:
+        return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
+
+    @cached_property
+    def config(self) -> Config:
+        return Config(read_json_object(self.fetch("config.json")), f"The config.json of {self.argument}")
+
+    def local_files(self) -> list[Path]:
+        """The files that a conversion reads, and not the logs and outputs saved beside them."""
+        paths = sorted(self.place.iterdir()) if isinstance(self.place, Path) else []
+        return [path for path in paths if _CHECKPOINT_FILE.fullmatch(path.name) and path.is_file()]
+
+    def fingerprint(self) -> str:
+        """Text that changes whenever the checkpoint does."""
+        if isinstance(self.place, Path):
+            return "\n".join(map(_file_fingerprint, self.local_files()))
+        return f"{self.place.id}@{self.place.commit}{self.subfolder}"
+
+
+Source = Gguf | Checkpoint
+
+
+def _file_fingerprint(path: Path) -> str:
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def locate(argument: "ModelArgument | Source", *, drafter: bool = False) -> Source:
+    """Interpret a model argument. `drafter` decides between the files of a repository that holds both."""
+    if isinstance(argument, Source):
+        return argument
+    # os.path rather than pathlib, which raises for overlong names and unknown users.
+    text = os.fspath(argument)
+    name, colon, tag = text.rpartition(":")
+    if not colon or os.path.exists(os.path.expanduser(text)) or not re.fullmatch(r"[\w.-]+", tag):
+        name, tag = text, ""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return _locate_folder(text, Path(path), tag.upper() or None)
+    if os.path.isfile(path) and not tag:
+        if path.endswith((".safetensors", ".json")):
+            raise Eagle3Error(f"{text} is one file of a checkpoint. Pass its folder instead.")
+        return Gguf(text, path)
+    found = _REPO_ID.fullmatch(name)
+    is_mistyped_path = found and found["subfolder"] and os.path.isdir(name.partition("/")[0])
+    if found and not is_mistyped_path and not name.lower().endswith(".gguf") and "--" not in name:
+        return _locate_repository(text, found["id"], found["subfolder"][1:], tag.upper() or None, drafter)
+    raise Eagle3Error(
+        f"Cannot find the model {text!r}. Pass a GGUF file, a checkpoint folder, or a Hugging Face id "
+        "such as org/name or org/name:Q4_K_M."
+    )
+
+
+def require_checkpoint(source: Source) -> Checkpoint:
+    if isinstance(source, Gguf):
+        raise Eagle3Error(
+            f"{source.header.name} is already a GGUF, so there is nothing to convert. Give a checkpoint as "
+            "SOURCE (the drafter, if the arguments are swapped); a GGUF goes with --target, -m or -md."
+        )
+    return source
+
+
+def _locate_folder(argument: str, folder: Path, tag: str | None) -> Checkpoint:
+    checkpoint = Checkpoint(argument, folder, tag)
+    if not checkpoint.has("config.json"):
+        if inside := sorted(path.parent.name for path in folder.glob("*/config.json")):
+            return Checkpoint(argument, folder / _only_subfolder(str(folder), inside), tag)
+        raise Eagle3Error(
+            f"{folder} has no config.json. Pass the folder that holds the checkpoint, or a GGUF file itself."
+        )
+    return checkpoint
+
+
+def _only_subfolder(place: str, names: list[str]) -> str:
+    if len(names) > 1:
+        choices = ", ".join(f"{place}/{name}" for name in names[:10])
+        raise Eagle3Error(
+            f"{place} has no config.json, but holds several checkpoints. Pass one of: {choices}."
+        )
+    return names[0]
+
+
+def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | None, drafter: bool) -> Source:
+    from eagle3_convert.readers.hub import Repository  # slow to import, and local files don't need it
+
+    repository = Repository.find(repo_id)
+    ggufs = _model_files(repository.files, drafter)
+    inside = [name.rpartition("/")[0] for name in repository.files if name.endswith("/config.json")]
+    if subfolder and subfolder not in inside:
+        raise repository.lacks(f"{repo_id} has no checkpoint in {subfolder}/. Check the name.")
+    if subfolder or (inside and not ggufs and not _has_weights_at_its_root(repository)):
+        return Checkpoint(argument, repository, tag, f"{subfolder or _only_subfolder(repo_id, inside)}/")
+    if tag and (file := _with_tag(ggufs, tag)):
+        return Gguf(argument, file, repository)
+    if "config.json" in repository.files and (repository.has(".safetensors", ".bin") or not ggufs):
+        return Checkpoint(argument, repository, tag)
+    if not ggufs:
+        raise repository.lacks(f"{repo_id} has neither a config.json nor a GGUF model. Check the name.")
+    if tag:
+        raise repository.lacks(
+            f"{repo_id} has no {tag} file. Choose the tag of one of: {', '.join(ggufs[:30])}."
+        )
+    preferred = (_with_tag(ggufs, tag) for tag in _DEFAULT_QUANTISATIONS)
+    return Gguf(argument, next(filter(None, preferred), ggufs[0]), repository)
+
+
+def _has_weights_at_its_root(repository: "Repository") -> bool:
+    return any("/" not in name and name.endswith((".safetensors", ".bin")) for name in repository.files)
+
+
+def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:
+    def marked(name: str, marks: tuple[str, ...]) -> bool:
+        return any(mark in PurePosixPath(name).name.lower() for mark in marks)
+
+    first_parts = [name for name in files if name.endswith(".gguf") and split_names(name)[0] == name]
+    models = [name for name in first_parts if not marked(name, _NEVER_MODELS)]
+    return [name for name in models if marked(name, _DRAFTER_MARKS) == drafter] or models
+
+
+def _with_tag(files: list[str], tag: str) -> str | None:
+    # Whole words only: F16 must not match BF16, nor Q4_K match Q4_K_M.
+    pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    return next(filter(pattern.search, files), None)

@@ -1,0 +1,1 @@
+"""Converts target models, and describes them to their drafters."""

@@ -1,0 +1,51 @@
+"""Writes a GGUF from tensors that are already encoded, such as another GGUF's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from gguf import GGUFWriter
+from numpy.typing import NDArray
+
+from eagle3_convert.files.inputs import MIB
+from eagle3_convert.files.outputs import atomic_output
+from eagle3_convert.readers.gguf_header import Metadata
+from eagle3_convert.readers.gguf_rows import GgufRows
+from eagle3_convert.writers.writer import encoded_size, write_header
+
+
+@dataclass(frozen=True)
+class Encoded:
+    shape: tuple[int, ...]
+    type: TensorType
+    pieces: Iterable[NDArray[Any]]  # of its bytes, in order
+
+    @property
+    def size(self) -> int:
+        return encoded_size(self.shape, self.type)
+
+    @classmethod
+    def copied(cls, file: GgufRows, name: str) -> "Encoded":
+        tensor, data = file.tensor(name), file.raw(name)
+        pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
+        return cls(tensor.shape, TensorType(tensor.type), pieces)
+
+
+def write_encoded(
+    output: Path, architecture: str, settings: Metadata, tensors: Mapping[str, Encoded]
+) -> None:
+    writer = GGUFWriter(None, architecture)
+    for key, value in settings.items():
+        if key not in ("general.architecture", "general.alignment") and value.value != []:
+            writer.add_key_value(key, value.value, value.type, value.sub_type)
+    for name, tensor in tensors.items():
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)
+    with atomic_output(output, sum(tensor.size for tensor in tensors.values())) as partial:
+        write_header(writer, partial)
+        with partial.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for tensor in tensors.values():
+                writer.write_padding(file, sum(file.write(piece.tobytes()) for piece in tensor.pieces))

@@ -1,0 +1,1 @@
+"""The methods of llama-cpp-python's `Llama`, translated onto the service."""

@@ -1,0 +1,100 @@
+"""Where llama-cpp-python's calls differ from OpenAI's requests."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from eagle3_gguf.api.openai.replies import Json, Reply
+from eagle3_gguf.api.openai.requests import ChatRequest, CompletionRequest, NamedTool, RequestError, explain
+from eagle3_gguf.api.service import Defaults, Service
+from eagle3_gguf.decoding.logits_processors import Hook
+from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.results import Piece
+from eagle3_gguf.text.prompter import Prompter
+
+_Request = TypeVar("_Request", ChatRequest, CompletionRequest)
+
+
+def _request(kind: type[_Request], arguments: Json) -> _Request:
+    limit, grammar = arguments["max_tokens"], arguments["grammar"]
+    changes = {
+        "max_tokens": None if isinstance(limit, int) and limit <= 0 else limit,
+        "top_logprobs": arguments.get("top_logprobs") if arguments["logprobs"] else None,
+        "mirostat": arguments["mirostat_mode"],
+        "grammar": getattr(grammar, "_grammar", grammar),  # a LlamaGrammar only holds its text
+        "logit_bias": {
+            str(token): False if bias == float("-inf") else bias
+            for token, bias in dict(arguments["logit_bias"] or {}).items()
+        },
+    }
+    try:
+        return kind.model_validate(arguments | changes)
+    except ValidationError as error:
+        raise explain(error.errors()) from None
+
+
+def _in_turn(processors: Hook | Iterable[Hook] | None) -> Hook | None:
+    if not processors:
+        return None
+    if callable(processors):
+        return processors
+    return lambda tokens, logits: reduce(lambda edited, edit: edit(tokens, edited), processors, logits)
+
+
+def _with_tools(arguments: Json) -> Json:
+    """`functions` and `function_call` are the older names."""
+    functions, call = arguments["functions"], arguments["function_call"]
+    return arguments | {
+        "functions": None,
+        "tools": arguments["tools"] or [{"function": function} for function in functions or ()],
+        "tool_choice": arguments["tool_choice"] or ({"function": call} if isinstance(call, dict) else call),
+    }
+
+
+class Adapter:
+    def __init__(
+        self, prompter: Prompter, name: str, run: Callable[[TokenSequence], Iterable[Piece]],
+        run_to_end: Callable[[TokenSequence], list[Piece]],
+    ) -> None:  # fmt: skip
+        self._service = Service(prompter, name, Defaults(reasoning_format="none"))
+        self._model, self._run, self._run_to_end = prompter.model, run, run_to_end
+
+    def complete(self, arguments: Json) -> Json | Iterator[Json]:
+        request = _request(CompletionRequest, arguments)
+        if not isinstance(request.prompt, str) and not all(isinstance(each, int) for each in request.prompt):
+            raise RequestError("The prompt is a list of prompts. Give one, as text or token ids.")
+        if not request.prompt and self._model.bos >= 0:
+            request.prompt = [self._model.bos]
+        hooks = _in_turn(arguments["logits_processor"]), arguments["stopping_criteria"] or None
+        return self._answer(self._service.complete(request, *hooks))
+
+    def chat(self, arguments: Json) -> Json | Iterator[Json]:
+        request = _request(ChatRequest, _with_tools(arguments))
+        reply = self._service.chat(request, _in_turn(arguments["logits_processor"]))
+        return self._answer(reply, bool(arguments["functions"]) or isinstance(request.tool_choice, NamedTool))
+
+    def _answer(self, reply: Reply, older_names: bool = False) -> Json | Iterator[Json]:
+        (sequence,) = reply.sequences
+        if reply.request.stream:
+            chunks = (chunk for piece in self._run(sequence) for chunk in reply.chunks(0, [piece]))
+            return (_restyled(chunk, reply.request.model, older_names) for chunk in chunks)
+        whole = _restyled(reply.whole([self._run_to_end(sequence)]), reply.request.model, older_names)
+        del whole["usage"]["prompt_tokens_details"]
+        for count in ("completion_tokens", "total_tokens"):  # llama-cpp-python leaves out the EOS
+            whole["usage"][count] -= self._model.ends_answer(sequence.tokens[-1])
+        return whole
+
+
+def _restyled(reply: Json, name: str | None, older_names: bool) -> Json:
+    reply.pop("timings", None)
+    (choice,) = reply["choices"]
+    message: dict[str, Any] = choice.get("message", choice.get("delta", {}))
+    if "delta" in choice and "role" in message:
+        del message["content"]
+    if older_names and "tool_calls" in message:
+        message["function_call"] = message["tool_calls"][0]["function"]
+    if "text" in choice and choice["logprobs"]:
+        del choice["logprobs"]["content"]
+    return reply | {"model": name or reply["model"]}

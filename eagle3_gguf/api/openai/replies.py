@@ -1,0 +1,192 @@
+"""Turns the pieces of a request's answers into chunks to stream, or into one reply."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from eagle3_gguf.api.openai.logprobs import LogprobQueue, chat_logprobs, completion_logprobs
+from eagle3_gguf.api.openai.requests import CompletionRequest, GenerationRequest
+from eagle3_gguf.api.openai.usage import timings, usage
+from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.results import Logprob, Piece
+from eagle3_gguf.text.answer_parser import AnswerParser
+from eagle3_gguf.text.answer_reader import Event
+
+Json = dict[str, Any]
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    logprobs = tuple(each for piece in pieces for each in piece.logprobs)
+    return Piece("".join([piece.text for piece in pieces]), [], pieces[-1].result, 0, logprobs)
+
+
+def _by_origin(pieces: list[Piece]) -> Iterator[tuple[Piece, bool]]:
+    for piece in pieces:
+        if split := piece.drafted_characters:
+            yield Piece(piece.text[:split], []), True
+        yield replace(piece, text=piece.text[split:]), False
+
+
+class Reply(ABC):
+    """Choices are numbered as `sequences` are. Use either `chunks` and `closing_chunks`, or `whole`."""
+
+    _ID_PREFIX: str
+    _OBJECT: str
+    _CHUNK_OBJECT: str
+
+    def __init__(
+        self, request: GenerationRequest, name: str, model: LlamaModel, sequences: list[TokenSequence]
+    ) -> None:
+        self.request, self.sequences = request, sequences
+        self._model = model
+        self._logprobs = [LogprobQueue(model) for _ in sequences]
+        self._head = {
+            "id": self._ID_PREFIX + secrets.token_hex(16),
+            "created": int(time.time()),
+            "model": name,
+        }
+
+    @abstractmethod
+    def _streamed(self, index: int, piece: Piece, logprobs: list[Logprob]) -> list[Json]:
+        """The choice of each chunk that a piece makes."""
+
+    @abstractmethod
+    def _finished(self, index: int, piece: Piece, logprobs: list[Logprob]) -> Json:
+        """The choice for a whole answer."""
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        return {**self._head, "object": self._CHUNK_OBJECT, "choices": choices}
+
+    def _totals(self) -> Json:
+        return {
+            "usage": usage(self.sequences, self.request.n),
+            "timings": timings(self.sequences[0]),
+        }
+
+    def chunks(self, index: int, pieces: list[Piece]) -> list[Json]:
+        chunks = []
+        for piece, drafted in _by_origin(pieces) if self.request.mark_drafts else [(_joined(pieces), False)]:
+            for choice in self._streamed(index, piece, self._logprobs[index].release(piece)):
+                chunks.append(self._chunk([choice]) | ({"drafted": True} if drafted else {}))
+        if chunks and (pieces[-1].result or self.request.timings_per_token):
+            chunks[-1]["timings"] = timings(self.sequences[index])
+        return chunks
+
+    def closing_chunks(self) -> list[Json]:
+        return [self._chunk([]) | self._totals()] if self.request.stream_options.include_usage else []
+
+    def whole(self, answers: Iterable[list[Piece]]) -> Json:
+        choices = [
+            self._finished(index, piece, self._logprobs[index].release(piece))
+            for index, piece in enumerate(map(_joined, answers))
+        ]
+        return {**self._head, "object": self._OBJECT, "choices": choices, **self._totals()}
+
+
+class CompletionReply(Reply):
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(
+        self,
+        request: CompletionRequest,
+        name: str,
+        model: LlamaModel,
+        sequences: list[TokenSequence],
+        prompts: list[str],
+    ) -> None:
+        super().__init__(request, name, model, sequences)
+        texts = [prompt for prompt in prompts for _ in range(request.n)]
+        self._echoes = dict(enumerate(texts)) if request.echo else {}
+        self._offsets = list(map(len, texts))
+
+    def _finished(self, index: int, piece: Piece, logprobs: list[Logprob]) -> Json:
+        described = None
+        if logprobs:
+            described = completion_logprobs(self._model, logprobs, self._offsets[index])
+            self._offsets[index] += sum(map(len, described["tokens"]))
+        text, reason = self._echoes.pop(index, "") + piece.text, piece.result and piece.result.finish_reason
+        return {"index": index, "text": text, "logprobs": described, "finish_reason": reason}
+
+    def _streamed(self, index: int, piece: Piece, logprobs: list[Logprob]) -> list[Json]:
+        choice = self._finished(index, piece, logprobs)
+        return [choice] if choice["text"] or logprobs or piece.result else []
+
+
+class ChatReply(Reply):
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        name: str,
+        model: LlamaModel,
+        sequences: list[TokenSequence],
+        parsers: list[AnswerParser],
+    ) -> None:
+        super().__init__(request, name, model, sequences)
+        self._parsers = parsers
+        self._calls = [0] * len(sequences)
+        self._unopened = set(range(len(sequences)))
+
+    def _events(self, index: int, piece: Piece) -> Iterator[Event]:
+        events = self._parsers[index].feed(piece.text, last=piece.result is not None)
+        for kind, alike in groupby(events, lambda event: event.kind):
+            texts = [event.text for event in alike]
+            yield from [Event(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
+
+    def _new_call(self, index: int, name: str) -> Json:
+        self._calls[index] += 1
+        return {
+            "id": "call_" + secrets.token_hex(12),
+            "type": "function",
+            "function": {"name": name, "arguments": ""},
+        }
+
+    def _choice(self, index: int, logprobs: list[Logprob], piece: Piece | None = None) -> Json:
+        reason = piece.result.finish_reason if piece and piece.result else None
+        return {
+            "index": index,
+            "logprobs": chat_logprobs(self._model, logprobs) if logprobs else None,
+            "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
+        }
+
+    def _delta(self, index: int, event: Event) -> Json:
+        if event.kind not in ("call", "arguments"):
+            return {event.kind: event.text}
+        call = (
+            self._new_call(index, event.text)
+            if event.kind == "call"
+            else {"function": {"arguments": event.text}}
+        )
+        return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
+
+    def _streamed(self, index: int, piece: Piece, logprobs: list[Logprob]) -> list[Json]:
+        deltas = [self._delta(index, event) for event in self._events(index, piece)] or [{}] * bool(logprobs)
+        choices = [
+            self._choice(index, logprobs if not number else []) | {"delta": delta}
+            for number, delta in enumerate(deltas)
+        ]
+        if index in self._unopened:
+            self._unopened.remove(index)
+            choices.insert(0, self._choice(index, []) | {"delta": {"role": "assistant", "content": None}})
+        return [*choices, self._choice(index, [], piece) | {"delta": {}}] if piece.result else choices
+
+    def _finished(self, index: int, piece: Piece, logprobs: list[Logprob]) -> Json:
+        message: Json = {"role": "assistant", "content": ""}
+        for kind, text in self._events(index, piece):
+            if kind == "call":
+                message.setdefault("tool_calls", []).append(self._new_call(index, text))
+            elif kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] += text
+            else:
+                message[kind] = message.get(kind, "") + text
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        return self._choice(index, logprobs, piece) | {"message": message}

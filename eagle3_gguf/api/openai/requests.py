@@ -1,0 +1,224 @@
+"""What a client may send: OpenAI's fields, and llama-server's additions. Unknown ones are ignored."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+
+from eagle3_convert.errors import Eagle3Error
+
+MAX_CHOICES = 16  # for all of a request's prompts together
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_LOGPROBS = 20
+MAX_BIASES = 4096
+
+_Item = TypeVar("_Item")
+# Millions of wrong items would otherwise each get an error.
+BoundedList = Annotated[list[_Item], Field(fail_fast=True)]
+Object = dict[str, Any]
+Bias = StrictBool | Annotated[float, Field(allow_inf_nan=False)]
+
+# llama-server's samplers that we lack, and the values that turn them off.
+_LACKING = {"dry_multiplier": (0,), "xtc_probability": (0,), "dynatemp_range": (0,), "top_n_sigma": (-1, 0)}
+
+
+class RequestError(Eagle3Error):
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+def explain(errors: Iterable[Mapping[str, Any]]) -> RequestError:
+    """One message for pydantic's errors. Of a union's, the one that got furthest says most."""
+    error = max(errors, key=lambda each: (each["type"] == "value_error", len(each["loc"])))
+    types = ("str", "int", "float", "bool", "body", *_UNION_MEMBERS)
+    path = [str(part) for part in error["loc"] if part not in types and not {"[", "-"} & set(str(part))]
+    param, problem = ".".join(path)[:200] or None, error["msg"].removeprefix("Value error, ")
+    if error["type"] == "value_error":
+        return RequestError(problem, param)
+    return RequestError(f"{param or 'The body'} is not valid. {problem}.", param)
+
+
+class RequestModel(BaseModel):
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+
+class Part(RequestModel):
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_text(cls, data: Any) -> Any:
+        kind = str(data.get("type")) if isinstance(data, dict) else ""
+        if any(word in kind for word in ("image", "audio", "video", "file")):
+            raise ValueError("Images, audio, video and files are not supported. Send text only.")
+        return data
+
+
+class Call(RequestModel):
+    name: str
+    arguments: str | Object = "{}"
+
+
+class ToolCall(RequestModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Call
+
+
+class Message(RequestModel):
+    role: Annotated[str, Field(pattern=r"^[\w-]{1,32}$", examples=["user"])]
+    content: str | BoundedList[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: BoundedList[ToolCall] = []
+    tool_call_id: str | None = None
+    function_call: Call | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "Message":
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
+            raise ValueError(f"A message from {self.role} has no content. Give it some text.")
+        return self
+
+
+class Function(RequestModel):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    description: str = ""
+    parameters: Object = {"type": "object", "properties": {}}
+
+
+class Tool(RequestModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedFunction(RequestModel):
+    name: str
+
+
+class NamedTool(RequestModel):
+    type: Literal["function"] = "function"
+    function: NamedFunction
+
+
+class NamedSchema(RequestModel):
+    body: Object = Field({}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_the_schema_itself(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "schema" not in data and {"type", "properties"} & data.keys():
+            raise ValueError("response_format.json_schema is itself a schema. Put that under its key schema.")
+        return data
+
+
+class ResponseFormat(RequestModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    body: Object = Field(default={}, alias="schema")
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool = False
+
+
+_UNION_MEMBERS = ("NamedTool", "NamedFunction")
+
+
+class GenerationRequest(RequestModel):
+    """Whatever is left out takes the server's default."""
+
+    model: str | None = Field(None, description="Not checked: there is one model.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n_predict: int | None = None
+    stop: str | BoundedList[str] | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    logit_bias: (
+        Annotated[dict[str, Bias], Field(max_length=MAX_BIASES)]
+        | Annotated[BoundedList[tuple[StrictInt | str, Bias]], Field(max_length=MAX_BIASES)]
+    ) = {}
+    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    json_schema: Object | None = None
+    grammar: str = Field("", description="GBNF")
+    cache_prompt: bool = True
+    timings_per_token: bool = False
+    mark_drafts: bool = Field(
+        False, description="Stream drafted text in chunks of its own, with drafted: true."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_is_lacking(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            used = [name for name, off in _LACKING.items() if data.get(name) not in (None, *off)]
+            if data.get("functions"):
+                raise ValueError("functions is not supported. Send them as tools, with tool_choice.")
+            if used := used + [name for name in ("lora", "suffix") if data.get(name)]:
+                raise ValueError(f"{used[0]} is not supported. Leave it out.")
+        return data
+
+
+class ChatRequest(GenerationRequest):
+    messages: BoundedList[Message] = Field(
+        min_length=1, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "Hi"}]]
+    )
+    tools: BoundedList[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    chat_template_kwargs: Object = {}
+    reasoning_effort: str | None = None
+    reasoning_format: Literal["auto", "deepseek", "none"] | None = None
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: (
+        StrictStr
+        | BoundedList[StrictInt]
+        | Annotated[BoundedList[StrictStr | BoundedList[StrictInt]], Field(max_length=MAX_CHOICES)]
+    )
+    logprobs: StrictBool | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    echo: bool = False
+    best_of: int = 1
+
+
+class TokenizeRequest(RequestModel):
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(RequestModel):
+    tokens: BoundedList[int] = []

@@ -1,1 +1,0 @@
-"""The forms in which models write tool calls: one file for each, with its grammar and its reader."""

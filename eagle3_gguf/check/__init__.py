@@ -1,0 +1,1 @@
+"""The `check` command: whether a drafter suits its target, what it gains, and what would mend it."""

@@ -1,0 +1,72 @@
+"""The target's own answers, which drafters are then scored against."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.decoding.scheduler import Scheduler
+from eagle3_gguf.llama.batch import Batch, Rows
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.decoder import make_decoder
+from eagle3_gguf.loading.pair import ModelPair
+from eagle3_gguf.results import Result
+from eagle3_gguf.text.prompter import Prompter
+
+ANSWER_TOKENS = 192
+AT_ONCE = 6
+_PIECE = 128
+
+
+@dataclass(frozen=True)
+class RecordedAnswer:
+    tokens: list[int]  # the prompt and the answer
+    prompt_length: int
+    taps: dict[int, Rows]
+
+    def features(self, taps: Sequence[int]) -> Rows:
+        nothing = np.empty((len(self.tokens), 0), np.float32)
+        return np.concatenate([nothing, *[self.taps[tap] for tap in taps]], axis=1)
+
+
+class Recorder:
+    """Decodes plainly on an engine's own target, and records its taps. It closes with that model."""
+
+    def __init__(self, prompter: Prompter, taps: Iterable[int], threads: int) -> None:
+        self._prompter, model, cells = prompter, prompter.model, prompter.context_size
+        sizes = {"slots": AT_ONCE, "contexts": 1}
+        decoder = make_decoder(ModelPair(model, None), context_size=cells, depth=0, threads=threads, **sizes)
+        self._plain = Scheduler(decoder, AT_ONCE, cells)
+        self.context = TargetContext(
+            model, cells=cells, batch_size=_PIECE, threads=threads, taps=sorted(taps)
+        )
+
+    def answer(self, prompts: list[list[int]], max_tokens: int = ANSWER_TOKENS) -> list[Result]:
+        """Greedily, in shared passes."""
+        start = partial(self._prompter.start, max_tokens=max_tokens, stop=None, cache_prompt=False)
+        sequences = [start(prompt, Sampling(temperature=0)) for prompt in prompts]
+        while waiting := [sequence for sequence in sequences if not sequence.ended]:
+            self._plain.step(waiting)
+        return [cast(Result, sequence.take_piece().result) for sequence in sequences]
+
+    def sample(self, prompts: list[list[int]]) -> list[RecordedAnswer]:
+        return [
+            self.record(prompt, each.tokens)
+            for prompt, each in zip(prompts, self.answer(prompts), strict=True)
+        ]
+
+    def record(self, prompt: list[int], answer: list[int]) -> RecordedAnswer:
+        tokens, pieces = prompt + answer, []
+        if not self.context.taps:
+            return RecordedAnswer(tokens, len(prompt), {})
+        self.context.truncate(0, 0)
+        for start in range(0, len(tokens), _PIECE):
+            batch = Batch()
+            batch.extend(tokens[start : start + _PIECE], start, (0,), output=False)
+            self.context.decode(batch)
+            pieces.append(self.context.features(range(len(batch))))
+        by_tap = np.split(np.concatenate(pieces), len(self.context.taps), axis=1)
+        return RecordedAnswer(tokens, len(prompt), dict(zip(self.context.taps, by_tap, strict=True)))

@@ -1,0 +1,74 @@
+"""What `check` prints."""
+
+import shlex
+from typing import Any
+
+from eagle3_gguf.check.run import Findings
+from eagle3_gguf.check.scoring import DEPTH
+
+_NAMES = {"taps": "The taps are", "rope_base": "The RoPE base is"}
+
+
+def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
+    command = ["eagle3-gguf", "convert", drafter, "--target", target, *findings.fix.flags()]
+    faults = [{"setting": each.setting, "is": each.now, "should_be": each.better} for each in findings.faults]
+    return {
+        "drafter": drafter,
+        "target": target,
+        "verdict": findings.verdict,
+        "positions": findings.score.positions,
+        "acceptance_by_depth": findings.score.by_depth,
+        "acceptance_length": findings.score.length,
+        "plain_tokens_per_second": findings.plain_speed,
+        "tokens_per_second": findings.speed,
+        "speedup": findings.speed / findings.plain_speed,
+        "faults": faults,
+        "fix": shlex.join(command) if faults else None,
+        "fixed_acceptance_length": findings.fixed and findings.fixed.length,
+        "not_tried": [] if findings.tried_rope else ["rope_base"],
+        "template_fix": findings.template_remedy,
+        "template_acceptance_length": findings.with_other_template and findings.with_other_template.length,
+    }
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:.10g}" if isinstance(value, float) else ", ".join(map(str, value))
+
+
+def as_text(report: dict[str, Any]) -> str:
+    shares = "  ".join(f"{share:.0%}" for share in report["acceptance_by_depth"])
+    lines = [
+        f"Acceptance at depths 1 to {DEPTH}: {shares}, over {report['positions']:,} positions",
+        f"Acceptance length: {report['acceptance_length']:.2f} tokens a pass, with chains of {DEPTH}",
+        f"Speed-up here: {report['speedup']:.2f}x ({report['tokens_per_second']:.1f} tokens a second, and "
+        f"{report['plain_tokens_per_second']:.1f} with --no-draft)",
+        "",
+    ]
+    for fault in report["faults"]:
+        name = _NAMES.get(fault["setting"], f"{fault['setting']} is")
+        lines.append(f"Fault: {name} {_value(fault['is'])}, and should be {_value(fault['should_be'])}.")
+    if report["fix"]:
+        lines += [
+            f"This raises the acceptance length to {report['fixed_acceptance_length']:.2f}:",
+            "",
+            f"  {report['fix']}",
+            "",
+        ]
+    if report["template_fix"]:
+        length = report["template_acceptance_length"]
+        lines.append(
+            f"Fault: Another chat template raises the length to {length:.2f}. {report['template_fix']}"
+        )
+    if report["verdict"] == "mismatched":
+        lines.append("This drafter is almost never right. Use one that was trained for this very model.")
+    if report["verdict"] == "weak":
+        lines.append("This drafter is seldom right, for no usual reason. It may be for another fine-tune.")
+    if report["not_tried"]:
+        lines.append(
+            "Its RoPE is scaled, so other bases were not tried. Convert with --rope-base, and compare."
+        )
+    if report["verdict"] == "sound":
+        lines.append("The drafter suits this target: nothing that was tried does clearly better.")
+    return "\n".join(lines).rstrip()

@@ -1,0 +1,145 @@
+"""Measures a pair, within a budget of time."""
+
+import logging
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.gguf_header import read_header
+from eagle3_convert.rewiring import can_change_rope_base, rewire
+from eagle3_gguf.check.recording import ANSWER_TOKENS, AT_ONCE, RecordedAnswer, Recorder
+from eagle3_gguf.check.scoring import DEPTH, Score, Scorer
+from eagle3_gguf.check.suspects import Suspect, search, suspects_of
+from eagle3_gguf.check.templates import other_template
+from eagle3_gguf.decoding.statistics import NEAR_ZERO_ACCEPTANCE
+from eagle3_gguf.drafters.registry import kind_of_file
+from eagle3_gguf.text.prompt_files import PromptCase
+
+if TYPE_CHECKING:
+    from eagle3_gguf.engine import Engine
+
+# A large model overruns these, since it answers at least one prompt to time and one batch more.
+_TIMING_SECONDS, _SAMPLING_SECONDS = 12, 12
+_WARM_UP_TOKENS = 8
+_LEAST_POSITIONS = 200
+_WEAK_ACCEPTANCE = 0.25  # of first guesses. The bundled drafter gets over half.
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Findings:
+    score: Score
+    plain_speed: float  # tokens a second
+    speed: float
+    faults: list[Suspect] = field(default_factory=list)
+    fix: Overrides = NO_OVERRIDES
+    fixed: Score | None = None  # with the faults mended
+    template_remedy: str | None = None
+    with_other_template: Score | None = None
+    tried_rope: bool = True
+
+    @property
+    def verdict(self) -> str:
+        first_guesses = (self.with_other_template or self.fixed or self.score).by_depth[0]
+        if first_guesses <= NEAR_ZERO_ACCEPTANCE:
+            return "mismatched"
+        if self.faults or self.template_remedy:
+            return "faulty"
+        return "weak" if first_guesses < _WEAK_ACCEPTANCE else "sound"
+
+
+def _spread(cases: list[PromptCase]) -> list[PromptCase]:
+    """The first of each task, then the second, so that a slow machine still meets them all."""
+    tasks = [case.task for case in cases]
+    return [
+        cases[index]
+        for index in sorted(range(len(cases)), key=lambda index: tasks[:index].count(tasks[index]))
+    ]
+
+
+def _time(
+    engine: "Engine", recorder: Recorder, prompts: list[list[int]]
+) -> tuple[list[RecordedAnswer], float, float]:
+    """Answers the first few plainly and with drafts, in turn. Gives their samples, and both speeds."""
+    engine.generate(prompts[0], max_tokens=_WARM_UP_TOKENS, temperature=0)
+    samples: list[RecordedAnswer] = []
+    tokens, seconds, deadline = [0, 0], [1e-9, 1e-9], time.monotonic() + _TIMING_SECONDS
+    for prompt in prompts:
+        (plain,) = recorder.answer([prompt])
+        for index, result in enumerate(
+            (plain, engine.generate(prompt, max_tokens=ANSWER_TOKENS, temperature=0))
+        ):
+            tokens[index] += len(result.tokens) - 1
+            seconds[index] += result.stats.seconds
+        samples.append(recorder.record(prompt, plain.tokens))
+        if time.monotonic() > deadline and tokens[0] > ANSWER_TOKENS / 2:
+            break
+    return samples, tokens[0] / seconds[0], tokens[1] / seconds[1]
+
+
+def _sample(recorder: Recorder, prompts: list[list[int]], seconds: float) -> list[RecordedAnswer]:
+    samples, deadline = [], time.monotonic() + seconds
+    for first in range(0, len(prompts), AT_ONCE):
+        samples += recorder.sample(prompts[first : first + AT_ONCE])
+        if time.monotonic() > deadline:
+            break
+    return samples
+
+
+def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
+    if (path := engine.draft_path) is None:
+        raise Eagle3Error("There is no drafter to check. Give one with -md.")
+    header, cases = read_header(path), _spread(cases[:200])
+    suspects = suspects_of(header, engine.prompter.model)
+    tap_lists = [
+        kind_of_file(header, as_head=engine.prompter.model.has_head).taps(header),
+        *(cast(tuple[int, ...], each.better) for each in suspects if each.setting == "taps"),
+    ]
+    recorder = Recorder(engine.prompter, {tap for taps in tap_lists for tap in taps}, engine.threads)
+    scorer = Scorer(
+        recorder.context, engine.layout.draft_gpu_layers, engine.threads,
+        min(engine.draft_window, engine.ctx_size), engine.layout.draft_placement,
+    )  # fmt: skip
+
+    logger.info("Answering prompts, with and without drafts")
+    prompts = [engine.tokenize(case.prompt) for case in cases]
+    samples, plain_speed, speed = _time(engine, recorder, prompts)
+    samples += _sample(recorder, prompts[len(samples) :], _SAMPLING_SECONDS)
+    if sum(len(each.tokens) - each.prompt_length - DEPTH for each in samples) < _LEAST_POSITIONS:
+        raise Eagle3Error(
+            f"The answers come to under {_LEAST_POSITIONS} tokens, too few to judge by. Give more --prompts, "
+            "or check the model's chat template."
+        )
+    logger.info("Trying %d other settings of the drafter", len(suspects))
+    first = scorer.score(path, samples)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def score(overrides: Overrides, its_samples: list[RecordedAnswer] = samples) -> Score:
+            if overrides == Overrides(overrides.taps):  # which needs no copy of a file that may be large
+                return scorer.score(path, its_samples, overrides.taps)
+            rewire(path, variant := Path(folder, "variant.gguf"), overrides)
+            return scorer.score(variant, its_samples)
+
+        faults, fix, best = search(suspects, score, first)
+        remedy = retold = None
+        if other := other_template(engine.prompter):
+            logger.info("Trying another chat template")
+            prompts = [other.prompter.tokenize(case.prompt) for case in cases[: len(samples)]]
+            retold = score(fix, _sample(recorder, prompts, _TIMING_SECONDS + _SAMPLING_SECONDS))
+            remedy = other.remedy if retold.beats(best, same_answers=False) else None
+    return Findings(
+        first,
+        plain_speed,
+        speed,
+        faults,
+        fix,
+        best if faults else None,
+        remedy,
+        retold if remedy else None,
+        can_change_rope_base(header) or not suspects,
+    )

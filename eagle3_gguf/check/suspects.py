@@ -1,0 +1,78 @@
+"""The usual faults of a conversion, and the search among them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.drafters.taps import usual_taps
+from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_convert.rewiring import can_change_rope_base
+from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
+from eagle3_convert.transformer.rope import DEFAULT_BASE
+from eagle3_gguf.check.scoring import Score
+from eagle3_gguf.drafters.registry import kind_of_file
+from eagle3_gguf.llama.model import LlamaModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    setting: str  # a field of `Overrides`
+    now: object
+    better: object
+
+    def applied_to(self, overrides: Overrides) -> Overrides:
+        return replace(overrides, **{self.setting: self.better})  # type: ignore[arg-type]
+
+
+def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]:
+    for shift in (1, -1):
+        yield tuple(tap + shift for tap in taps)
+        if len(taps) > 1:  # llama.cpp's converter gets the last one wrong for some trainers
+            yield (*taps[:-1], taps[-1] + shift)
+    if len(taps) == len(usual := usual_taps(layers)):
+        yield usual
+
+
+def suspects_of(drafter: GgufHeader, target: LlamaModel) -> list[Suspect]:
+    """A draft model and an MTP head have none: no converter had to guess how they meet the target."""
+    if drafter.architecture not in DRAFTER_ARCHITECTURES:
+        return []
+    own = tuple(kind_of_file(drafter).taps(drafter))
+    last = target.layers - (target.header.architecture == "deepseek41")  # which lacks the last output
+    reachable = {*range(1, last + 1), *own}  # not every target offers tap 0
+    others = dict.fromkeys(_other_taps(own, target.layers))
+    suspects = [Suspect("taps", own, taps) for taps in others if taps != own and reachable.issuperset(taps)]
+    if drafter.architecture == "eagle3":
+        residual, output = drafter.get("eagle3.norm_before_residual", False), Wiring.read(drafter).norm_output
+        suspects += [
+            Suspect("norm_before_residual", residual, not residual),
+            Suspect("norm_output", output, not output),
+        ]
+    if can_change_rope_base(drafter):
+        base = drafter.get(f"{drafter.architecture}.rope.freq_base", DEFAULT_BASE)
+        targets = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)
+        suspects += [Suspect("rope_base", base, other) for other in sorted({DEFAULT_BASE, targets} - {base})]
+    return suspects
+
+
+def search(
+    suspects: list[Suspect], score: Callable[[Overrides], Score], first: Score
+) -> tuple[list[Suspect], Overrides, Score]:
+    """Takes the best suspect that clearly helps, then tries the other settings on top of it."""
+    found: list[Suspect] = []
+    fix, best = NO_OVERRIDES, first
+    while suspects:
+        scores = {}
+        for suspect in suspects:
+            scores[suspect] = score(suspect.applied_to(fix))
+            logger.debug("%s: %.3f against %.3f", suspect, scores[suspect].length, best.length)
+        if not (helping := [each for each in suspects if scores[each].beats(best)]):
+            break
+        found.append(chosen := max(helping, key=lambda each: scores[each].length))
+        fix, best = chosen.applied_to(fix), scores[chosen]
+        suspects = [each for each in suspects if each.setting != chosen.setting]
+    return found, fix, best

@@ -1,0 +1,34 @@
+"""The chat template as a suspect. A drafter knows only what its target writes when asked properly."""
+
+from dataclasses import dataclass
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.text.prompter import Prompter
+from eagle3_gguf.text.template import CHATML
+
+
+@dataclass(frozen=True)
+class OtherTemplate:
+    prompter: Prompter
+    remedy: str
+
+
+def _control_tokens(prompter: Prompter) -> set[int]:
+    try:
+        return {token for token in prompter.tokenize("Hello") if not prompter.model.piece(token)}
+    except Eagle3Error:
+        return set()
+
+
+def other_template(current: Prompter) -> OtherTemplate | None:
+    """The model's own if another is in use, or else ChatML if that has special tokens which it lacks."""
+    model, size = current.model, current.context_size
+    own = Prompter(model, size)
+    if own.template.source != current.template.source and _control_tokens(own) - _control_tokens(current):
+        return OtherTemplate(own, "Leave out --chat-template-file, so that the model's own is used.")
+    chatml = Prompter(model, size, CHATML)
+    if len(_control_tokens(chatml) - _control_tokens(current)) > 1:
+        return OtherTemplate(
+            chatml, "Pass --chat-template-file with the model's real template, or a file that says chatml."
+        )
+    return None

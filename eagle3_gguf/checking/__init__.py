@@ -1,1 +1,0 @@
-"""`check`: whether a drafter suits its target, what it gains, and what would mend it."""

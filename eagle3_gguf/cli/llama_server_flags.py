@@ -1,0 +1,78 @@
+"""llama-server's flags that `serve` has no use for, or must refuse."""
+
+import logging
+import re
+from typing import Any
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.cli.device_flags import CommandWithSwitches, complete_switches
+
+# What they ask for is always so.
+_ALREADY_SO = """
+    --jinja --metrics -cb --cont-batching --no-context-shift --cache-prompt --no-mmproj -kvu --kv-unified
+    --swa-full --webui --ui --warmup
+"""
+# They tune llama-server, and change neither answers nor who may ask.
+_SWITCHES = """
+    --mlock --no-mmap --no-warmup --slots --no-slots --perf --no-perf --spec-default -v --verbose
+    --log-disable --no-webui --no-ui
+"""
+_WITH_A_VALUE = """
+    -tb --threads-batch --threads-http -td --threads-draft --poll --prio -to --timeout -lm --load-mode
+    -ctkd -ctvd --cache-reuse -cram --cache-ram --keep -sps --slot-prompt-similarity --sse-ping-interval
+    -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
+    --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min -lv --verbosity --log-verbosity
+    -sm --split-mode -mg --main-gpu --numa
+"""
+_REFUSED = {
+    "--lora --lora-scaled": "LoRA adapters are not supported. Merge it into the model with llama-export-lora",
+    "-mm --mmproj -mmu --mmproj-url": "images and audio are not supported. Leave it out to serve text only",
+    "--embedding --embeddings --rerank --reranking": "this server only generates text. Leave it out",
+    "--ssl-key-file --ssl-cert-file": "this server speaks plain HTTP. Put a TLS proxy in front of it",
+    "--chat-template --no-jinja": "there are no built-in templates. Use the model's, or --chat-template-file",
+    "--offline": "set HF_HUB_OFFLINE=1 instead",
+    "--reasoning-budget": "reasoning has no budget. Leave it out, or use --reasoning off",
+    "--dry-multiplier --xtc-probability --top-n-sigma --dynatemp-range": "that sampler is not here. Drop it",
+    "--samplers": "the samplers' order is fixed. Leave it out",
+    "--rope-scaling --rope-scale --yarn-orig-ctx": "the model's own RoPE is used. Leave it out",
+    "-hff --hf-file": "files are chosen by their tag. Use -hf org/name:Q4_K_M",
+}
+
+logger = logging.getLogger(__name__)
+
+
+def drop_llama_server_flags(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
+    """Leaves only our own flags. The parser would read an unknown -mx as -m x."""
+    kept, ignored, refusals, rest = [], [], [], arguments[::-1]
+    while rest:
+        flag, joined, _ = (argument := rest.pop()).partition("=")
+        needs_next = bool(rest) and not joined
+        # -c4096 is a flag with its value.
+        if (
+            flag in takes_value
+            or not re.fullmatch(r"--?[a-zA-Z][\w-]*", flag)
+            or re.fullmatch(r"-\w\d+", flag)
+        ):
+            kept += [argument, rest.pop()] if needs_next and takes_value.get(flag) else [argument]
+        elif flag in f"{_SWITCHES} {_WITH_A_VALUE}".split():
+            ignored.append(flag)
+            if needs_next and flag in _WITH_A_VALUE.split():
+                rest.pop()
+        elif flag not in _ALREADY_SO.split():
+            reason = next((why for flags, why in _REFUSED.items() if flag in flags.split()), None)
+            refusals.append(f"{flag}: {reason or 'serve has no such flag. See eagle3-gguf serve --help'}.")
+    if refusals:
+        raise Eagle3Error(" ".join(refusals))
+    if ignored:
+        logger.warning("These flags of llama-server have no effect here: %s.", ", ".join(ignored))
+    return kept
+
+
+class LlamaServerCommand(CommandWithSwitches):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes_value = {
+            flag: not getattr(parameter, "is_flag", False)
+            for parameter in self.get_params(ctx)
+            for flag in parameter.opts
+        }
+        return super().parse_args(ctx, drop_llama_server_flags(complete_switches(args), takes_value))

@@ -1,0 +1,1 @@
+"""The interactive conversation behind `eagle3-gguf chat`."""

@@ -1,0 +1,89 @@
+"""Draws tokens for requests that bias, constrain or inspect the logits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.batch import Rows
+from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.sampler import Sampler
+from eagle3_gguf.results import Logprob
+
+# Takes the tokens so far and the logits, as llama-cpp-python's hooks do.
+Hook = Callable[[NDArray[np.int32], Rows], Any]
+
+_LOWEST_LOGPROB = -9999.0  # as OpenAI's, since JSON has no infinity
+
+
+class Constraint(Protocol):
+    def allows(self, token: int) -> bool: ...
+
+    def forbidden(self) -> NDArray[np.bool_]:
+        """A flag for each token of the vocabulary."""
+
+    def accept(self, token: int) -> None: ...
+
+
+def _logprob(logits: Rows, token: int, count: int) -> Logprob:
+    shifted = logits - logits.max()
+    logprobs = np.fmax(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
+    count = min(count, len(logits))
+    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    likeliest = sorted(((each, float(logprobs[each])) for each in best), key=lambda pair: (-pair[1], pair[0]))
+    return Logprob(token, float(logprobs[token]), likeliest)
+
+
+@dataclass
+class LogitsProcessors:
+    """Belongs to one sequence. Only accepted positions reach it, so drafts change nothing that it sees."""
+
+    bias: Mapping[int, float] = field(default_factory=dict)
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None records no logprobs at all
+    shown: Mapping[int, bytes] = field(default_factory=dict)  # control tokens that the answer prints
+    edit_logits: Hook | None = None
+    should_halt: Hook | None = None
+
+    def __post_init__(self) -> None:
+        self._logprobs: list[Logprob] = []
+        self._biased = np.array(list(self.bias), np.intp)
+        self._biases = np.array(list(self.bias.values()), np.float32)
+        hooks = (self.constraint, self.top_logprobs, self.edit_logits, self.should_halt)
+        self.needs_logits = bool(self.bias) or any(hook is not None for hook in hooks)
+
+    def draw(self, sampler: Sampler, context: Context, row: int, tokens: list[int]) -> int:
+        if not self.needs_logits:
+            return sampler.draw(context, row)
+        original = context.logits(row)
+        if self.should_halt and self.should_halt(np.array(tokens, np.int32), original):
+            return context.model.ending_tokens[0]
+        logits = original.copy()
+        logits[self._biased] += self._biases
+        if self.edit_logits:
+            edited = self.edit_logits(np.array(tokens, np.int32), logits)
+            logits[:] = logits if edited is None else edited
+        token = _propose(sampler, logits)
+        if self.constraint:
+            # As in llama-server, the whole vocabulary is checked only if the free draw does not fit.
+            if not self.constraint.allows(token):
+                logits[self.constraint.forbidden()] = -np.inf
+                token = _propose(sampler, logits)
+            self.constraint.accept(token)
+        sampler.accept(token)
+        if self.top_logprobs is not None:
+            self._logprobs.append(_logprob(original, token, self.top_logprobs))
+        return token
+
+    def take_logprobs(self) -> tuple[Logprob, ...]:
+        taken, self._logprobs = self._logprobs, []
+        return tuple(taken)
+
+
+def _propose(sampler: Sampler, logits: Rows) -> int:
+    if not np.isfinite(logits.max()):
+        raise Eagle3Error("No token can come next. Loosen the grammar, logit_bias or ignore_eos.")
+    return sampler.propose(logits)

@@ -1,0 +1,73 @@
+"""The GPUs that the system has, whatever the engine was built with."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_PCI_MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+_DISPLAY_CLASS = "0x03"
+_TEGRA = Path("/etc/nv_tegra_release")  # a Jetson's GPU is on no PCI bus
+# By maker, the backends that can drive its cards. The first is the one to build.
+BACKENDS = {
+    "NVIDIA": ("CUDA", "Vulkan"),
+    "AMD": ("Vulkan", "ROCm"),
+    "Intel": ("Vulkan", "SYCL"),
+    "Apple": ("Metal", "MTL"),
+}
+BUILD_NEEDS = {
+    "CUDA": "the CUDA toolkit",
+    "Vulkan": "the Vulkan SDK (Debian 12's packages are too old)",
+    "Metal": "Xcode's command line tools and an arm64 Python",
+}
+
+
+class SystemGpu(NamedTuple):
+    maker: str
+    name: str
+
+    def is_driven_by(self, backends: Collection[str]) -> bool:
+        return any(backend in backends for backend in BACKENDS[self.maker])
+
+
+def _lines(program: str, *arguments: str) -> list[str]:
+    with suppress(OSError, subprocess.SubprocessError):
+        if path := shutil.which(program):
+            done = subprocess.run([path, *arguments], capture_output=True, timeout=10, check=True)
+            return [
+                line.strip() for line in done.stdout.decode(errors="replace").splitlines() if line.strip()
+            ]
+    return []
+
+
+def _others() -> Iterator[SystemGpu]:
+    if sys.platform == "win32":
+        query = "(Get-CimInstance Win32_VideoController).Name"
+        for name in _lines("powershell", "-NoProfile", "-Command", query):
+            yield from (SystemGpu(maker, name) for maker in BACKENDS if maker in name)
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        yield SystemGpu("Apple", "Apple silicon")
+    if _TEGRA.exists():
+        yield SystemGpu("NVIDIA", "NVIDIA Jetson")
+    for folder in sorted(_PCI_DEVICES.glob("*")):
+        with suppress(OSError, KeyError):
+            kind, maker = (
+                (folder / name).read_text(encoding="ascii").strip() for name in ("class", "vendor")
+            )
+            if kind.startswith(_DISPLAY_CLASS):
+                yield SystemGpu(_PCI_MAKERS[maker], f"{_PCI_MAKERS[maker]} GPU at {folder.name}")
+
+
+def find_gpus() -> list[SystemGpu]:
+    """The most capable maker's come first."""
+    named = [
+        SystemGpu("NVIDIA", name)
+        for name in _lines("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+    ]
+    others = [card for card in _others() if not (named and card.maker == "NVIDIA")]
+    return sorted(named + others, key=lambda card: list(BACKENDS).index(card.maker))

@@ -1,0 +1,1 @@
+"""Block drafters (DFlash and DSpark), which draft a whole chain in one pass."""

@@ -1,0 +1,67 @@
+"""Checks on a block drafter's header, for the mistakes that llama.cpp answers by aborting the process."""
+
+from pathlib import Path
+
+from eagle3_convert.block.deepseek_settings import MAX_EXPERTS
+from eagle3_convert.block.facts import STREAM_COPIES, BlockFacts
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_convert.targets.facts import TargetFacts
+from eagle3_gguf.drafters.header_checks import check_borrowing, check_drafter_tensors
+from eagle3_gguf.llama.preflight import require
+
+_MOST_ITERATIONS = 256  # of Sinkhorn's. Published drafters take 20.
+
+
+def check_block_file(header: GgufHeader, path: Path) -> None:
+    facts = BlockFacts.read(header)
+    check_drafter_tensors(header, path, has_experts=facts.is_deepseek)
+    if facts.is_deepseek:
+        _check_deepseek(header)
+    elif facts.sliding_window:
+        pattern = header.get("dflash.attention.sliding_window_pattern")
+        fits = isinstance(pattern, list) and len(pattern) == header.count("block_count") and any(pattern)
+        require(fits, header, "its sliding_window_pattern does not say which layers have the window")
+    rotating = header.get("dflash.attention.rope_pattern", True)
+    require(
+        any(rotating if isinstance(rotating, list) else [rotating]), header, "none of its layers has RoPE"
+    )
+    sections = header.get("dflash.rope.dimension_sections", [0])
+    usable = isinstance(sections, list) and all(type(each) is int for each in sections)
+    require(usable and not any(sections[1:]), header, "its RoPE has sections for more than time")
+    if sections and sections[0]:
+        rotated = header.count("attention.key_length", 0)
+        require(0 < sections[0] <= rotated and not facts.is_deepseek, header, "its RoPE section does not fit")
+
+
+def _check_deepseek(header: GgufHeader) -> None:
+    count = header.count
+    groups, experts = count("attention.output_group_count"), count("expert_count")
+    for holds, problem in (
+        (
+            count("hyper_connection.count") == STREAM_COPIES,
+            f"it does not have {STREAM_COPIES} hyper-connections",
+        ),
+        (
+            0 < count("hyper_connection.sinkhorn_iterations") <= _MOST_ITERATIONS,
+            f"it does not have 1 to {_MOST_ITERATIONS} Sinkhorn iterations",
+        ),
+        (count("attention.sliding_window") > 0, "it has no sliding window"),
+        (count("attention.head_count_kv") == 1, "it does not have exactly one KV head"),
+        (
+            groups > 0 and count("attention.head_count") % groups == 0,
+            "its heads don't divide into its groups",
+        ),
+        (0 < count("expert_used_count") <= experts <= MAX_EXPERTS, "its counts of experts are out of range"),
+        (count("expert_group_count", 1) <= 1, "it has groups of experts"),
+    ):
+        require(holds, header, problem)
+
+
+def check_block_target(facts: TargetFacts, drafter: GgufHeader) -> None:
+    taps = list(BlockFacts.read(drafter).taps)
+    facts.check_made_for(drafter, width=drafter.count("embedding_length"), taps=taps)
+
+
+def check_block_pair(target: GgufHeader, drafter: GgufHeader) -> None:
+    check_block_target(TargetFacts.from_header(target), drafter)
+    check_borrowing(target, drafter)

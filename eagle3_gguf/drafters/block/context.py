@@ -1,0 +1,58 @@
+"""The context of a block drafter: the target's features go straight into its cache, and blocks read them."""
+
+from collections.abc import Sequence
+
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_gguf.drafters.block import checks
+from eagle3_gguf.llama.batch import Batch, FeatureMemory, Rows
+from eagle3_gguf.llama.context import Context, floats_at
+from eagle3_gguf.llama.draft_context import LlamaDraftContext, states_at
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.process.library import lib
+
+
+class BlockContext(LlamaDraftContext):
+    def __init__(
+        self, model: LlamaModel, target: Context, *, cells: int, lanes: int = 1, batch_size: int = 64,
+        threads: int = 1,
+    ) -> None:  # fmt: skip
+        if model.header.architecture != "dflash":
+            raise ValueError(f"{model.header.name} is not a dflash model")
+        checks.check_block_pair(target.model.header, model.header)
+        self.facts = BlockFacts.read(model.header)
+        self.feature_width = len(self.facts.taps) * model.width
+        self._features = FeatureMemory(batch_size, self.feature_width)
+        super().__init__(model, target, cells=cells, lanes=lanes, batch_size=batch_size, threads=threads)
+
+    def _first_pass(self) -> None:
+        lib.llama_set_embeddings_nextn(self.pointer, self.facts.has_confidence_head, True)
+        lib.llama_set_causal_attn(self.pointer, self.facts.is_causal)
+        self.decode_blocks([(0, 0, 0)], self.facts.first_draft_row + 1)
+
+    def inject(self, features: Rows, lanes: Sequence[int], positions: Sequence[int]) -> None:
+        """Cache a row of the target's taps at each of those places."""
+        if not 0 < len(features) <= self.batch_size or features.shape != (len(lanes), self.feature_width):
+            raise ValueError(f"it takes 1 to {self.batch_size} rows of {self.feature_width} features")
+        self._check_lanes(lanes)
+        self._decoded = []
+        self._run(lib.llama_decode, self._features.fill(features, lanes, positions))
+
+    def decode_blocks(self, anchors: Sequence[tuple[int, int, int]], rows: int) -> None:
+        """One block for each lane, position and token. Their outputs stay, and their cells do not."""
+        if not self.facts.first_draft_row < rows <= self.facts.block_size:  # or the heads would be skipped
+            raise ValueError(f"a block has {self.facts.first_draft_row + 1} to {self.facts.block_size} rows")
+        batch, masks = Batch(), [self.facts.mask_token] * (rows - 1)
+        for lane, position, token in anchors:
+            batch.extend([token, *masks], position, (lane,), output=True)
+        try:
+            self._decode(batch, None)
+        finally:
+            for lane, position, _ in anchors:
+                self.truncate(lane, position)
+
+    def confidence(self, row: int) -> float:
+        """That the row's draft is accepted, if those before it are."""
+        self.check_output(row)
+        if not self.facts.has_confidence_head:
+            raise ValueError("this drafter has no confidence head")
+        return floats_at(states_at(self.pointer), len(self._decoded), self.model.width).item(row, 0)

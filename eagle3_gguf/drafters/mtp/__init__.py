@@ -1,0 +1,1 @@
+"""A target's own multi-token prediction (MTP) head as the drafter."""

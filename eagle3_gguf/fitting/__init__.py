@@ -1,1 +1,0 @@
-"""What a target and its drafter would take, and fitting what the flags leave open to the free memory."""

@@ -1,0 +1,1 @@
+"""Calls into ggml itself, which llama-cpp-python does not bind."""

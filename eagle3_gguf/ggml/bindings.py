@@ -1,0 +1,149 @@
+"""The few calls into ggml itself, which llama-cpp-python does not bind."""
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, ggml_address
+
+CPU_DEVICE_TYPE = 0
+_CONTEXT_BYTES = 1 << 20
+
+address = ggml_address
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+_P = c_void_p
+# The result, then the arguments.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "argmax": (_P, _P, _P),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
+    "backend_buffer_free": (None, _P),
+    "backend_buft_name": (c_char_p, _P),
+    "backend_cpu_buffer_type": (_P,),
+    "backend_dev_backend_reg": (_P, _P),
+    "backend_dev_buffer_type": (_P, _P),
+    "backend_dev_by_type": (_P, c_int),
+    "backend_dev_count": (c_size_t,),
+    "backend_dev_description": (c_char_p, _P),
+    "backend_dev_get": (_P, c_size_t),
+    "backend_dev_get_props": (None, _P, _P),
+    "backend_dev_init": (_P, _P, c_char_p),
+    "backend_dev_name": (c_char_p, _P),
+    "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_dev_type": (c_int, _P),
+    "backend_free": (None, _P),
+    "backend_get_default_buffer_type": (_P, _P),
+    "backend_graph_compute": (c_int, _P, _P),
+    "backend_graph_compute_async": (c_int, _P, _P),
+    "backend_reg_by_name": (_P, c_char_p),
+    "backend_reg_count": (c_size_t,),
+    "backend_reg_dev_count": (c_size_t, _P),
+    "backend_reg_dev_get": (_P, _P, c_size_t),
+    "backend_reg_get": (_P, c_size_t),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_reg_name": (c_char_p, _P),
+    "backend_register": (None, _P),
+    "backend_supports_op": (c_bool, _P, _P),
+    "backend_synchronize": (None, _P),
+    "backend_tensor_alloc": (c_int, _P, _P, _P),
+    "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "backend_tensor_get_async": (None, _P, _P, _P, c_size_t, c_size_t),
+    "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
+    "build_forward_expand": (None, _P, _P),
+    "cast": (_P, _P, _P, c_int),
+    "concat": (_P, _P, _P, _P, c_int),
+    "flash_attn_ext": (_P, _P, _P, _P, _P, _P, c_float, c_float, c_float),
+    "flash_attn_ext_add_sinks": (None, _P, _P),
+    "free": (None, _P),
+    "gallocr_alloc_graph": (c_bool, _P, _P),
+    "gallocr_free": (None, _P),
+    "gallocr_new": (_P, _P),
+    "get_data": (_P, _P),
+    "get_rows": (_P, _P, _P, _P),
+    "graph_n_nodes": (c_int, _P),
+    "graph_node": (_P, _P, c_int),
+    "init": (_P, _InitParams),
+    "mul_mat": (_P, _P, _P, _P),
+    "nbytes": (c_size_t, _P),
+    "new_graph": (_P, _P),
+    "new_graph_custom": (_P, _P, c_size_t, c_bool),
+    "new_tensor": (_P, _P, c_int, c_int, ctypes.POINTER(c_int64)),
+    "new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "reset": (None, _P),
+    "reshape_2d": (_P, _P, _P, c_int64, c_int64),
+    "reshape_3d": (_P, _P, _P, c_int64, c_int64, c_int64),
+    "set_abort_callback": (_P, _P),
+    "set_output": (None, _P),
+    "set_rows": (_P, _P, _P, _P, _P),
+    "top_k": (_P, _P, _P, c_int),
+}
+
+
+@cache
+def _function(name: str) -> Any:
+    return ctypes.CFUNCTYPE(*_SIGNATURES[name])(address(name) or 0)
+
+
+def call(name: str, *arguments: Any) -> Any:
+    return _function(name)(*arguments)
+
+
+def cpu_device() -> int:
+    return int(call("backend_dev_by_type", CPU_DEVICE_TYPE))
+
+
+def gpu_devices() -> list[int]:
+    devices = (call("backend_dev_get", index) for index in range(call("backend_dev_count")))
+    return [each for each in devices if call("backend_dev_type", each) in (DISCRETE_GPU, INTEGRATED_GPU)]
+
+
+def _describe(device: int) -> str:
+    return str(call("backend_dev_description", device).decode(errors="replace")).strip()
+
+
+def cpu_name() -> str:
+    return _describe(cpu_device())
+
+
+def gpu_names() -> list[str]:
+    return list(map(_describe, gpu_devices()))
+
+
+def new_context() -> int:
+    """For tensors whose data lies elsewhere."""
+    return int(call("init", _InitParams(_CONTEXT_BYTES, None, True)))
+
+
+def add_rpc_server(endpoint: str) -> int | None:
+    """Its registry of devices."""
+    add = call(
+        "backend_reg_get_proc_address", call("backend_reg_by_name", b"RPC"), b"ggml_backend_rpc_add_server"
+    )
+    registry: int | None = ctypes.CFUNCTYPE(_P, c_char_p)(add)(endpoint.encode())
+    return registry
+
+
+def backend_api_version() -> int:
+    return c_int.from_address(call("backend_dev_backend_reg", cpu_device())).value
+
+
+def _extension(device: int, name: str) -> int | None:
+    found: int | None = call(
+        "backend_reg_get_proc_address", call("backend_dev_backend_reg", device), name.encode()
+    )
+    return found
+
+
+def cpu_buffer_types() -> list[int]:
+    """Where llama.cpp may put a weight for its own kernels, in its order of preference."""
+    types: list[int] = []
+    if found := _extension(cpu_device(), "ggml_backend_dev_get_extra_bufts"):
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(found)(cpu_device())
+        while extras and extras[len(types)]:
+            types.append(extras[len(types)])
+    return [*types, call("backend_cpu_buffer_type")]

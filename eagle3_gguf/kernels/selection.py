@@ -1,0 +1,130 @@
+"""Which kernels to use, and for which weight types, by measuring them on this CPU."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+from eagle3_convert.readers.gguf_header import GgufTensor
+from eagle3_gguf.ggml import bindings
+from eagle3_gguf.ggml.workbench import Workbench, workbench
+from eagle3_gguf.kernels.backend import TYPES, Backend, Kernels, UnavailableError
+from eagle3_gguf.process.llama_log import logging_call
+from eagle3_gguf.system.memory import available_memory
+
+_ROWS, _COLUMNS = 256, 1024
+_TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prompt
+_REPEATS = 8
+_MEMORY_SHARE = 0.8  # the most that packed weights may take of what is available
+_AGREEMENT = 0.05  # of the largest output. The two sides round their inputs differently.
+
+_lock = threading.Lock()
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    seconds: NDArray[np.float64]  # for each token count
+    output: NDArray[np.float32]
+
+
+@cache
+def trial(kernels: Kernels | None, kind: TensorType) -> Trial:
+    """The best time of one thread for a few products. None is llama.cpp's own kernels."""
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    random = np.random.default_rng(0)
+    # Any two of these bytes make an ordinary half, wherever the type keeps its scales.
+    blocks = random.integers(0x20, 0x3C, _ROWS * _COLUMNS // block * block_bytes, dtype=np.uint8)
+    inputs = [random.normal(0.5, 1, (tokens, _COLUMNS)).astype(np.float32) for tokens in _TOKEN_COUNTS]
+    buffer_types = [kernels.weights_type()] if kernels else bindings.cpu_buffer_types()
+    device = kernels.backend.device if kernels else bindings.cpu_device()
+    with (
+        logging_call(),
+        kernels.selected() if kernels else nullcontext(),
+        workbench(device) as bench,
+    ):
+        rows = [bench.fill(bench.tensor(TensorType.F32, each.shape), each) for each in inputs]
+        for buffer_type in buffer_types:
+            weights = bench.tensor(kind, (_ROWS, _COLUMNS), buffer_type)
+            products = [bench.operation("mul_mat", weights, each) for each in rows]
+            if all(map(bench.supports, products)):
+                break
+        bench.fill(weights, blocks)
+        seconds = np.array([_best_time(bench, bench.graph(product)) for product in products])
+        return Trial(seconds, np.concatenate([bench.read(product).view(np.float32) for product in products]))
+
+
+def _best_time(bench: Workbench, graph: int) -> float:
+    best = math.inf
+    for _ in range(_REPEATS):
+        started = time.perf_counter()
+        bench.run(graph)
+        best = min(best, time.perf_counter() - started)
+    return best
+
+
+def _cost(kernels: Kernels, kind: TensorType) -> float:
+    """Relative to llama.cpp. Infinite if the results disagree, as a faulty compiler could make them."""
+    ours, stock = trial(kernels, kind), trial(None, kind)
+    agree = np.abs(ours.output - stock.output).max() <= _AGREEMENT * np.abs(stock.output).max()
+    return float(np.mean(ours.seconds / stock.seconds)) if agree else math.inf
+
+
+@cache
+def _backend() -> Backend:
+    return Backend()
+
+
+def variants() -> dict[str, Kernels]:
+    """Every instruction set that this machine can run."""
+    with _lock, logging_call():
+        return _backend().variants
+
+
+def choose_kernels() -> Kernels:
+    candidates = variants()
+    if name := os.environ.get("EAGLE3_GGUF_KERNELS"):
+        if name not in candidates:
+            raise UnavailableError(f"EAGLE3_GGUF_KERNELS is {name!r}, not one of {', '.join(candidates)}")
+        candidates = {name: candidates[name]}
+    costs = {
+        each: _cost(each, TensorType.Q8_0) + _cost(each, TensorType.Q4_K) for each in candidates.values()
+    }
+    if min(costs.values()) == math.inf:
+        raise UnavailableError("ours gave wrong results; reinstall eagle3-gguf with another compiler")
+    return min(costs, key=costs.__getitem__)
+
+
+@cache
+def fastest_kernels() -> Kernels | None:
+    """None, after one line that says why, where ours can't be used."""
+    try:
+        return choose_kernels()
+    except UnavailableError as error:
+        logger.warning("Using llama.cpp's own CPU kernels, which are slower: %s.", error)
+        return None
+
+
+def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
+    """Of a model's weight types, those that we multiply faster than llama.cpp does, if they fit in memory."""
+    present = {tensor.type for tensor in tensors}
+    costs = {kind: _cost(kernels, kind) for kind in TYPES if kind in present}
+    for kind, cost in costs.items():
+        logger.debug("The %s kernels take %.2f of llama.cpp's time for %s", kernels.name, cost, kind.name)
+    types = [kind for kind, cost in costs.items() if cost < 1]
+    # A mapped file can be larger than memory and still run. Packed weights can't.
+    packed = sum(each.end - each.offset for each in tensors if each.type in types and len(each.shape) == 2)
+    if packed > _MEMORY_SHARE * available_memory():
+        logger.warning("Multiplying with llama.cpp's slower kernels: ours would not have enough memory.")
+        return []
+    return types

@@ -1,0 +1,89 @@
+"""From the flags' names to the devices of a target and of its drafter."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.config.device_flags import MAX_DEVICES, NO_DEVICE, DeviceFlags
+from eagle3_gguf.llama.devices import HOST, Device, Placement, default_gpus, gpu_pointers
+from eagle3_gguf.llama.model import ALL_LAYERS
+from eagle3_gguf.llama.rpc_workers import connect
+
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # as llama.cpp finds them
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DeviceLayout:
+    gpu_layers: int = ALL_LAYERS
+    draft_gpu_layers: int = ALL_LAYERS
+    placement: Placement = field(default_factory=Placement)
+    draft_placement: Placement = field(default_factory=Placement)
+    cpu_expert_layers: int = 0  # the first so many keep their experts on the CPU
+
+    @property
+    def whole_placement(self) -> Placement:
+        """The target's, with its experts."""
+        layers = range(self.cpu_expert_layers if self.placement.devices_for(self.gpu_layers) else 0)
+        groups = ("|".join(map(str, layers[first : first + 64])) for first in layers[::64])
+        experts = tuple((rf"blk\.({group}){EXPERTS}", None) for group in groups)
+        return replace(self.placement, overrides=self.placement.overrides + experts)
+
+
+def _named(flag: str, names: Sequence[str], known: Mapping[str, int]) -> tuple[Device, ...]:
+    by_name = {name.lower(): pointer for name, pointer in known.items()}
+    if unknown := [name for name in names if name.lower() not in by_name]:
+        choices = ", ".join([*known, NO_DEVICE])
+        raise Eagle3Error(
+            f"{flag} names {unknown[0]}, which this engine does not see. Choose from: {choices}. "
+            "`eagle3-gguf doctor` says more."
+        )
+    return tuple(Device.at(by_name[name.lower()]) for name in names)
+
+
+def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
+    """llama.cpp would abort on a tensor that none of the model's devices can reach."""
+    by_name = {HOST: None} | {device.buffer_name: device for device in devices}
+    for key, device in [*by_name.items(), *((device.name, device) for device in devices)]:
+        if key.lower() == name.lower():
+            return device
+    raise Eagle3Error(
+        f"-ot puts tensors in {name}, which is not a buffer of the target's devices. "
+        f"Choose from: {', '.join(by_name)}."
+    )
+
+
+def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
+    """With every layer offloaded that the flags allow. Workers stay connected until `stack` closes."""
+    remote = connect(flags.workers, stack)
+    known = {device.name: device.pointer for device in remote} | gpu_pointers()
+    if flags.devices is not None:
+        devices = _named("--device", flags.devices, known)
+    elif flags.gpu_layers == 0 and not (flags.draft_gpu_layers or flags.overrides):
+        devices = ()
+    else:
+        devices = (*remote, *default_gpus())
+    # It goes beside the target's head, which it may borrow. On a worker, every depth would be a round trip.
+    draft_devices = tuple(device for device in devices if not device.is_remote)[-1:]
+    if flags.draft_devices is not None:
+        draft_devices = _named("--device-draft", flags.draft_devices, known)
+    if len({*devices, *draft_devices}) > MAX_DEVICES:
+        raise Eagle3Error(f"At most {MAX_DEVICES} devices can be used together. Choose some with --device.")
+    if devices and any(flags.split[len(devices) :]):
+        names = ", ".join(device.name for device in devices)
+        raise Eagle3Error(f"--tensor-split has {len(flags.split)} shares, for {names}. Give one for each.")
+    asked = {"-ngl": flags.gpu_layers, "-ngld": flags.draft_gpu_layers, "--tensor-split": flags.split}
+    if not known and (idle := [flag for flag, value in asked.items() if value]):
+        logger.warning("This build of llama-cpp-python sees no GPU, so %s has no effect.", " or ".join(idle))
+    layers = ALL_LAYERS if flags.gpu_layers is None else flags.gpu_layers
+    overrides = tuple((pattern, _buffer(name, devices)) for pattern, name in flags.overrides)
+    return DeviceLayout(
+        layers,
+        layers if flags.draft_gpu_layers is None else flags.draft_gpu_layers,
+        Placement(devices, flags.split[: len(devices)], overrides, flags.flash_attention, flags.cache_types),
+        Placement(draft_devices, flash_attention=flags.flash_attention),
+        flags.cpu_expert_layers or 0,
+    )

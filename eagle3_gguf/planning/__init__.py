@@ -1,1 +1,0 @@
-"""Decides, each round, how far to draft and how much of it to verify."""

@@ -1,0 +1,117 @@
+"""Listens, serves, and on a signal finishes what it has begun."""
+
+import asyncio
+import errno
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import uvicorn
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.api.service import Service
+from eagle3_gguf.engine import Engine
+from eagle3_gguf.process.heap import share_one_heap
+from eagle3_gguf.process.signals import ENDING_SIGNALS
+from eagle3_gguf.server.access import Access, is_loopback
+from eagle3_gguf.server.admission import AdmissionControl
+from eagle3_gguf.server.app import make_app
+from eagle3_gguf.server.metrics import Metrics
+from eagle3_gguf.server.worker import Worker
+
+_IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, or they may reuse it just as it closes
+_LAST_WORDS_SECONDS = 2
+
+logger = logging.getLogger(__name__)
+
+
+def _cause(error: OSError | ValueError) -> str:
+    """os.strerror knows neither the resolver's numbers, which are positive on macOS, nor Winsock's."""
+    if isinstance(error, socket.gaierror | ValueError):
+        return "there is no such address"
+    if error.errno == errno.EADDRINUSE:
+        return "it is already in use"
+    return str(error.strerror or error).partition(" (while attempting")[0]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Call it before loading, so that a taken port shows at once. Clients wait until the model is ready."""
+    try:
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address[:4], family=family)
+    except (OSError, ValueError) as error:
+        raise Eagle3Error(
+            f"Cannot listen on {host!r}, port {port}: {_cause(error)}. Change --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, worker: Worker, url: str) -> None:
+        super().__init__(config)
+        self._worker, self._url = worker, url
+        self._signals = 0
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own raises the signal again at the end, but a clean stop is a success."""
+        heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, self.handle_exit) for number in heeded}
+        try:
+            logger.info("Listening on %s", self._url)
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True
+        if self._signals:
+            self._worker.give_up()
+            asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._drop_connections)
+        self._signals += 1
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            logger.info("Finishing the requests in progress. A second signal ends them now.")
+        await super().shutdown(sockets)
+
+
+def run_server(listener: socket.socket, engine: Engine, service: Service, access: Access, queue: int) -> None:
+    host, port = listener.getsockname()[:2]
+    if not is_loopback(host) and not access.keys:
+        logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
+    share_one_heap()
+    metrics = Metrics()
+    with Worker(engine, metrics) as worker:
+        app = make_app(
+            engine,
+            service,
+            AdmissionControl(worker, engine.parallel + queue),
+            metrics,
+            access,
+            on_loopback=is_loopback(host),
+        )
+        config = uvicorn.Config(
+            app,
+            loop="asyncio",
+            http="h11",  # it limits the size of headers
+            ws="none",
+            lifespan="off",
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        )
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        _Server(config, worker, url).run([listener])

@@ -1,0 +1,54 @@
+"""What `/v1/models` and `/props` say, in llama-server's shapes."""
+
+import math
+from dataclasses import asdict
+from importlib.metadata import version
+
+from eagle3_convert.files.text import valid_text
+from eagle3_gguf.api.openai.replies import Json
+from eagle3_gguf.api.service import Service
+from eagle3_gguf.engine import Engine
+
+
+def model_card(engine: Engine, service: Service) -> Json:
+    model = engine.prompter.model
+    meta = {
+        "n_vocab": model.vocabulary_size,
+        "n_ctx": engine.ctx_size,
+        "n_ctx_train": model.trained_context,
+        "n_embd": model.width,
+        "n_params": sum(math.prod(tensor.shape) for tensor in model.header.tensors.values()),
+    }
+    created = int(engine.model_path.stat().st_mtime)
+    return {
+        "id": service.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "eagle3-gguf",
+        "meta": meta,
+    }
+
+
+def properties(engine: Engine, service: Service) -> Json:
+    defaults, prompter = service.defaults, engine.prompter
+    limit = -1 if defaults.max_tokens is None else defaults.max_tokens
+    params = asdict(defaults.sampling) | asdict(defaults.fine)
+    params |= {"n_predict": limit, "max_tokens": limit, "stop": defaults.stop}
+    return {
+        "default_generation_settings": {"params": params, "n_ctx": engine.ctx_size},
+        "total_slots": engine.parallel,
+        "model_alias": service.name,
+        "model_path": valid_text(engine.model_path),
+        "modalities": {"vision": False, "video": False, "audio": False},
+        "chat_template": prompter.template.source,
+        "bos_token": prompter.bos,
+        "eos_token": prompter.eos,
+        "build_info": f"eagle3-gguf {version('eagle3-gguf')}",
+        "device": engine.device,
+        "kernels": engine.kernels,
+        "drafting": {
+            "drafter": engine.draft_path and valid_text(engine.draft_path),
+            "lookup": engine.lookup,
+            "chain": engine.chain,
+        },
+    }

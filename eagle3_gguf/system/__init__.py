@@ -1,0 +1,1 @@
+"""Questions about this machine: how much memory is free, and how many cores it has."""

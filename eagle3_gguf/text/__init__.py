@@ -1,0 +1,1 @@
+"""Turns messages into tokens, and an answer's text into reasoning, content and tool calls."""

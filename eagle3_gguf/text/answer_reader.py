@@ -1,0 +1,107 @@
+"""Reads an answer that is still being written.
+
+A reader is a generator that yields whenever it needs more text, so it can be written as if all were there.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Literal, NamedTuple, TypeVar
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+Sink = Callable[[str], object]
+
+
+class Event(NamedTuple):
+    kind: Literal["content", "reasoning_content", "call", "arguments"]
+    text: str  # of a call, its function's name
+
+
+class AnswerReader:
+    def __init__(self) -> None:
+        self.unread = ""
+        self.ended = False
+        self.events: list[Event] = []
+
+    def content(self, text: str) -> None:
+        self._add(Event("content", text))
+
+    def reasoning(self, text: str) -> None:
+        self._add(Event("reasoning_content", text))
+
+    def call(self, name: str) -> None:
+        self._add(Event("call", name))
+
+    def arguments(self, text: str) -> None:
+        self._add(Event("arguments", text))
+
+    def _add(self, event: Event) -> None:
+        if event.text:
+            self.events.append(event)
+
+    def take(self, count: int) -> str:
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
+
+    def opens_with(self, *markers: str) -> Reading[str | None]:
+        """The marker that comes next, after any white space. Nothing is taken unless one does."""
+        while True:
+            text = self.unread.lstrip()
+            if found := next((marker for marker in markers if text.startswith(marker)), None):
+                self.unread = text[len(found) :]
+                return found
+            if self.ended or not any(marker.startswith(text) for marker in markers):
+                return None
+            yield
+
+    def skip_space(self) -> Reading[None]:
+        while not self.unread.strip() and not self.ended:
+            yield
+        self.unread = self.unread.lstrip()
+
+    def until(self, marker: str, sink: Sink, *, trim: bool = False, or_before: str = "") -> Reading[bool]:
+        """Pass on the text before `marker`, and say whether that came. `trim` drops white space before it.
+
+        `or_before` is another marker to stop at, which stays unread.
+        """
+        markers = (marker, or_before) if or_before else (marker,)
+        while (
+            not (found := [at for each in markers if (at := self.unread.find(each)) >= 0]) and not self.ended
+        ):
+            starts = range(max(len(self.unread) - max(map(len, markers)), 0), len(self.unread) + 1)
+            held = next(at for at in starts if any(each.startswith(self.unread[at:]) for each in markers))
+            sink(self.take(len(self.unread[:held].rstrip()) if trim else held))
+            yield
+        before = self.take(min(found, default=len(self.unread)))
+        sink(before.rstrip() if trim and found else before)
+        self.unread = self.unread.removeprefix(marker)
+        return bool(found)
+
+    def collect(self, marker: str) -> Reading[tuple[str, bool]]:
+        """The same, all at once."""
+        parts: list[str] = []
+        found = yield from self.until(marker, parts.append)
+        return "".join(parts), found
+
+    def json_object(self, sink: Sink) -> Reading[None]:
+        """Pass on one, which must come next."""
+        depth, in_string, escaped = 0, False, False
+        while True:
+            for index, character in enumerate(self.unread):
+                if in_string:
+                    in_string, escaped = escaped or character != '"', not escaped and character == "\\"
+                    continue
+                in_string, depth = character == '"', depth + (character == "{") - (character == "}")
+                if character == "}" and not depth:
+                    sink(self.take(index + 1))
+                    return
+            sink(self.take(len(self.unread)))
+            if self.ended:
+                return
+            yield
+
+    def rest(self, sink: Sink) -> Reading[None]:
+        while True:
+            sink(self.take(len(self.unread)))
+            if self.ended:
+                return
+            yield

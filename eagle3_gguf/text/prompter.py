@@ -1,0 +1,107 @@
+"""Turns text and messages into tokens, and tokens into a sequence that is ready to run."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.config.limits import check_max_tokens
+from eagle3_gguf.config.sampling import ExtraSampling, Sampling
+from eagle3_gguf.decoding.logits_processors import LogitsProcessors
+from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.text.template import CHATML, ChatTemplate, TemplateMessage
+
+Prompt = str | Iterable[TemplateMessage] | Iterable[int]
+
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+
+class PromptTooLongError(Eagle3Error, ValueError):
+    """No answer would fit in the context. llama-cpp-python's users expect a `ValueError`."""
+
+
+class Prompter:
+    """It reads only the vocabulary, so other threads may use it during a pass."""
+
+    def __init__(self, model: LlamaModel, context_size: int, template: str | None = None) -> None:
+        self.model, self.context_size = model, context_size
+        self.lock = threading.RLock()  # keeps the model from being closed meanwhile
+        self.bos, self.eos = (
+            model.piece(token, special=True).decode(errors="replace") for token in (model.bos, model.eos)
+        )
+        template = template or model.header.text("tokenizer.chat_template") or "chatml"
+        self.template = ChatTemplate(CHATML if template == "chatml" else template, bos=self.bos, eos=self.eos)
+
+    def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        if raw and system is not None:
+            raise Eagle3Error("--system needs the chat template, which --raw turns off. Drop one of them.")
+        if isinstance(prompt, str) and raw:
+            return self._tokenize(prompt)
+        if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+            raise Eagle3Error(f"The prompt is {type(prompt).__name__}. Give text, messages or token ids.")
+        items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if items and all(hasattr(item, "__index__") for item in items):
+            if system is not None:
+                raise Eagle3Error("Token ids are used as they are. Give them with no system text.")
+            return self.checked_ids(items)
+        if raw:
+            raise Eagle3Error("Messages need the chat template, which raw=True turns off. Give text instead.")
+        turns = [{"role": "system", "content": system}, *items] if system is not None else items
+        return self.tokenize_rendered(self.template.render(turns))
+
+    def checked_ids(self, tokens: Iterable[int]) -> list[int]:
+        ids, size = [int(token) for token in tokens], self.model.vocabulary_size
+        if not all(0 <= token < size for token in ids):
+            raise Eagle3Error(f"Token ids must run from 0 to {size - 1}.")
+        return ids
+
+    def tokenize_rendered(self, text: str) -> list[int]:
+        """For what a chat template wrote, which may hold the BOS and EOS that the tokenizer adds."""
+        text = text.removeprefix(self.bos) if self.model.adds_bos else text
+        return self._tokenize(text.removesuffix(self.eos) if self.model.adds_eos else text)
+
+    def _tokenize(self, text: str) -> list[int]:
+        if len(text) > self.context_size * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters")
+        return self.split(text, add_special=True)
+
+    def split(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """The tokens of any text, whether or not it would fit in the context."""
+        with self.lock:
+            return self.model.tokenize(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        pieces = [self.model.piece(token, special=True) for token in self.checked_ids(tokens)]
+        return b"".join(pieces).decode(errors="replace")
+
+    def _too_long(self, size: str) -> Eagle3Error:
+        return PromptTooLongError(
+            f"The prompt has {size}, which leaves no room for an answer in a context of {self.context_size}. "
+            f"Shorten it, or raise -c (the model was trained on {self.model.trained_context})."
+        )
+
+    def start(
+        self, tokens: list[int], sampling: Sampling, max_tokens: int | None, stop: str | Iterable[str] | None,
+        *, cache_prompt: bool, fine: ExtraSampling | None = None, steering: LogitsProcessors | None = None,
+    ) -> TokenSequence:  # fmt: skip
+        check_max_tokens(max_tokens)
+        text, limit = StoppingText(() if stop is None else stop), self.context_size
+        if not tokens:
+            raise Eagle3Error("The prompt is empty. Give some text to continue.")
+        if len(tokens) >= limit:
+            raise self._too_long(f"{len(tokens)} tokens")
+        if max_tokens is not None and max_tokens >= 0:
+            limit = min(limit, len(tokens) + max_tokens)
+        with self.lock:
+            return TokenSequence(
+                self.model,
+                tokens,
+                sampling,
+                text,
+                limit,
+                fine=fine,
+                steering=steering,
+                cache_prompt=cache_prompt,
+            )

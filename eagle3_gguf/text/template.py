@@ -1,0 +1,158 @@
+"""Jinja chat templates, rendered in a sandbox and with the variables that llama-server gives them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from eagle3_convert.errors import Eagle3Error
+
+TemplateMessage = Mapping[str, Any]
+
+# For models that bring no template.
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_REMEDY = "Pass another with --chat-template-file, or use --raw."
+_PROBE = "eagle3-probe-text"
+
+
+class _GenerationTag(Extension):
+    """transformers marks the assistant's turns with this tag for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _environment() -> SandboxedEnvironment:
+    environment = SandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def date_variables(day: date) -> dict[str, Any]:
+    return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
+
+
+def _check_messages(messages: Sequence[TemplateMessage]) -> list[dict[str, Any]]:
+    valid = all(
+        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        for message in messages
+    )
+    if not messages or not valid:
+        raise Eagle3Error(
+            'The messages are not valid. Give a list such as [{"role": "user", "content": "Hi"}].'
+        )
+    return [dict(message) for message in messages]
+
+
+def continues(messages: Sequence[TemplateMessage]) -> bool:
+    """Whether the last message is the start of the answer."""
+    return len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, *, bos: str, eos: str) -> None:
+        self.source = source
+        self._bos, self._eos = bos, eos
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        return _environment().from_string(self.source)
+
+    def render(self, messages: Sequence[TemplateMessage], variables: Mapping[str, Any] | None = None) -> str:
+        """The prompt for the assistant's next turn. A last message from the assistant is continued."""
+        turns, is_continued = _check_messages(messages), continues(messages)
+        if len(turns) > 1 and turns[0]["role"] == "system" and not self._takes_system_role:
+            turns[0:2] = [turns[1] | {"content": f"{turns[0]['content']}\n{turns[1]['content']}"}]
+        if is_continued and len(turns) > 1:
+            # The template knows how an answer opens, so let it write this one, and cut where the text ends.
+            turns[-1]["content"] += _PROBE
+            prompt = self._render(turns, variables, as_parts=self._wants_parts, generation_prompt=False)
+            prompt = prompt.rpartition(_PROBE)[0]
+        else:
+            prompt = self._render(turns, variables, as_parts=self._wants_parts)
+        if not prompt or self._ignores_messages:
+            raise Eagle3Error(f"The chat template does not print the messages, so it is not one. {_REMEDY}")
+        return prompt
+
+    def _render(
+        self,
+        turns: list[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        as_parts: bool,
+        generation_prompt: bool = True,
+    ) -> str:
+        if as_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        usual = {"enable_thinking": True, **date_variables(datetime.now())}
+        try:
+            return self._template.render(
+                usual | dict(variables or {}),
+                messages=turns,
+                bos_token=self._bos,
+                eos_token=self._eos,
+                add_generation_prompt=generation_prompt,
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise Eagle3Error(
+                f"The chat template is not valid Jinja at line {error.lineno}: {error.message} {_REMEDY}"
+            ) from error
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
+
+    def _probe(self, *roles: str, as_parts: bool, text: str = _PROBE) -> str:
+        """The prompt for some turns, the first of which says `text`. Empty if the template refuses them."""
+        turns = [{"role": role, "content": "Hello" if index else text} for index, role in enumerate(roles)]
+        try:
+            return self._render(turns, as_parts=as_parts)
+        except Eagle3Error:
+            return ""
+
+    @cached_property
+    def _ignores_messages(self) -> bool:
+        one, other = (self._probe("user", as_parts=self._wants_parts, text=text) for text in (_PROBE, "Hi"))
+        return bool(one) and one == other
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates for multimodal models print text only from a list of parts."""
+        return _PROBE not in self._probe("user", as_parts=False) and _PROBE in self._probe(
+            "user", as_parts=True
+        )
+
+    @cached_property
+    def part_separator(self) -> str:
+        """Between the parts of a message. A template that reads parts itself runs them together."""
+        as_parts = self._probe("user", as_parts=True)
+        return "" if _PROBE in as_parts and not re.search(r"['\"]type['\"]", as_parts) else "\n"
+
+    @cached_property
+    def _takes_system_role(self) -> bool:
+        return _PROBE in self._probe("system", "user", as_parts=self._wants_parts)
