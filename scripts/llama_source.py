@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from eagle3_gguf.llama import PINNED_VERSION
+from eagle3_gguf.process.pin import PINNED_VERSION
 
 SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eagle3-gguf-dev", PINNED_VERSION)

@@ -9,7 +9,7 @@ from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.doctor import findings, gpus
 from eagle3_gguf.doctor.gpus import SystemGpu
 from eagle3_gguf.doctor.report import as_text
-from eagle3_gguf.llama import PINNED_VERSION
+from eagle3_gguf.process.pin import PINNED_VERSION
 from support import assert_refused, run_cli
 from systems import needs_posix
 

@@ -18,7 +18,6 @@ from eagle3_gguf.doctor.gpus import BACKENDS, BUILD_NEEDS, find_gpus
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.backend import UnavailableError
 from eagle3_gguf.kernels.selection import choose_kernels, variants
-from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
 from eagle3_gguf.llama.rpc_workers import connect
@@ -29,6 +28,7 @@ from eagle3_gguf.loading.pair import ModelFiles
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.process.library import reinstall_command
+from eagle3_gguf.process.pin import PINNED_VERSION
 from eagle3_gguf.system.cpu import default_threads
 from eagle3_gguf.system.memory import available_memory
 

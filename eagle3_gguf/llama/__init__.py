@@ -1,3 +1,1 @@
-"""The only code that touches llama_cpp. Nearly all its modules load the native library."""
-
-PINNED_VERSION = "0.3.38"
+"""Typed wrappers of llama.cpp's models, contexts, samplers and devices."""

@@ -16,13 +16,14 @@ from eagle3_gguf.drafters.block import checks
 from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
-from eagle3_gguf.llama import PINNED_VERSION, footprint, load_settings, preflight
+from eagle3_gguf.llama import footprint, load_settings, preflight
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.process import stored_graphs
 from eagle3_gguf.process.deep_stack import call_with_room_for
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
+from eagle3_gguf.process.pin import PINNED_VERSION
 from eagle3_gguf.system.memory import mappings_count
 
 ALL_LAYERS = -1

@@ -17,7 +17,6 @@ from eagle3_gguf.drafters.protocol import Drafter, DraftLimits
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.kernels.backend import ATTENTION_CHUNK, LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
-from eagle3_gguf.llama import PINNED_VERSION
 from eagle3_gguf.llama.context import MAX_LANES
 from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.footprint import DRAFTER
@@ -34,6 +33,7 @@ from eagle3_gguf.loading.sizing import (
 )
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
+from eagle3_gguf.process.pin import PINNED_VERSION
 
 # A recurrent target keeps a copy of its state for each draft that it can take back.
 RECURRENT_DEPTH = 4

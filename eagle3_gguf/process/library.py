@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.llama import PINNED_VERSION
+from eagle3_gguf.process.pin import PINNED_VERSION
 
 DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # types of device
 _BUILD_OPTIONS = {

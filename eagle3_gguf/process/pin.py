@@ -1,0 +1,3 @@
+"""The one release of llama-cpp-python that this package runs on."""
+
+PINNED_VERSION = "0.3.38"
