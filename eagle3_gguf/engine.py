@@ -13,14 +13,16 @@ from eagle3_convert.files.inputs import read_text
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
 from eagle3_gguf.config import limits
-from eagle3_gguf.config.device_flags import DeviceFlags, Items
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.device_flags import ListArgument
 from eagle3_gguf.config.limits import check_optional
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
-from eagle3_gguf.loading.decoder import Blueprint, saved_costs
+from eagle3_gguf.loading.decoder import Blueprint
+from eagle3_gguf.loading.load import saved_costs
 from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.loading.memory_fit import fit_memory
 from eagle3_gguf.loading.pair import ModelFiles, open_pair
@@ -58,16 +60,16 @@ class Engine(LlamaCppPythonMethods):
         parallel: int | None = None,
         batch_size: int | None = None,
         n_gpu_layers_draft: int | None = None,
-        device: Items = None,
-        device_draft: Items = None,
-        tensor_split: Items = None,
+        device: ListArgument = None,
+        device_draft: ListArgument = None,
+        tensor_split: ListArgument = None,
         n_cpu_moe: int | None = None,
         cpu_moe: bool = False,
-        override_tensor: Items = None,
+        override_tensor: ListArgument = None,
         flash_attn: bool | str | None = None,
         cache_type_k: str | None = None,
         cache_type_v: str | None = None,
-        rpc: Items = None,
+        rpc: ListArgument = None,
         fit: bool | str = True,
     ) -> None:
         check_optional("The context size (-c)", ctx_size, 0, limits.MAX_CONTEXT)

@@ -15,7 +15,7 @@ from eagle3_convert.targets.conversion import is_convertible
 from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES, architecture_of, lacks_taps
 from eagle3_convert.writers.writer import OUTPUT_TYPES
 from eagle3_gguf.models import conversion
-from eagle3_gguf.models.cache import default_file_name
+from eagle3_gguf.models.writing import default_file_name
 
 
 def convert(

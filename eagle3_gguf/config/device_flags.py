@@ -10,7 +10,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.targets.conversion import MAX_LAYERS
 from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, MAX_INT32, check_optional, is_quantised
 
-Items = str | Iterable[Any] | None  # as on the command line, with commas, or as a list
+ListArgument = str | Iterable[Any] | None  # as on the command line, with commas, or as a list
 
 MAX_DEVICES = 12  # llama.cpp's scheduler takes 16 backends, and the CPU has several
 MAX_OVERRIDES, MAX_PATTERN = 1024, 2048
@@ -22,7 +22,7 @@ _SWITCH = {
 }
 
 
-def _items(given: Items, separators: str = ",") -> list[str]:
+def _items(given: ListArgument, separators: str = ",") -> list[str]:
     values = (
         []
         if given is None
@@ -40,7 +40,7 @@ def _switch(flag: str, given: bool | str | None) -> bool | None:
     return _SWITCH[word]
 
 
-def _devices(flag: str, given: Items) -> tuple[str, ...] | None:
+def _devices(flag: str, given: ListArgument) -> tuple[str, ...] | None:
     if given is None:
         return None
     names = _items(given)
@@ -49,7 +49,7 @@ def _devices(flag: str, given: Items) -> tuple[str, ...] | None:
     return () if names == [NO_DEVICE] else tuple(names)
 
 
-def _split(given: Items) -> tuple[float, ...]:
+def _split(given: ListArgument) -> tuple[float, ...]:
     try:
         shares = tuple(map(float, _items(given, ",/")))
     except ValueError:
@@ -106,10 +106,10 @@ class DeviceFlags:
 
     @classmethod
     def parse(
-        cls, *, n_gpu_layers: int | None = None, n_gpu_layers_draft: int | None = None, device: Items = None,
-        device_draft: Items = None, tensor_split: Items = None, n_cpu_moe: int | None = None,
-        cpu_moe: bool = False, override_tensor: Items = None, flash_attn: bool | str | None = None,
-        cache_type_k: str | None = None, cache_type_v: str | None = None, rpc: Items = None,
+        cls, *, n_gpu_layers: int | None = None, n_gpu_layers_draft: int | None = None, device: ListArgument = None,
+        device_draft: ListArgument = None, tensor_split: ListArgument = None, n_cpu_moe: int | None = None,
+        cpu_moe: bool = False, override_tensor: ListArgument = None, flash_attn: bool | str | None = None,
+        cache_type_k: str | None = None, cache_type_v: str | None = None, rpc: ListArgument = None,
         fit: bool | str | None = None,
     ) -> "DeviceFlags":  # fmt: skip
         check_optional("The number of GPU layers (-ngl)", n_gpu_layers, -1, MAX_INT32)

@@ -8,7 +8,9 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from eagle3_gguf.drafters.kind import SPARE_POSITIONS, DrafterSizes
-from eagle3_gguf.drafters.protocol import Guesses, Step, chains
+from eagle3_gguf.drafters.protocol import Guesses
+from eagle3_gguf.drafters.protocol import Step
+from eagle3_gguf.drafters.protocol import draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.draft_context import LlamaDraftContext
@@ -34,7 +36,7 @@ class _Slot:
     frontier: list[tuple[int, int]] = field(default_factory=list)
 
 
-def lanes_for_a_slot(width: int, sliding_window: int) -> int:
+def lanes_per_slot(width: int, sliding_window: int) -> int:
     return width + bool(sliding_window)
 
 
@@ -63,7 +65,7 @@ class SteppingDrafter(Generic[_Context]):
         self._sliding = sliding = sliding_window
         self._slots = [
             _Slot(range(lane, lane + width), lane + width if sliding else None)
-            for lane in range(0, context.lanes, lanes_for_a_slot(width, sliding))
+            for lane in range(0, context.lanes, lanes_per_slot(width, sliding))
         ]
 
     def observe(self, slot: int, following: list[int], features: Rows) -> None:
@@ -163,7 +165,7 @@ class SteppingDrafter(Generic[_Context]):
         state.used.clear()
 
     def propose(self, depths: Mapping[int, int]) -> dict[int, Tree]:
-        trees = chains(
+        trees = draft_chains(
             self, {slot: self._slots[slot].tokens[-1] for slot in depths if self.lag(slot)}, depths
         )
         for slot in depths:

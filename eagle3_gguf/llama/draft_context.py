@@ -1,4 +1,4 @@
-"""The context of any drafter: it takes tokens with a state each, and gives guesses and new states."""
+"""The `DraftContext` of every drafter that llama.cpp runs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,19 +6,25 @@ from typing import Any
 import numpy as np
 
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.context import Context, floats_at, giving_address
+from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.guess_picker import GuessPicker, pick_among
 from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.output_arrays import floats_at, states_at
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call
 
-_LISTED = 16  # on a device, a guess's probability is its share of so many
-
-states_at = giving_address(lib.llama_get_embeddings_nextn)
+_DEVICE_TOP_K = 16  # On a device, a guess's probability is normalised over this many tokens.
+_USUAL_OUTPUT_ROWS = 16
 
 
 class LlamaDraftContext(Context):
-    """It may borrow from the target, so closing that closes this. A plain model's states have no width."""
+    """Takes tokens with a hidden state each, and gives guesses and new hidden states.
+
+    It may borrow tensors from the target, so closing the target closes it. An ordinary model takes tokens
+    alone, so its states have a width of 0.
+    """
+
+    default_top_k = _DEVICE_TOP_K
 
     def __init__(
         self, model: LlamaModel, target: Context, *, cells: int, lanes: int, batch_size: int, threads: int,
@@ -31,26 +37,31 @@ class LlamaDraftContext(Context):
         self.state_width = state_width
         if model.dry:
             return
-        self.listed, self._known_tokens = _LISTED, target.model.vocabulary_size
+        self._target_vocabulary_size = target.model.vocabulary_size
         with logging_call():
             self._first_pass()
             self.truncate(0, 0)
         sample = self.logits(0)
         sample[target.model.vocabulary_size :] = -np.inf
         self._picker = GuessPicker(sample, model.kernels)
-        self._decoded = []
+        self._output_flags = []
+
+    def _written_output_rows(self) -> int:
+        """On the host, the pages of logits that a drafter never writes take no memory."""
+        return self.max_outputs if self._devices else min(self.max_outputs, _USUAL_OUTPUT_ROWS)
 
     def _first_pass(self) -> None:
-        """Sizes the buffers, and shows which tokens the head covers."""
+        """Runs a pass that sizes the buffers, and that shows which tokens the head covers."""
         if self.state_width:
             lib.llama_set_embeddings_nextn(self.pointer, True, True)
         self.decode(Batch([0], [0], [[0]], [True]), np.zeros((1, self.state_width), np.float32))
 
     def encode(self, features: Rows) -> Rows:
-        """The states for some of the target's features."""
+        """Returns the drafter's input states for some of the target's hidden states."""
         return features
 
     def decode(self, batch: Batch, states: Rows) -> None:
+        """Runs one pass over tokens and their states."""
         if states.shape != (len(batch), self.state_width):
             raise ValueError(f"the decoder takes a state of width {self.state_width} with each token")
         if any(batch.outputs) and not all(batch.outputs):
@@ -59,19 +70,21 @@ class LlamaDraftContext(Context):
         self._decode(batch, states if self.state_width else None)
 
     def hold(self, lane: int) -> None:
-        """Warns that the lane will be cut back to its present length. Only a recurrent state has to care."""
+        """Announces that the lane will be rolled back to its present length. Attention needs no notice."""
 
     def likeliest(self, row: int) -> list[tuple[int, float]]:
-        """The first choice and any close rivals, with their probabilities, in order."""
-        if (listed := self.shortlist(row, _LISTED)) and (known := listed.tokens < self._known_tokens).any():
-            return pick_among(listed.tokens[known], listed.logits[known])
+        """Returns the likeliest token and any close rivals, in order, with their probabilities."""
+        top = self.top_k(row, _DEVICE_TOP_K)
+        if top and (known := top.tokens < self._target_vocabulary_size).any():
+            return pick_among(top.tokens[known], top.logits[known])
         address = self._logits_address(row)
         return self._picker.pick(floats_at(address, self.model.vocabulary_size), address)
 
     def states(self, rows: Sequence[int]) -> Rows:
-        """As they feed the next depth."""
+        """Returns the output states of some rows, which are the inputs of the next depth."""
         for row in rows:
             self.check_output(row)
         if not self.state_width:
             return np.empty((len(rows), 0), np.float32)
-        return floats_at(states_at(self.pointer), len(self._decoded), self.state_width).take(rows, axis=0)
+        all_states = floats_at(states_at(self.pointer), len(self._output_flags), self.state_width)
+        return all_states.take(rows, axis=0)

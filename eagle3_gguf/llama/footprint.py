@@ -7,30 +7,42 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import MIB
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.readers.gguf_rows import EMBEDDING
 from eagle3_gguf.llama.devices import HOST, Device
+from eagle3_gguf.process.library import REINSTALL
 
-Footprint = Counter[tuple[str, str]]  # bytes, by a device's name and a part
+Footprint = Counter[tuple[str, str]]  # bytes, by a device's name and one of the parts below
 WEIGHTS, CACHE, COMPUTE, DRAFTER = PARTS = ("weights", "cache", "compute", "drafter")
 
-_INPUTS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")  # never offloaded
-# Measured on byte-pair vocabularies: of our copy of the header, and of llama.cpp's tokenizer.
-_HEADER_BYTES_FOR_A_TOKEN, _TOKENIZER_BYTES_FOR_A_TOKEN = 180, 330
+_NEVER_OFFLOADED = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+# These were measured on byte-pair vocabularies, for our copy of the header and for llama.cpp's tokenizer.
+_HEADER_BYTES_PER_TOKEN, _TOKENIZER_BYTES_PER_TOKEN = 180, 330
+_BOOKKEEPING_BYTES_PER_CELL = 256  # in llama.cpp, for a cell that is in a few lanes
+
+
+def _missing_from_log(what: str) -> Eagle3Error:
+    return Eagle3Error(
+        f"llama.cpp did not log {what}, so the memory that the model takes is unknown. This build differs "
+        f"from the pinned release, or another library has taken over its log. {REINSTALL}"
+    )
 
 
 def layer_devices(log: Iterable[str]) -> list[str]:
-    """The last is the head's."""
+    """Returns the name of each layer's device, and last the head's, from the log of a model's load."""
     found = (re.match(r"load_tensors: layer +\d+ assigned to device (.+?), is_swa", line) for line in log)
-    return [match[1] for match in found if match] or [HOST]
+    if not (devices := [match[1] for match in found if match]):
+        raise _missing_from_log("the devices of the model's layers")
+    return devices
 
 
 def of_model(
     header: GgufHeader, devices: Sequence[str], overrides: Sequence[tuple[str, Device | None]], *,
-    layers: int, vocabulary: int, is_tied: bool,
+    layers: int, vocabulary: int, is_tied: bool, has_tokenizer: bool = True,
 ) -> Footprint:  # fmt: skip
-    """Later `layers` stay on disk."""
+    """Returns the footprint of a model's weights and vocabulary. Layers past `layers` stay on disk."""
 
     def place(name: str, otherwise: str) -> str:
         chosen = (
@@ -38,14 +50,14 @@ def of_model(
         )
         return next(chosen, otherwise)
 
-    for_a_token = _HEADER_BYTES_FOR_A_TOKEN + _TOKENIZER_BYTES_FOR_A_TOKEN * (header.architecture != "eagle3")
-    footprint: Footprint = Counter({(HOST, COMPUTE): for_a_token * vocabulary})
+    per_token = _HEADER_BYTES_PER_TOKEN + _TOKENIZER_BYTES_PER_TOKEN * has_tokenizer
+    footprint: Footprint = Counter({(HOST, COMPUTE): per_token * vocabulary})
     for name, tensor in header.tensors.items():
         layer = re.match(r"blk\.(\d+)\.", name)
         if layer and int(layer[1]) >= layers:
             continue
         usual = devices[min(int(layer[1]), len(devices) - 1) if layer else -1]
-        places = {place(name, HOST if name.startswith(_INPUTS) else usual)}
+        places = {place(name, HOST if name.startswith(_NEVER_OFFLOADED) else usual)}
         if name == EMBEDDING and is_tied:
             places.add(place(name, usual))
         footprint.update({(each, WEIGHTS): tensor.end - tensor.offset for each in places})
@@ -53,10 +65,13 @@ def of_model(
 
 
 def of_context(log: Iterable[str], by_buffer_name: Mapping[str, str]) -> Footprint:
-    """A cache lists its layers' devices and then its size, of which each layer gets an even share."""
+    """Returns the footprint of the KV caches and compute buffers, from the log of a context's creation.
+
+    A KV cache logs its layers' devices and then its size, which is divided evenly among those layers.
+    """
     footprint: Footprint = Counter()
     layers: list[str] = []
-    buffers: dict[str, int] = {}  # backends that share one each report it
+    buffers: dict[str, int] = {}  # Backends that use the same buffer each report it.
     for line in log:
         if found := re.search(r"layer +\d+: dev = (.+)", line):
             layers.append(found[1])
@@ -66,6 +81,15 @@ def of_context(log: Iterable[str], by_buffer_name: Mapping[str, str]) -> Footpri
             layers = []
         elif found := re.search(r": +(\S+) compute buffer size = +([\d.]+) MiB", line):
             buffers[found[1]] = max(buffers.get(found[1], 0), round(float(found[2]) * MIB))
+    if layers or not footprint:
+        raise _missing_from_log("the size of the KV cache")
+    if not buffers:
+        raise _missing_from_log("the size of the compute buffers")
     for name, size in buffers.items():
         footprint[by_buffer_name.get(name, HOST), COMPUTE] += size
     return footprint
+
+
+def of_bookkeeping(cells: int, logits: int) -> Footprint:
+    """Returns what a context takes on the host without logging it: its cells' records and its logits."""
+    return Counter({(HOST, CACHE): cells * _BOOKKEEPING_BYTES_PER_CELL, (HOST, COMPUTE): 4 * logits})

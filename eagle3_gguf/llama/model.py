@@ -19,12 +19,12 @@ from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.process import stored_graphs
-from eagle3_gguf.process.deep_stack import call_with_room_for
+from eagle3_gguf.llama import stored_graphs
+from eagle3_gguf.process.deep_stack import call_with_stack_for
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
 from eagle3_gguf.process.pin import PINNED_VERSION
-from eagle3_gguf.system.memory import mappings_count
+from eagle3_gguf.system.memory import has_address_space_limit
 
 ALL_LAYERS = -1
 
@@ -86,7 +86,7 @@ class LlamaModel(Handle):
         params.load_mtp = self.has_head
         params.kv_overrides = load_settings.key_overrides(self.header)
         params.no_alloc = dry
-        mmap = mmap and not mappings_count()
+        mmap = mmap and not has_address_space_limit()
         if dry or not mmap:
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         with logging_call() as signals, recording_log() as log:
@@ -189,7 +189,7 @@ class LlamaModel(Handle):
             ) from error
         if (self.adds_bos and self.bos < 0) or (self.adds_eos and self.eos < 0):
             raise Eagle3Error(f"{self.header.name} adds a BOS or EOS token that it lacks. Convert it again.")
-        return call_with_room_for(text, lambda: self._tokenize(data, add_special, parse_special))
+        return call_with_stack_for(text, lambda: self._tokenize(data, add_special, parse_special))
 
     def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         count = -(len(data) + 8)

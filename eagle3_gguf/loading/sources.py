@@ -1,38 +1,27 @@
 """Finds the target and the drafter that the model arguments name, and their GGUF files."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import cast
 
-from eagle3_convert.eagle3.packing import Pack
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import describe_size
 from eagle3_convert.readers.gguf_header import read_header
-from eagle3_convert.readers.gguf_rows import GgufRows
 from eagle3_convert.readers.sources import Checkpoint, Gguf, ModelArgument, Source, locate
 from eagle3_convert.targets.conversion import is_convertible
 from eagle3_convert.targets.facts import TargetFacts, check_roles, holds_a_drafter
-from eagle3_gguf.drafters.eagle3.checks import check_eagle3_pair
-from eagle3_gguf.models.cache import (
-    _DRAFTER_CACHE_VERSION,
-    _UNPACKED_CACHE_VERSION,
-    _cached,
-    _cached_file,
-    _digest,
-    _quantisation,
-    _write,
-)
+from eagle3_gguf.drafters.registry import drafts_for_itself, kind_of_file
+from eagle3_gguf.models.cache import cached_bundled_drafter, cached_drafter, cached_model
 from eagle3_gguf.models.defaults import NO_DRAFTER, target_argument
-from eagle3_gguf.models.known import KnownTarget, known_by_shape, pack_of
+from eagle3_gguf.models.known import KnownTarget, known_by_shape
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ModelSources:
+    """A target and its drafter, each a GGUF or a checkpoint that may not be downloaded yet."""
+
     target: Source
     drafter: Source | None
 
@@ -40,25 +29,27 @@ class ModelSources:
     def locate(
         cls, model: ModelArgument | None, draft: ModelArgument | None, *, no_draft: bool
     ) -> "ModelSources":
-        """Find both and check their roles, before the slow work on either. With no `draft`, a target
-        gets its MTP head or a known drafter, and for that both are made ready here."""
+        """Finds both and checks their roles, before the slow work on either.
+
+        With no `draft`, the target gets its MTP head or a known drafter. That needs the target's GGUF, so
+        in that case the downloads and conversions happen here.
+        """
         drafter = None if no_draft or draft is None or draft == NO_DRAFTER else locate(draft, drafter=True)
         target = locate(target_argument(model, draft))
         if model is None:
-            _announce(target, "No model was given, so this uses")
+            _announce_download(target, "No model was given, so this uses")
         check_roles(target, drafter, "-m", "-md", any_model=True)
-        models = cls(target, drafter)
+        sources = cls(target, drafter)
         if no_draft or draft is not None:
-            return models
-        return models._with_own_head() or models._with_known_drafter()
+            return sources
+        return sources._with_own_head() or sources._with_known_drafter()
 
     def _with_own_head(self) -> "ModelSources | None":
         target = self.target
         if not (isinstance(target, Gguf) and target.header.count("nextn_predict_layers", 0)):
             return None
-        from eagle3_gguf.drafters.registry import drafts_for_itself  # it loads llama.cpp
-
-        if not drafts_for_itself(read_header(target.fetch())):  # which lists the tensors of all its parts
+        # Only the downloaded files list the tensors of every part of a split model.
+        if not drafts_for_itself(read_header(target.fetch())):
             return None
         logger.info("Drafting with the model's own MTP head. -md %s turns that off.", NO_DRAFTER)
         return replace(self, drafter=target)
@@ -67,7 +58,7 @@ class ModelSources:
         for known in known_by_shape(self.target):
             if known.published and not known.is_named_by(self.target):
                 continue
-            target_file = self.target_file()  # whose failure is the user's to know
+            target_file = self.target_file()  # A failure here is the target's, so it is not caught.
             try:
                 if (path := _known_drafter(known, target_file)) is not None:
                     return replace(self, drafter=locate(path))
@@ -80,57 +71,47 @@ class ModelSources:
         return self
 
     def target_file(self) -> Path:
+        """Returns the target's GGUF, after downloading or converting it if need be."""
         target = self.target
         if isinstance(target, Gguf):
             return target.fetch()
 
-        def write(output: Path) -> None:
-            # A wrong pairing should show before the long download and conversion, not after.
+        def check_pairing() -> None:
             if isinstance(self.drafter, Gguf):
-                from eagle3_gguf.drafters.registry import kind_of_file  # it loads llama.cpp
-
                 kind_of_file(self.drafter.header).check(TargetFacts.read(target), self.drafter.header)
             elif is_convertible(target):
                 self.drafter_file()
-            _write(target, None, output, _quantisation(target))
 
-        return _cached(target, "", write)
+        return cached_model(target, check_pairing)
 
     def drafter_file(self) -> Path | None:
+        """Returns the drafter's GGUF, after downloading or converting it if need be."""
         drafter, target = self.drafter, self.target
         if not isinstance(drafter, Checkpoint):
             return drafter.fetch() if drafter else None
-        if not holds_a_drafter(drafter):
-
-            def write(output: Path) -> None:
-                TargetFacts.read(target).check_same_words(TargetFacts.read(drafter))  # before its download
-                _write(drafter, None, output, _quantisation(drafter))
-
-            return _cached(drafter, "", write)
-        return _cached(
-            drafter,
-            f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
-            lambda output: _write(drafter, target, output, _quantisation(drafter)),
+        if holds_a_drafter(drafter):
+            return cached_drafter(drafter, target)
+        return cached_model(
+            drafter, lambda: TargetFacts.read(target).check_same_words(TargetFacts.read(drafter))
         )
 
 
-def _announce(source: Source, reason: str) -> None:
+def _announce_download(source: Source, reason: str) -> None:
     if isinstance(source, Checkpoint) and (size := source.bytes_to_download()):
         logger.info("%s %s: a download of %s.", reason, source.argument, describe_size(size))
 
 
 def _known_drafter(known: KnownTarget, target_file: Path) -> Path | None:
-    """None if the target turns out to be another model of that shape."""
-    target = GgufRows(target_file)
+    """Returns a known target's drafter, or None if the target turns out to be another model of its shape."""
     if known.published:
         drafter = locate(known.published, drafter=True)
-        _announce(drafter, f"Unless you give -md {NO_DRAFTER}, {known.name} gets the published drafter")
-        path = cast(Path, ModelSources(locate(target_file), drafter).drafter_file())
-    elif (pack := Pack(packed := pack_of(known.target))).is_for(target):
-        digest = hashlib.sha256(packed.read_bytes()).hexdigest()
-        identity = f"{_UNPACKED_CACHE_VERSION} {digest} {locate(target_file).fingerprint()}"
-        path = _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
+        _announce_download(
+            drafter, f"Unless you give -md {NO_DRAFTER}, {known.name} gets the published drafter"
+        )
+        path = ModelSources(locate(target_file), drafter).drafter_file()
     else:
-        return None
-    check_eagle3_pair(target.header, read_header(path))
+        path = cached_bundled_drafter(known, target_file)
+    if path is not None:
+        header = read_header(path)
+        kind_of_file(header).check_headers(read_header(target_file), header)
     return path

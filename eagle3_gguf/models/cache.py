@@ -1,22 +1,21 @@
-"""From model arguments to GGUF files: downloaded and converted, into the cache or where `convert` is told."""
+"""The download cache, which keeps the GGUFs that were converted or unpacked on the way to running them."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from eagle3_convert import convert_drafter, convert_target
-from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.eagle3.packing import Pack
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.outputs import CannotReplaceError, atomic_output, scratch_file
-from eagle3_convert.readers.sources import Checkpoint, Source
-from eagle3_convert.writers.writer import DEFAULT_OUTPUT_TYPE, OUTPUT_TYPES
+from eagle3_convert.files.outputs import CannotReplaceError
+from eagle3_convert.readers.gguf_rows import GgufRows
+from eagle3_convert.readers.sources import Checkpoint, Source, locate
+from eagle3_gguf.models.known import KnownTarget, pack_of
+from eagle3_gguf.models.writing import default_file_name, quantisation_of, write_converted
 
-# Raise one when what is written changes: for all models, for drafters, or for unpacked ones alone.
+# Raise one of these when what is written changes: for all models, for drafters, or for unpacked drafters.
 _CACHE_VERSION, _DRAFTER_CACHE_VERSION, _UNPACKED_CACHE_VERSION = 1, 2, 2
-
-logger = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
@@ -25,20 +24,41 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eagle3-gguf")
 
 
-def _quantisation(checkpoint: Checkpoint) -> str:
-    return checkpoint.quantisation or DEFAULT_OUTPUT_TYPE.upper()
+def cached_model(checkpoint: Checkpoint, check_first: Callable[[], None]) -> Path:
+    """Returns the GGUF of a full model. If it has to be converted, `check_first` runs before any download."""
+
+    def write(output: Path) -> None:
+        check_first()
+        write_converted(checkpoint, None, output, quantisation_of(checkpoint))
+
+    return _cached_conversion(checkpoint, "", write)
 
 
-def default_file_name(checkpoint: Checkpoint, detail: str | None = None) -> str:
-    return f"{checkpoint.name[:60]}-{detail or _quantisation(checkpoint)}.gguf"
+def cached_drafter(checkpoint: Checkpoint, target: Source) -> Path:
+    """Returns the GGUF of a drafter, as it is converted for `target`."""
+    return _cached_conversion(
+        checkpoint,
+        f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
+        lambda output: write_converted(checkpoint, target, output, quantisation_of(checkpoint)),
+    )
 
 
-def _cached(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
+def cached_bundled_drafter(known: KnownTarget, target_file: Path) -> Path | None:
+    """Returns the GGUF of a bundled drafter, or None if the target is another model of the same shape."""
+    target, pack_file = GgufRows(target_file), pack_of(known.target)
+    if not (pack := Pack(pack_file)).is_for(target):
+        return None
+    digest = hashlib.sha256(pack_file.read_bytes()).hexdigest()
+    identity = f"{_UNPACKED_CACHE_VERSION} {digest} {locate(target_file).fingerprint()}"
+    return _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
+
+
+def _cached_conversion(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
     try:
         digest = _digest(f"{checkpoint.fingerprint()}\n{depends_on}")
     except OSError as error:
         raise Eagle3Error(f"Cannot read {checkpoint.argument}: {error}. Check its permissions.") from error
-    return _cached_file(default_file_name(checkpoint, f"{digest}-{_quantisation(checkpoint)}"), write)
+    return _cached_file(default_file_name(checkpoint, f"{digest}-{quantisation_of(checkpoint)}"), write)
 
 
 def _digest(identity: str) -> str:
@@ -59,36 +79,6 @@ def _cached_file(name: str, write: Callable[[Path], None]) -> Path:
     try:
         write(path)
     except CannotReplaceError:
-        if not path.is_file():  # if it is, another process has made the same file and is running it
+        if not path.is_file():  # If it is a file, another process has made the same one and is running it.
             raise
     return path
-
-
-def _write(
-    checkpoint: Checkpoint,
-    target: Source | None,
-    output: Path,
-    quantisation: str,
-    overrides: Overrides = NO_OVERRIDES,
-) -> None:
-    if target is not None:
-        convert_drafter(checkpoint, target, output, quantisation, overrides)
-    elif quantisation.lower() in OUTPUT_TYPES:
-        convert_target(checkpoint, output, quantisation)
-    else:
-        _convert_and_quantise(checkpoint, output, quantisation)
-
-
-def _convert_and_quantise(checkpoint: Checkpoint, output: Path, quantisation: str) -> None:
-    from eagle3_gguf.models.quantize import (
-        QUANTISATIONS,
-        quantize,  # only this route needs llama.cpp
-    )
-
-    if quantisation not in QUANTISATIONS:
-        known = ", ".join(dict.fromkeys([*(name.upper() for name in OUTPUT_TYPES), *QUANTISATIONS]))
-        raise Eagle3Error(f"Cannot convert to {quantisation}. Choose one of: {known}.")
-    with atomic_output(output) as partial, scratch_file(partial) as halves:
-        convert_target(checkpoint, halves, "f16")
-        logger.info("Quantising %s to %s", checkpoint.name, quantisation)
-        quantize(halves, partial, quantisation)

@@ -12,7 +12,9 @@ from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.rewiring import rewire
 from eagle3_convert.targets.facts import holds_a_drafter
-from eagle3_gguf.models.cache import _quantisation, _write, default_file_name
+from eagle3_gguf.models.cache import _quantisation
+from eagle3_gguf.models.cache import _write
+from eagle3_gguf.models.writing import default_file_name
 
 
 @dataclass(frozen=True)

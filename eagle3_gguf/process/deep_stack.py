@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 _lock = threading.Lock()
 
 
-def call_with_room_for(text: str, tokenize: Callable[[], _Result]) -> _Result:
+def call_with_stack_for(text: str, tokenize: Callable[[], _Result]) -> _Result:
     longest = max((match.end() - match.start() for match in re.finditer(r"\S+|\s+", text)), default=0)
     if longest <= _SAFE_RUN:
         return tokenize()

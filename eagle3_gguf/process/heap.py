@@ -11,7 +11,7 @@ def _call_glibc(name: str, *arguments: int) -> None:
         function(*arguments)
 
 
-def share_one_heap() -> None:
+def use_one_heap() -> None:
     """glibc gives each thread a heap of its own, which then stays as large as its largest request."""
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
 

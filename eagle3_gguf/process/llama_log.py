@@ -7,17 +7,23 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from eagle3_gguf.process.library import _ignore_log, lib
-from eagle3_gguf.process.signals import ENDING_SIGNALS
+from eagle3_convert.files.text import lossy_text
+from eagle3_gguf.process.library import lib, silence_log
+from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
 
-logger = logging.getLogger(__name__)
 _ERROR_LEVEL = 4
+
+# Programs configure this logger by its released name.
+logger = logging.getLogger("eagle3_gguf.llama.library")
+
 _errors: deque[str] = deque(maxlen=16)
 _recording = threading.local()
+_listeners = 0
+_listeners_lock = threading.RLock()
 
 
 def _log(level: int, text: bytes, _: object) -> None:
-    if line := text.decode(errors="replace").strip():
+    if line := lossy_text(text).strip():
         logger.debug("%s", line)
         if (lines := getattr(_recording, "lines", None)) is not None:
             lines.append(line)
@@ -26,12 +32,10 @@ def _log(level: int, text: bytes, _: object) -> None:
 
 
 _log_callback = lib.llama_log_callback(_log)
-_listeners = 0
-_listeners_lock = threading.RLock()
 
 
 def take_error() -> str:
-    """Why the last call failed. llama.cpp logs the cause first and generalities after."""
+    """Returns why the last call failed. llama.cpp logs the cause first, and general remarks after it."""
     cause = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return cause.partition(": ")[2].removeprefix("error loading model: ") or cause
@@ -39,7 +43,7 @@ def take_error() -> str:
 
 @contextmanager
 def recording_log() -> Iterator[list[str]]:
-    """The lines of this thread's logging calls."""
+    """Yields a list that collects the lines which this thread logs inside a `logging_call`."""
     _recording.lines = lines = list[str]()
     try:
         yield lines
@@ -59,26 +63,23 @@ def _listening() -> Iterator[None]:
         with _listeners_lock:
             _listeners -= 1
             if not _listeners:
-                lib.llama_log_set(_ignore_log, None)
+                silence_log()
 
 
 @contextmanager
 def logging_call() -> Iterator[list[int]]:
-    """Wrap a call whose log matters. A signal handler that raised inside the log callback would be printed
-    and then ignored, so signals wait until the call is over. Yields the list of those that are waiting."""
+    """Wraps a call into llama.cpp whose log matters, and yields the list of signals that are waiting.
+
+    An exception that a signal handler raised inside the log callback would be printed and then ignored, so
+    signals wait until the call is over.
+    """
     _errors.clear()
     waiting: list[int] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {
-        number: signal.signal(number, lambda caught, _: waiting.append(caught))
-        for number in ENDING_SIGNALS
-        if on_main_thread and callable(signal.getsignal(number))
-    }
+    handled = [number for number in ENDING_SIGNALS if on_main_thread and callable(signal.getsignal(number))]
     try:
-        with _listening():
+        with handling_signals(handled, lambda caught, _: waiting.append(caught)), _listening():
             yield waiting
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         if waiting:
             signal.raise_signal(waiting[0])

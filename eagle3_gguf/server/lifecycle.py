@@ -14,7 +14,7 @@ import uvicorn
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
-from eagle3_gguf.process.heap import share_one_heap
+from eagle3_gguf.process.heap import use_one_heap
 from eagle3_gguf.process.signals import ENDING_SIGNALS
 from eagle3_gguf.server.access import Access, is_loopback
 from eagle3_gguf.server.admission import AdmissionControl
@@ -90,7 +90,7 @@ def run_server(listener: socket.socket, engine: Engine, service: Service, access
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
-    share_one_heap()
+    use_one_heap()
     metrics = Metrics()
     with Worker(engine, metrics) as worker:
         app = make_app(

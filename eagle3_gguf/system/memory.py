@@ -46,7 +46,7 @@ def _left_under_ulimits() -> Iterator[int]:
                 yield max(limit - held, 0)
 
 
-def mappings_count() -> bool:
+def has_address_space_limit() -> bool:
     """Under `ulimit -v`, a mapped file takes from the memory even after its pages are released."""
     return sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_AS)[0] != psutil.RLIM_INFINITY
 

@@ -10,7 +10,10 @@ from eagle3_convert.block.facts import BlockFacts
 from eagle3_gguf.drafters.block import checks
 from eagle3_gguf.drafters.block.context import BlockContext
 from eagle3_gguf.drafters.kind import LONG_WINDOW, SPARE_POSITIONS, DrafterKind, DrafterSizes
-from eagle3_gguf.drafters.protocol import DraftLimits, Guesses, Step, chains
+from eagle3_gguf.drafters.protocol import DraftLimits
+from eagle3_gguf.drafters.protocol import Guesses
+from eagle3_gguf.drafters.protocol import Step
+from eagle3_gguf.drafters.protocol import draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.model import LlamaModel
@@ -130,7 +133,7 @@ class BlockDrafter:
 
     def propose(self, depths: Mapping[int, int]) -> dict[int, Tree]:
         roots = {slot: self._slots[slot].anchor or 0 for slot in depths}
-        return chains(self, roots, {slot: min(depth, self.depth) for slot, depth in depths.items()})
+        return draft_chains(self, roots, {slot: min(depth, self.depth) for slot, depth in depths.items()})
 
     def rehearse(self, slot: int, count: int) -> list[tuple[Guesses, int]]:
         """It does catch up, since that costs it little."""

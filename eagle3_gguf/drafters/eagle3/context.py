@@ -7,18 +7,24 @@ import numpy as np
 from eagle3_convert.readers.dialects import TAP_COUNT
 from eagle3_gguf.drafters.eagle3.checks import check_eagle3_pair
 from eagle3_gguf.drafters.eagle3.cpu_operations import CpuOperations
-from eagle3_gguf.llama.batch import Batch, RowMemory, Rows
-from eagle3_gguf.llama.context import floats_at
-from eagle3_gguf.llama.draft_context import LlamaDraftContext, states_at
+from eagle3_gguf.llama.batch import Batch, Rows
+from eagle3_gguf.llama.batch_memory import RowMemory
+from eagle3_gguf.llama.draft_context import LlamaDraftContext
 from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.output_arrays import floats_at, states_at
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.process.library import lib
 
-_ENCODED_ON_A_CPU = 12  # rows at once. For each, llama.cpp clears a row of logits that it never fills.
+# For each row that it encodes, llama.cpp clears a row of logits that it never fills.
+_MAX_ENCODED_ON_A_CPU = 12
 
 
 class Eagle3Context(LlamaDraftContext):
-    """The drafter's two graphs, and the steps around them."""
+    """Runs llama.cpp's two EAGLE-3 graphs, and the CPU-side operations around them.
+
+    The encoder graph fuses the target's hidden states with `fc`. The decoder graph is one layer, the head
+    and the `d2t` scatter.
+    """
 
     _has_one_layer = True
 
@@ -29,8 +35,8 @@ class Eagle3Context(LlamaDraftContext):
         if model.header.architecture != "eagle3":
             raise ValueError(f"{model.header.name} is not an eagle3 model")
         check_eagle3_pair(target.model.header, model.header)
-        self._host = CpuOperations(model)
-        self.wiring = self._host.wiring
+        self._on_cpu = CpuOperations(model)
+        self.wiring = self._on_cpu.wiring
         self.feature_width = len(self.wiring.taps) * target.model.width
         self._features = RowMemory(batch_size, TAP_COUNT * self.wiring.graph_width)
         super().__init__(
@@ -45,17 +51,18 @@ class Eagle3Context(LlamaDraftContext):
         )
 
     def encode(self, features: Rows) -> Rows:
-        """Fuse the target's taps into the drafter's states."""
+        """Fuses the target's hidden states into the drafter's input states."""
         if not 0 < len(features) <= self.batch_size or features.shape[1:] != (self.feature_width,):
             raise ValueError(
                 f"the encoder takes 1 to {self.batch_size} rows of {self.feature_width} features"
             )
-        if len(features) > _ENCODED_ON_A_CPU and not self.model.offloaded:
-            starts = range(0, len(features), _ENCODED_ON_A_CPU)
-            return np.concatenate([self.encode(features[at : at + _ENCODED_ON_A_CPU]) for at in starts])
-        self._decoded = []
-        self._run(lib.llama_encode, self._features.fill(self._host.before_fc(features)))
-        return self._host.after_fc(floats_at(states_at(self.pointer), len(features), self.model.width).copy())
+        if len(features) > _MAX_ENCODED_ON_A_CPU and not self.model.offloaded:
+            starts = range(0, len(features), _MAX_ENCODED_ON_A_CPU)
+            return np.concatenate([self.encode(features[at : at + _MAX_ENCODED_ON_A_CPU]) for at in starts])
+        self._output_flags = []
+        self._run(lib.llama_encode, self._features.fill(self._on_cpu.before_fc(features)))
+        fused = floats_at(states_at(self.pointer), len(features), self.model.width).copy()
+        return self._on_cpu.after_fc(fused)
 
     def states(self, rows: Sequence[int]) -> Rows:
-        return self._host.between_depths(super().states(rows))
+        return self._on_cpu.between_depths(super().states(rows))

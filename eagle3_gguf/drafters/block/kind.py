@@ -1,0 +1,70 @@
+"""The entry for DFlash and DSpark in the table of drafters."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_gguf.config.limits import MAX_INT32
+from eagle3_gguf.drafters.block.checks import check_block_file, check_block_target
+from eagle3_gguf.drafters.block.drafter import MAX_WAITING, BlockDrafter
+from eagle3_gguf.drafters.kind import LONG_WINDOW, SPARE_POSITIONS, DrafterKind, DrafterSizes
+from eagle3_gguf.drafters.protocol import DraftLimits
+from eagle3_gguf.llama.load_rules import LoadRules
+
+if TYPE_CHECKING:
+    from eagle3_gguf.llama.model import LlamaModel
+    from eagle3_gguf.llama.target_context import TargetContext
+
+import logging
+
+_MAX_ROWS_ON_A_CPU = 8  # Each row costs time there, and a pass seldom has room for more drafts.
+
+logger = logging.getLogger(__name__)
+
+
+def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> BlockDrafter:
+    from eagle3_gguf.drafters.block.context import BlockContext  # This loads llama.cpp.
+
+    facts = BlockFacts.read(model.header)
+    if sizes.depth > facts.most_drafts and not model.dry:
+        logger.warning("This drafter's block holds %d drafts, so chains are no longer.", facts.most_drafts)
+    batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
+    cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
+    context = BlockContext(
+        model, target, cells=cells, lanes=sizes.slots, batch_size=batch_size, threads=sizes.threads
+    )
+    return BlockDrafter(context, depth=sizes.depth, width=sizes.width, window=sizes.window)
+
+
+def _window(model: LlamaModel) -> int:
+    """All of DeepSeek's layers have a sliding window. Twice its length lets a V4.1 text roll back a little."""
+    facts = BlockFacts.read(model.header)
+    return 2 * facts.sliding_window if facts.is_deepseek else max(LONG_WINDOW, facts.sliding_window)
+
+
+def _limits(model: LlamaModel) -> DraftLimits:
+    facts = BlockFacts.read(model.header)
+    rows = facts.block_size if model.offloaded else min(facts.block_size, _MAX_ROWS_ON_A_CPU)
+    return DraftLimits(rows - facts.first_draft_row, in_one_pass=True)
+
+
+def _wider_window(header: GgufHeader) -> dict[str, int | bytes]:
+    """Widens llama.cpp's sliding window by a block, where the drafter applies the true window itself."""
+    if not (facts := BlockFacts.read(header)).window_on_host:
+        return {}
+    return {"dflash.attention.sliding_window": min(facts.window_on_host + facts.block_size, MAX_INT32)}
+
+
+BLOCK: DrafterKind[LlamaModel] = DrafterKind(
+    recognises=lambda header, _: header.architecture == "dflash",
+    check=check_block_target,
+    taps=lambda header: list(BlockFacts.read(header).taps),
+    make=_make,
+    spec_type=lambda header: BlockFacts.read(header).spec_type,
+    window=_window,
+    reach=_limits,
+    kept_positions=lambda sizes: sizes.slots * MAX_WAITING,
+    load_rules=LoadRules(check_block_file, _wider_window, borrows_head=True),
+)

@@ -1,0 +1,71 @@
+"""The steps from an `EngineConfig` to a decoder that is ready to run."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.config.engine_config import EngineConfig
+from eagle3_gguf.decoding.planning.saved_costs import SavedCosts
+from eagle3_gguf.decoding.scheduler import Scheduler
+from eagle3_gguf.kernels.backend import LIBRARIES
+from eagle3_gguf.kernels.variants import source_stamp
+from eagle3_gguf.loading.decoder import build_decoder
+from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory
+from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_pair
+from eagle3_gguf.loading.sizing import DecoderSizes, choose_sizes
+from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.models.cache import cache_folder
+from eagle3_gguf.process.pin import PINNED_VERSION
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The models and the scheduler of an engine, with the choices that loading made."""
+
+    pair: ModelPair
+    fit: MemoryFit
+    sizes: DecoderSizes
+    scheduler: Scheduler
+    costs: SavedCosts | None  # None if drafts are not planned by their cost
+
+
+def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, MemoryFit]:
+    """Fetches the files, chooses the devices and fits both models to their memory, with no weights loaded."""
+    sources = ModelSources.locate(config.model, config.draft, no_draft=config.no_draft)
+    if config.chain is not None and sources.drafter is None and not config.no_draft:
+        raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
+    layout = choose_layout(config.devices, stack)
+    files = ModelFiles.of(sources)
+    return files, fit_to_memory(files, config, layout)
+
+
+def load(config: EngineConfig, stack: ExitStack) -> Loaded:
+    """Loads everything that `config` asks for. It stays open until `stack` closes."""
+    files, fit = plan_load(config, stack)
+    layout = fit.setup.layout
+    pair = open_pair(files, layout, stack, stock_kernels=config.stock_kernels)
+    pair = replace(pair, small_cache=fit.setup.small_cache)
+    sizes = choose_sizes(pair, config, fit.setup.context_size)
+    costs = None
+    if config.plans_trees(has_drafter=pair.drafter is not None):
+        costs = saved_costs(pair, config.threads, layout.gpu_layers)
+    decoder = build_decoder(pair, config, sizes, costs.model if costs else None)
+    if costs:
+        costs.load_or_measure(decoder.target)
+        stack.callback(costs.save)
+    return Loaded(pair, fit, sizes, Scheduler(decoder, sizes.capacity.parallel, sizes.committed_cells), costs)
+
+
+def saved_costs(pair: ModelPair, threads: int, gpu_layers: int) -> SavedCosts:
+    """Returns the planner's costs, filed under all that they depend on. Fine-tunes get the same file."""
+    models = [model for model in (pair.target, pair.drafter) if model]
+    shapes = [
+        (name, each.type, each.shape) for model in models for name, each in model.header.tensors.items()
+    ]
+    kernels = pair.target.kernels and (pair.target.kernels.name, source_stamp(LIBRARIES / "src"))
+    offload = gpu_layers if pair.target.offloaded else 0
+    # A split that follows the free memory differs from run to run, and costs much the same.
+    placements = [(model.device, replace(model.placement, split=())) for model in models]
+    identity = (shapes, kernels, threads, offload, PINNED_VERSION, placements)
+    return SavedCosts(cache_folder() / "costs", repr(identity))
