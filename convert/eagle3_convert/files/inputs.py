@@ -63,7 +63,8 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         return read_stream(file, path, limit)
 
 
-def parse_json_object(text: str, name: object) -> dict[str, Any]:
+def parse_json(text: str, name: object) -> Any:
+    """Parses any JSON value that nests at most `MAX_JSON_DEPTH` levels. `name` is for the messages."""
     too_deep = Eagle3Error(f"{name} nests over {MAX_JSON_DEPTH} levels. Check that it is the right file.")
     try:
         value = json.loads(text)
@@ -71,14 +72,19 @@ def parse_json_object(text: str, name: object) -> dict[str, Any]:
         raise too_deep from None
     except ValueError as error:
         raise Eagle3Error(f"{name} is not valid JSON ({error}). Correct it.") from error
-    if not isinstance(value, dict):
-        raise Eagle3Error(f"{name} must hold a JSON object. Check that it is the right file.")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         members = (member for item in level for member in (item.values() if isinstance(item, dict) else item))
         level = [member for member in members if isinstance(member, dict | list)]
     if level:
         raise too_deep
+    return value
+
+
+def parse_json_object(text: str, name: object) -> dict[str, Any]:
+    value = parse_json(text, name)
+    if not isinstance(value, dict):
+        raise Eagle3Error(f"{name} must hold a JSON object. Check that it is the right file.")
     return value
 
 
