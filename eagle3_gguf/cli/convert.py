@@ -6,13 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from eagle3_convert.block.facts import BlockFacts
 from eagle3_convert.drafters.overrides import Overrides
-from eagle3_convert.eagle3.wiring import Wiring
-from eagle3_convert.readers.gguf_header import GgufHeader, read_header
+from eagle3_convert.formats import DRAFTER_FORMATS
+from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.readers.sources import Gguf
 from eagle3_convert.targets.conversion import is_convertible
-from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES, architecture_of, lacks_taps
+from eagle3_convert.targets.facts import architecture_of
 from eagle3_convert.writers.writer import OUTPUT_TYPES
 from eagle3_gguf.models import conversion
 from eagle3_gguf.models.cache import default_file_name
@@ -69,19 +68,11 @@ def _layers(text: str | None) -> list[int] | None:
     return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
 
 
-def _spec_type(drafter: GgufHeader, architecture: str) -> str | None:
-    """None if llama-server would not run it rightly with a target of that architecture."""
-    if drafter.architecture == "eagle3":
-        return None if Wiring.read(drafter).host_steps or lacks_taps(architecture) else "draft-eagle3"
-    facts, layers = BlockFacts.read(drafter), drafter.get("dflash.target_block_count")
-    return None if facts.trouble_in_llama_server(architecture, layers) else facts.spec_type
-
-
 def _commands(converted: conversion.Converted) -> list[list[str]]:
     output, target = os.fspath(converted.output), converted.target
     prompt = "Why is the sky blue?"
     header = read_header(converted.output)
-    if target is None and header.architecture in DRAFTER_ARCHITECTURES:
+    if target is None and header.architecture in DRAFTER_FORMATS:
         return [["eagle3-gguf", "generate", "-m", "TARGET.gguf", "-md", output, prompt]]
     if target is None:
         return [["eagle3-gguf", "generate", "-m", output, prompt], ["llama-server", "-m", output]]
@@ -95,7 +86,8 @@ def _commands(converted: conversion.Converted) -> list[list[str]]:
         output,
         prompt,
     ]
-    if (spec_type := _spec_type(header, architecture_of(target))) is None:
+    spec_type = DRAFTER_FORMATS[header.architecture].spec_type(header, architecture_of(target))
+    if spec_type is None:
         return [ours]
     drafting = ["-md", output, "--spec-type", spec_type]
     if isinstance(target, Gguf):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from eagle3_convert.drafter import find_target
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.formats import DRAFTER_FORMATS
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.rewiring import rewire
-from eagle3_convert.targets.facts import holds_a_drafter
+from eagle3_convert.roles import holds_a_drafter
 from eagle3_gguf.models.cache import _quantisation, _write, default_file_name
 
 
@@ -40,8 +40,8 @@ def convert(
         paired = None if target is None else locate(target)
         path = _output_path(output, f"{Path(found.file).stem[:60]}-fixed.gguf", found, paired)
         rewire(found.fetch(), path, overrides)
-        if found.header.architecture == "eagle3":
-            Wiring.read(read_header(path)).warn_of_host_steps()
+        rewired = read_header(path)
+        DRAFTER_FORMATS[rewired.architecture].warn_of_cpu_operations(rewired)
         return Converted(path, paired)
     checkpoint = require_checkpoint(found)
     paired = find_target(checkpoint, target) if target is not None or holds_a_drafter(checkpoint) else None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from eagle3_convert.block.facts import MASK_KEY
 from eagle3_convert.drafters.overrides import Overrides
-from eagle3_convert.drafters.taps import GIVEN, MAX_TAPS, Taps, are_taps
-from eagle3_convert.readers.config import Config
+from eagle3_convert.drafters.taps import GIVEN_RULE, MAX_TAPS, Taps, are_taps
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.readers.weights import Weight
 from eagle3_convert.targets.facts import TargetFacts
@@ -26,7 +26,7 @@ class BlockKeys:
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockSettings:
     taps: Taps
     size: int
     mask: int
@@ -35,11 +35,16 @@ class Block:
 
     @classmethod
     def read(
-        cls, config: Config, keys: BlockKeys, name: str, target: TargetFacts | None, overrides: Overrides
-    ) -> "Block":
+        cls,
+        config: CheckpointConfig,
+        keys: BlockKeys,
+        name: str,
+        target: TargetFacts | None,
+        overrides: Overrides,
+    ) -> "BlockSettings":
         overrides.refuse_norms(name)
         if overrides.taps is not None:
-            taps = Taps(tuple(overrides.taps), GIVEN)
+            taps = Taps(tuple(overrides.taps), GIVEN_RULE)
         elif (
             are_taps(ids := config.get(keys.taps))
             and 0 <= min(ids) + keys.tap_shift <= max(ids) + 1 < 1 << 16

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from eagle3_convert.block import deepseek, qwen3
+from eagle3_convert.drafters.detection import holds_dspark
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.readers.dialects import holds_dspark
+from eagle3_convert.files.text import lossy_text
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_convert.writers.writer import Conversion, write_gguf
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def is_block_drafter(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.architecture in qwen3.ARCHITECTURES or holds_dspark(checkpoint.config)
+    return checkpoint.config.architecture in qwen3.CONFIG_ARCHITECTURES or holds_dspark(checkpoint.config)
 
 
 def plan_block(
@@ -32,7 +33,7 @@ def convert_block(
 ) -> None:
     conversion = plan_block(checkpoint, target, overrides)
     taps, rule = (conversion.settings[key].value for key in ("target_layers", "tap_rule"))
-    logger.info("It taps the inputs of layers %s: %s.", taps, rule.decode())
+    logger.info("It taps the inputs of layers %s: %s.", taps, lossy_text(rule))
     if holds_dspark(checkpoint.config):
         conversion = deepseek.with_types(conversion, outtype)
     write_gguf(replace(conversion, name=checkpoint.name), output, outtype)

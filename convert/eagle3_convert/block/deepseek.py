@@ -8,21 +8,21 @@ from dataclasses import replace
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.block import mxfp4
-from eagle3_convert.block.common import Block, BlockKeys, markov_rank
-from eagle3_convert.block.deepseek_settings import Stage
-from eagle3_convert.block.facts import ARCHITECTURE, MAX_MARKOV_BLOCK, STREAM_COPIES
+from eagle3_convert.block.common import BlockKeys, BlockSettings, markov_rank
+from eagle3_convert.block.deepseek_settings import StageSettings
+from eagle3_convert.block.facts import BLOCK_ARCHITECTURE, MAX_MARKOV_BLOCK, STREAM_COPIES
+from eagle3_convert.drafters.detection import DEEPSEEK_V41
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
-from eagle3_convert.readers.dialects import DEEPSEEK_V41
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised, refuse_exl3
-from eagle3_convert.readers.manifest import Entry, check_manifest
+from eagle3_convert.readers.manifest import TensorEntry, check_manifest
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import FP8_TYPES, Weight, indexed_names, open_weights
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_convert.writers.writer import Conversion
 
-PREFIX = "mtp."
+STAGE_PREFIX = "mtp."
 MAX_STAGES = 16
 _EXPERT_MATRICES = {"w1": "gate", "w2": "down", "w3": "up"}
 _V41_SCALE_BLOCK = 32
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
     name, config = checkpoint.argument, checkpoint.config.overlaid("text_config")
-    stage = Stage.read(config, single_pass=checkpoint.config.architecture == DEEPSEEK_V41)
+    stage = StageSettings.read(config, single_pass=checkpoint.config.architecture == DEEPSEEK_V41)
     keys = BlockKeys(
         "dspark_target_layer_ids",
         0 if stage.single_pass else 1,
@@ -40,7 +40,7 @@ def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides:
         "dspark_noise_token_id",
         MAX_MARKOV_BLOCK,
     )
-    block = Block.read(config, keys, name, target, overrides)
+    block = BlockSettings.read(config, keys, name, target, overrides)
     stage.metadata(1, None)  # refuses a bad setting before the download
     weights = _stage_weights(checkpoint, stage)
     stages = _count_stages(weights, name)
@@ -50,16 +50,18 @@ def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides:
     for index in range(stages):
         entries += _stage_entries(stage, index)
         for matrix, role in _EXPERT_MATRICES.items():
-            names = [f"{PREFIX}{index}.ffn.experts.{expert}.{matrix}" for expert in range(stage.experts)]
+            names = [
+                f"{STAGE_PREFIX}{index}.ffn.experts.{expert}.{matrix}" for expert in range(stage.experts)
+            ]
             shape = _expert_shape(config, matrix)
             stored += [entry for each in names for entry in mxfp4.stored_entries(each, *shape)]
             stacks[f"blk.{index}.ffn_{role}_exps.weight"] = names
     check_manifest([*entries, *stored], weights, name)
     for key, names in stacks.items():
         weights[key] = mxfp4.stacked(weights, names, name)
-        entries.append(Entry(key, key, weights[key].shape, type=TensorType.MXFP4))
+        entries.append(TensorEntry(key, key, weights[key].shape, type=TensorType.MXFP4))
     settings = stage.metadata(stages, overrides.rope_base) | block.settings()
-    return Conversion(name, ARCHITECTURE, settings, block.tokenizer(), entries, weights, {})
+    return Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, {})
 
 
 def with_types(conversion: Conversion, outtype: str) -> Conversion:
@@ -76,7 +78,7 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
     )
     in_full = ("ffn_gate_inp.weight", "conf_proj.weight") if single_pass else ()
 
-    def typed(entry: Entry) -> Entry:
+    def typed(entry: TensorEntry) -> TensorEntry:
         stored = conversion.weights[entry.source].type
         if stored == "F32" or entry.name.endswith(in_full):
             return replace(entry, type=TensorType.F32)
@@ -88,11 +90,11 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
     )
 
 
-def _stage_weights(checkpoint: Checkpoint, stage: Stage) -> dict[str, Weight]:
+def _stage_weights(checkpoint: Checkpoint, stage: StageSettings) -> dict[str, Weight]:
     """With the dense matrices multiplied by their scales."""
     name, config = checkpoint.argument, stage.config
-    refuse_exl3((key for key in indexed_names(checkpoint) if key.startswith(PREFIX)), name)
-    stored = open_weights(checkpoint, PREFIX)
+    refuse_exl3((key for key in indexed_names(checkpoint) if key.startswith(STAGE_PREFIX)), name)
+    stored = open_weights(checkpoint, STAGE_PREFIX)
     experts = {key: each for key, each in stored.items() if ".ffn.experts." in key}
     dense = {
         re.sub(r"\.scale$", ".weight_scale", key): each
@@ -113,13 +115,19 @@ def _count_stages(weights: dict[str, Weight], name: str) -> int:
     return len(numbers)
 
 
-def _expert_shape(config: Config, matrix: str, experts: int = 1) -> tuple[int, int]:
+def _expert_shape(config: CheckpointConfig, matrix: str, experts: int = 1) -> tuple[int, int]:
     width, inner = config.count("hidden_size"), experts * config.count("moe_intermediate_size")
     return (width, inner) if matrix == "w2" else (inner, width)
 
 
-def _root_entries(stage: Stage, block: Block, weights: dict[str, Weight], stages: int) -> Iterator[Entry]:
-    width, first, last = stage.config.count("hidden_size"), f"{PREFIX}0.", f"{PREFIX}{stages - 1}."
+def _root_entries(
+    stage: StageSettings, block: BlockSettings, weights: dict[str, Weight], stages: int
+) -> Iterator[TensorEntry]:
+    width, first, last = (
+        stage.config.count("hidden_size"),
+        f"{STAGE_PREFIX}0.",
+        f"{STAGE_PREFIX}{stages - 1}.",
+    )
     embed, head = ("embed", "head") if stage.single_pass else ("markov_w1", "markov_w2")
     rank = markov_rank(weights.get(f"{last}markov_head.{embed}.weight"))
     for source, name, shape in (
@@ -130,18 +138,18 @@ def _root_entries(stage: Stage, block: Block, weights: dict[str, Weight], stages
         (f"{last}markov_head.{head}", "markov_w2", (block.vocabulary_size, rank)),
         (f"{last}confidence_head.proj", "conf_proj", (1, width + rank)),
     ):
-        yield Entry(f"{source}.weight", f"{name}.weight", shape)
+        yield TensorEntry(f"{source}.weight", f"{name}.weight", shape)
     if not stage.single_pass:
         yield from _mixer_entries(f"{last}hc_head", "output_hc", width, outputs=STREAM_COPIES, parts=1)
 
 
-def _mixer_entries(source: str, name: str, width: int, *, outputs: int, parts: int) -> list[Entry]:
+def _mixer_entries(source: str, name: str, width: int, *, outputs: int, parts: int) -> list[TensorEntry]:
     shapes = {"fn": (outputs, STREAM_COPIES * width), "base": (outputs,), "scale": (parts,)}
-    return [Entry(f"{source}_{part}", f"{name}_{part}.weight", shape) for part, shape in shapes.items()]
+    return [TensorEntry(f"{source}_{part}", f"{name}_{part}.weight", shape) for part, shape in shapes.items()]
 
 
-def _stage_entries(stage: Stage, index: int) -> list[Entry]:
-    count, prefix, block = stage.config.count, f"{PREFIX}{index}.", f"blk.{index}."
+def _stage_entries(stage: StageSettings, index: int) -> list[TensorEntry]:
+    count, prefix, block = stage.config.count, f"{STAGE_PREFIX}{index}.", f"blk.{index}."
     width, heads, head_size = count("hidden_size"), count("num_attention_heads"), count("head_dim")
     query_rank, groups = count("q_lora_rank"), count("o_groups")
     output_rank = groups * count("o_lora_rank")
@@ -166,11 +174,12 @@ def _stage_entries(stage: Stage, index: int) -> list[Entry]:
         ),
     ]
     entries = [
-        Entry(f"{prefix}{source}.weight", f"{block}{name}.weight", shape) for source, name, shape in weights
+        TensorEntry(f"{prefix}{source}.weight", f"{block}{name}.weight", shape)
+        for source, name, shape in weights
     ]
     entries += [
-        Entry(f"{prefix}attn.attn_sink", f"{block}attn_sinks.weight", (heads,)),
-        Entry(f"{prefix}ffn.gate.bias", f"{block}exp_probs_b.bias", (stage.experts,)),
+        TensorEntry(f"{prefix}attn.attn_sink", f"{block}attn_sinks.weight", (heads,)),
+        TensorEntry(f"{prefix}ffn.gate.bias", f"{block}exp_probs_b.bias", (stage.experts,)),
     ]
     outputs = (2 + STREAM_COPIES) * STREAM_COPIES  # to read, to write, and to mix the copies
     for mixer in ("hc_attn", "hc_ffn"):

@@ -5,8 +5,8 @@ from typing import Any
 
 from eagle3_convert.block.common import REMEDY
 from eagle3_convert.block.facts import STREAM_COPIES
-from eagle3_convert.block.mxfp4 import GROUP
-from eagle3_convert.readers.config import Config
+from eagle3_convert.block.mxfp4 import GROUP_SIZE
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.transformer.layer import MAX_HEAD_SIZE, refuse_settings
 from eagle3_convert.writers import metadata
@@ -44,14 +44,14 @@ _NUMBERS = {
 
 
 @dataclass(frozen=True)
-class Stage:
-    config: Config
+class StageSettings:
+    config: CheckpointConfig
     single_pass: bool  # V4.1: each sublayer reads the stream as the one before chose
     experts: int
     used_experts: int
 
     @classmethod
-    def read(cls, config: Config, *, single_pass: bool) -> "Stage":
+    def read(cls, config: CheckpointConfig, *, single_pass: bool) -> "StageSettings":
         refuse_settings(config, _NEUTRAL_VALUES, REMEDY)
         prefix = "dspark_" if single_pass else ""
         all_key, used_key = f"{prefix}n_routed_experts", f"{prefix}num_experts_per_tok"
@@ -67,7 +67,7 @@ class Stage:
                 "even, and at most head_dim",
             ),
             *(
-                (key, count(key) % GROUP == 0, f"a multiple of {GROUP}")
+                (key, count(key) % GROUP_SIZE == 0, f"a multiple of {GROUP_SIZE}")
                 for key in ("hidden_size", "moe_intermediate_size")
             ),
         ):
@@ -103,7 +103,7 @@ class Stage:
         }
 
 
-def _main_model_settings(config: Config) -> Metadata:
+def _main_model_settings(config: CheckpointConfig) -> Metadata:
     """llama.cpp's converter carries these over for V4, though no stage reads them."""
     scaling = config.section("rope_scaling")
     settings = {"hash_layer_count": metadata.count(0)}

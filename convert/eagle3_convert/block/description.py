@@ -2,9 +2,9 @@
 
 from eagle3_convert.block.conversion import plan_block
 from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.drafters.detection import named_target
 from eagle3_convert.drafters.reports import Report, borrowed_parts, plain_value, size_report
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.dialects import named_target
 from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import ENCODED
@@ -14,14 +14,14 @@ from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import Conversion, encoded_size
 
 
-def describe_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
+def describe_block_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
     facts = BlockFacts.read(header)
     if target:
         target.check_made_for(header, width=header.count("embedding_length"), taps=list(facts.taps))
     return _describe(header, facts, len(header_tokens(header)), target)
 
 
-def describe_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
+def describe_block_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
     report: Report = {
         "architecture": checkpoint.config.architecture,
         "named_target": named_target(checkpoint.config),

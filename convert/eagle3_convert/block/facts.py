@@ -7,7 +7,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.targets.facts import header_tokens, lacks_taps
 
-ARCHITECTURE = "dflash"
+BLOCK_ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"
 MAX_BLOCK = 32
 MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain

@@ -7,18 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.manifest import Entry
+from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.readers.weights import ENCODED, EXPONENT_TYPES, Weight
 
-GROUP = 32  # values to a scale
+GROUP_SIZE = 32  # values to a scale
 _NOT_A_NUMBER = 255
 
 
-def stored_entries(name: str, rows: int, columns: int) -> list[Entry]:
+def stored_entries(name: str, rows: int, columns: int) -> list[TensorEntry]:
     """Of one expert's matrix, for the manifest."""
     return [
-        Entry(f"{name}.weight", "", (rows, columns // 2), stored_as=("I8", "U8")),
-        Entry(f"{name}.scale", "", (rows, columns // GROUP), stored_as=EXPONENT_TYPES),
+        TensorEntry(f"{name}.weight", "", (rows, columns // 2), stored_as=("I8", "U8")),
+        TensorEntry(f"{name}.scale", "", (rows, columns // GROUP_SIZE), stored_as=EXPONENT_TYPES),
     ]
 
 
@@ -30,10 +30,10 @@ def stacked(weights: dict[str, Weight], names: Sequence[str], checkpoint: str) -
         if (exponents == _NOT_A_NUMBER).any():
             raise Eagle3Error(f"{name}.scale in {checkpoint} holds NaN. Download the checkpoint again.")
         # A checkpoint's byte holds two neighbours. llama.cpp's holds values half a group apart.
-        pairs = weights[f"{name}.weight"].read().view(np.uint8).reshape(-1, GROUP // 2)
-        codes = np.empty((len(pairs), GROUP), np.uint8)
+        pairs = weights[f"{name}.weight"].read().view(np.uint8).reshape(-1, GROUP_SIZE // 2)
+        codes = np.empty((len(pairs), GROUP_SIZE), np.uint8)
         codes[:, 0::2], codes[:, 1::2] = pairs & 15, pairs >> 4
-        return np.hstack([exponents, codes[:, : GROUP // 2] | codes[:, GROUP // 2 :] << 4])
+        return np.hstack([exponents, codes[:, : GROUP_SIZE // 2] | codes[:, GROUP_SIZE // 2 :] << 4])
 
     rows, packed_columns = weights[f"{names[0]}.weight"].shape
     return Weight(

@@ -5,26 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from eagle3_convert.block.common import REMEDY, Block, BlockKeys, markov_rank
-from eagle3_convert.block.facts import ARCHITECTURE, MAX_BLOCK, MAX_MARKOV_BLOCK
-from eagle3_convert.drafters.draft_vocabulary import HEAD, MAPS, read_draft_ids
+from eagle3_convert.block.common import REMEDY, BlockKeys, BlockSettings, markov_rank
+from eagle3_convert.block.facts import BLOCK_ARCHITECTURE, MAX_BLOCK, MAX_MARKOV_BLOCK
+from eagle3_convert.drafters.draft_vocabulary import VOCABULARY_MAPS, read_draft_ids
 from eagle3_convert.drafters.overrides import Overrides
-from eagle3_convert.drafters.tensors import folded, with_common_names
-from eagle3_convert.eagle3.checkpoint import EMBEDDING
+from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, folded, with_common_names
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.gguf_header import Metadata
-from eagle3_convert.readers.manifest import Entry, check_manifest
+from eagle3_convert.readers.manifest import TensorEntry, check_manifest
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import Weight, open_weights
 from eagle3_convert.targets.conversion import MAX_LAYERS
 from eagle3_convert.targets.facts import TargetFacts
-from eagle3_convert.transformer.layer import Layer, refuse_settings
+from eagle3_convert.transformer.layer import LayerSettings, refuse_settings
 from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import Conversion
 
-ARCHITECTURES = (
+CONFIG_ARCHITECTURES = (
     "DFlashDraftModel",
     "DFlashSpeculator",
     "Qwen3DSparkModel",
@@ -52,12 +51,12 @@ logger = logging.getLogger(__name__)
 
 def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
     name, config = checkpoint.argument, _settings_of(checkpoint)
-    plain = Config(config.values | dict.fromkeys(["is_causal", *_SCALES]), config.origin)
-    layer = Layer.read(plain, REMEDY, for_drafter=True, rope_base=overrides.rope_base)
+    plain = CheckpointConfig(config.values | dict.fromkeys(["is_causal", *_SCALES]), config.origin)
+    layer = LayerSettings.read(plain, REMEDY, for_drafter=True, rope_base=overrides.rope_base)
     is_speculators = config.get(_SPECULATORS_TAPS) is not None and not config.get("dflash_config")
     is_dspark = "DSpark" in checkpoint.config.architecture
     taps_key, shift = (_SPECULATORS_TAPS, 0) if is_speculators else ("target_layer_ids", 1)
-    block = Block.read(
+    block = BlockSettings.read(
         config,
         BlockKeys(
             taps_key, shift, "block_size", "mask_token_id", MAX_MARKOV_BLOCK if is_dspark else MAX_BLOCK
@@ -73,20 +72,22 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
     draft_ids = read_draft_ids(weights, block.vocabulary_size, name)
     # These are the target's own, which it lends at run time.
     if is_dspark and (draft_ids is None or len(draft_ids) == block.vocabulary_size):
-        weights.pop(HEAD, None)
+        weights.pop(CHECKPOINT_HEAD, None)
         draft_ids = None
     if config.get("has_embed_tokens") is False:
-        weights.pop(EMBEDDING, None)
+        weights.pop(CHECKPOINT_EMBEDDING, None)
     head_rows = block.vocabulary_size if draft_ids is None else len(draft_ids)
 
     entries = [
-        Entry("fc.weight", "fc.weight", (layer.width, len(block.taps.layers) * layer.width)),
-        Entry("hidden_norm.weight", "enc.output_norm.weight", (layer.width,)),
+        TensorEntry("fc.weight", "fc.weight", (layer.width, len(block.taps.layers) * layer.width)),
+        TensorEntry("hidden_norm.weight", "enc.output_norm.weight", (layer.width,)),
         *(entry for index in range(layers) for entry in _layer_entries(layer, index)),
-        Entry("norm.weight", "output_norm.weight", (layer.width,)),
+        TensorEntry("norm.weight", "output_norm.weight", (layer.width,)),
         *_head_entries(weights, layer.width, block.vocabulary_size, head_rows),
     ]
-    check_manifest(entries, {key: weight for key, weight in weights.items() if key not in MAPS}, name)
+    check_manifest(
+        entries, {key: weight for key, weight in weights.items() if key not in VOCABULARY_MAPS}, name
+    )
 
     settings = {"block_count": metadata.count(layers), **layer.metadata(), **block.settings()}
     settings |= _attention_settings(config, layers) | _target_settings(target, layer)
@@ -102,13 +103,13 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
         for key, divisors in layer.derived_tensors().items()
     }
     derived |= {} if draft_ids is None else {"d2t": draft_ids}
-    return Conversion(name, ARCHITECTURE, settings, block.tokenizer(), entries, weights, derived)
+    return Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, derived)
 
 
-def _settings_of(checkpoint: Checkpoint) -> Config:
+def _settings_of(checkpoint: Checkpoint) -> CheckpointConfig:
     method = "DSpark" if "DSpark" in checkpoint.config.architecture else "DFlash"
     origin = f"The config.json of the {method} drafter {checkpoint.argument}"
-    config = Config({"block_size": 16}, origin).with_values(checkpoint.config)
+    config = CheckpointConfig({"block_size": 16}, origin).with_values(checkpoint.config)
     config = config.overlaid("transformer_layer_config").overlaid("dflash_config")
     refuse_settings(config, _NEUTRAL_VALUES, REMEDY)
     if checkpoint.has("mask_embedding.pt"):
@@ -119,35 +120,37 @@ def _settings_of(checkpoint: Checkpoint) -> Config:
     return config
 
 
-def _layer_entries(layer: Layer, index: int) -> list[Entry]:
+def _layer_entries(layer: LayerSettings, index: int) -> list[TensorEntry]:
     prefix = f"layers.{index}."
     return layer.entries(prefix, index, input_width=layer.width, interleave=False) + layer.head_norms(
         prefix, index
     )
 
 
-def _head_entries(weights: dict[str, Weight], width: int, vocabulary: int, head_rows: int) -> list[Entry]:
+def _head_entries(
+    weights: dict[str, Weight], width: int, vocabulary: int, head_rows: int
+) -> list[TensorEntry]:
     """Widens a confidence head that does not read the Markov embedding."""
     optional = [
-        Entry(EMBEDDING, "token_embd.weight", (vocabulary, width)),
-        Entry(HEAD, "output.weight", (head_rows, width)),
+        TensorEntry(CHECKPOINT_EMBEDDING, "token_embd.weight", (vocabulary, width)),
+        TensorEntry(CHECKPOINT_HEAD, "output.weight", (head_rows, width)),
     ]
     required = []
     if any(key.startswith(("markov_head.", "confidence_head.")) for key in weights):
         rank = markov_rank(weights.get(_MARKOV))
         required = [
-            Entry(_MARKOV, "markov_w1.weight", (vocabulary, rank)),
-            Entry("markov_head.markov_w2.weight", "markov_w2.weight", (head_rows, rank)),
+            TensorEntry(_MARKOV, "markov_w1.weight", (vocabulary, rank)),
+            TensorEntry("markov_head.markov_w2.weight", "markov_w2.weight", (head_rows, rank)),
         ]
         if projection := weights.get(_CONFIDENCE):
             if projection.shape == (1, width):
                 weights[_CONFIDENCE] = folded(projection, None, width + rank)
-            required.append(Entry(_CONFIDENCE, "conf_proj.weight", (1, width + rank)))
-            optional.append(Entry("confidence_head.proj.bias", "conf_proj.bias", (1,)))
+            required.append(TensorEntry(_CONFIDENCE, "conf_proj.weight", (1, width + rank)))
+            optional.append(TensorEntry("confidence_head.proj.bias", "conf_proj.bias", (1,)))
     return required + [entry for entry in optional if entry.source in weights]
 
 
-def _attention_settings(config: Config, layers: int) -> Metadata:
+def _attention_settings(config: CheckpointConfig, layers: int) -> Metadata:
     settings = {}
     if key := next((key for key in ("is_causal", "causal") if config.get(key) is not None), None):
         settings["attention.causal"] = metadata.flag(config.flag(key))
@@ -171,7 +174,7 @@ def _attention_settings(config: Config, layers: int) -> Metadata:
     return settings
 
 
-def _target_settings(target: TargetFacts | None, layer: Layer) -> Metadata:
+def _target_settings(target: TargetFacts | None, layer: LayerSettings) -> Metadata:
     settings = {}
     if target and target.scales_embedding:
         settings["embedding_scale"] = metadata.number(target.width**0.5)

@@ -3,28 +3,28 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from eagle3_convert.drafters.tensors import CHECKPOINT_HEAD
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import Weight
 
-HEAD = "lm_head.weight"
-MAPS = ("d2t", "t2d")
+VOCABULARY_MAPS = ("d2t", "t2d")
 
 _REMEDY = "Use the complete checkpoint as its trainer exported it."
 
 
 def read_draft_ids(weights: dict[str, Weight], vocabulary_size: int, name: str) -> NDArray[np.int64] | None:
     """The target's id for each row of the head, or None where the head covers the whole vocabulary."""
-    head, offsets, mask = weights.get(HEAD), weights.get("d2t"), weights.get("t2d")
+    head, offsets, mask = weights.get(CHECKPOINT_HEAD), weights.get("d2t"), weights.get("t2d")
     rows = head.shape[0] if head and head.shape else None
     if offsets is None:
         if rows is not None and rows < vocabulary_size:
             raise Eagle3Error(
-                f"{name} has a reduced {HEAD} ({rows} of {vocabulary_size} tokens) but no d2t, so its drafts "
-                f"would name the wrong tokens. {_REMEDY}"
+                f"{name} has a reduced {CHECKPOINT_HEAD} ({rows} of {vocabulary_size} tokens) but no d2t, so "
+                f"its drafts would name the wrong tokens. {_REMEDY}"
             )
         ids = None
     elif rows is None:
-        raise Eagle3Error(f"{name} has d2t but no {HEAD} for it to map. {_REMEDY}")
+        raise Eagle3Error(f"{name} has d2t but no {CHECKPOINT_HEAD} for it to map. {_REMEDY}")
     else:
         ids = _absolute_ids(offsets, rows, vocabulary_size, name)
     # With the whole vocabulary a mask says nothing, and some trainers leave it blank.
@@ -38,8 +38,8 @@ def _absolute_ids(offsets: Weight, rows: int, vocabulary_size: int, name: str) -
         raise Eagle3Error(f"d2t in {name} has type {offsets.type} instead of I64. {_REMEDY}")
     if offsets.shape != (rows,) or not 0 < rows <= vocabulary_size:
         raise Eagle3Error(
-            f"d2t in {name} has shape {list(offsets.shape)}, but {HEAD} has {rows} rows and the target has "
-            f"{vocabulary_size} tokens. {_REMEDY}"
+            f"d2t in {name} has shape {list(offsets.shape)}, but {CHECKPOINT_HEAD} has {rows} rows and the "
+            f"target has {vocabulary_size} tokens. {_REMEDY}"
         )
     ids = offsets.read().astype(np.int64) + np.arange(rows, dtype=np.int64)
     check_draft_ids(ids, vocabulary_size, name)
@@ -65,6 +65,6 @@ def _check_mask(mask: Weight, ids: NDArray[np.int64], vocabulary_size: int, name
     expected[ids] = True
     if len(wrong := np.flatnonzero(mask.read() != expected)):
         raise Eagle3Error(
-            f"t2d in {name} is not the mask of the tokens that d2t and {HEAD} cover: they disagree at token "
-            f"{wrong[0]}. {_REMEDY}"
+            f"t2d in {name} is not the mask of the tokens that d2t and {CHECKPOINT_HEAD} cover: they "
+            f"disagree at token {wrong[0]}. {_REMEDY}"
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eagle3_convert.drafters.taps import MAX_TAPS, are_taps
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Overrides:
         ):
             raise Eagle3Error(f"--taps is not valid. Give 1 to {MAX_TAPS} layer inputs, such as 2,16,29.")
         if self.rope_base is not None:
-            Config({"--rope-base": self.rope_base}, "The command").number("--rope-base")
+            CheckpointConfig({"--rope-base": self.rope_base}, "The command").number("--rope-base")
 
     def __bool__(self) -> bool:
         return bool(self.flags())

@@ -4,7 +4,10 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from eagle3_convert.files.text import lossy_text
 from eagle3_convert.readers.gguf_header import Metadata
+from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.readers.weights import open_weights
 
 Report = dict[str, Any]
 
@@ -26,5 +29,13 @@ def plain_value(settings: Metadata, key: str, default: Any = None) -> Any:
     """Text or a finite number, whatever the file holds."""
     value = settings[key].value if key in settings else default
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        return lossy_text(value)
     return value if isinstance(value, int | float) and math.isfinite(value) else default
+
+
+def checkpoint_size_report(checkpoint: Checkpoint) -> Report:
+    weights = open_weights(checkpoint)
+    return size_report(
+        ((name, each.shape, each.type) for name, each in weights.items()),
+        sum(each.bytes for each in weights.values()),
+    )

@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
-from eagle3_convert.readers.dialects import TAP_KEYS, Dialect
-
 MAX_TAPS = 16
 
 
@@ -16,7 +12,7 @@ class Taps:
     rule: str
 
 
-GIVEN = "given with --taps"
+GIVEN_RULE = "given with --taps"
 
 
 def usual_taps(target_layers: int) -> tuple[int, ...]:
@@ -25,48 +21,3 @@ def usual_taps(target_layers: int) -> tuple[int, ...]:
 
 def are_taps(ids: Any) -> bool:
     return isinstance(ids, list | tuple) and 0 < len(ids) <= MAX_TAPS and all(type(id) is int for id in ids)
-
-
-def read_taps(config: Config, dialect: Dialect, target_layers: int | None) -> Taps:
-    stated = Config(
-        {key: ids for key in TAP_KEYS if (ids := _look_up(config, key)) not in (None, [])}, config.origin
-    )
-    if not stated.values:
-        layers = () if target_layers is None else usual_taps(target_layers)
-        return Taps(layers, "assumed, as the config lists none: 2, N/2 and N - 3 of N layers")
-    # The dialect's own key comes first.
-    key, *others = sorted(stated.values, key=lambda key: key != dialect.tap_key)
-    ids = stated.get(key)
-    if not are_taps(ids):
-        raise stated.invalid(key, f"a list of 1 to {MAX_TAPS} layer numbers")
-    shift, reason = _meaning(stated, key, dialect, target_layers)
-    layers = tuple(id + shift for id in ids)
-    for other in others:
-        if stated.get(other) not in (ids, list(layers)):
-            raise Eagle3Error(f"{stated.describe(other)}, which contradicts {key}. Choose with --taps.")
-    return Taps(layers, f"{key} is {ids}, read as layer {'outputs' if shift else 'inputs'} {reason}")
-
-
-def _meaning(stated: Config, key: str, dialect: Dialect, target_layers: int | None) -> tuple[int, str]:
-    ids = stated.get(key)
-    if target_layers in ids:
-        return 0, f"because no layer's output has the number {target_layers}"
-    if key == dialect.tap_key:
-        proviso = (
-            f", unless the target has {max(ids)} layers"
-            if dialect.tap_shift and target_layers is None
-            else ""
-        )
-        return dialect.tap_shift, f"as {dialect.name} means them{proviso}"
-    # Another tool wrote this key. Every trainer's first tap is input 2, which shows how that tool counts.
-    if ids[0] in (1, 2):
-        return 2 - ids[0], f"because they start at {ids[0]}"
-    raise Eagle3Error(
-        f"{stated.describe(key)}, but {dialect.name} does not use that key, so the numbers could mean layer "
-        "inputs or outputs. Give the inputs with --taps; `eagle3-gguf check` will tell if they are one off."
-    )
-
-
-def _look_up(config: Config, dotted_key: str) -> Any:
-    section, _, key = dotted_key.rpartition(".")
-    return (config.section(section) if section else config).get(key)

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.drafters.tensors import refuse_inexpressible, unfused, with_common_names
-from eagle3_convert.readers.config import Config
-from eagle3_convert.readers.dialects import Dialect, find_dialect
+from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, with_common_names
+from eagle3_convert.eagle3.dialects import Dialect, find_dialect
+from eagle3_convert.eagle3.tensors import refuse_inexpressible, unfused
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import Weight, open_weights
-from eagle3_convert.transformer.layer import Layer, refuse_settings, sliding_window
+from eagle3_convert.transformer.layer import LayerSettings, refuse_settings, sliding_window
 
-EMBEDDING = "embed_tokens.weight"
 INPUT_NORM = "input_norm.weight"
 FC_BIAS = "fc.bias"
 
@@ -35,20 +35,20 @@ def tap_norm(index: int) -> str:
 
 
 @dataclass(frozen=True)
-class DrafterCheckpoint:
+class Eagle3Checkpoint:
     name: str
     dialect: Dialect
-    config: Config  # with the nested settings on top
-    layer: Layer
+    config: CheckpointConfig  # with the nested settings on top
+    layer: LayerSettings
     weights: dict[str, Weight]
     norm_before_residual: bool
     norm_output: bool
     sliding_window: int
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint, overrides: Overrides = NO_OVERRIDES) -> "DrafterCheckpoint":
-        name, config = checkpoint.argument, settings_of(checkpoint)
-        layer = Layer.read(config, _REMEDY, for_drafter=True, rope_base=overrides.rope_base)
+    def read(cls, checkpoint: Checkpoint, overrides: Overrides = NO_OVERRIDES) -> "Eagle3Checkpoint":
+        name, config = checkpoint.argument, read_eagle3_config(checkpoint)
+        layer = LayerSettings.read(config, _REMEDY, for_drafter=True, rope_base=overrides.rope_base)
         weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
         dialect = find_dialect(checkpoint.config, weights)
         refuse_inexpressible(weights, dialect.layer_prefix, name)
@@ -70,10 +70,10 @@ class DrafterCheckpoint:
     @property
     def ties_head(self) -> bool:
         lacks_head = not {"lm_head.weight", "d2t"} & self.weights.keys()
-        return lacks_head and EMBEDDING in self.weights and self.config.flag("tie_word_embeddings")
+        return lacks_head and CHECKPOINT_EMBEDDING in self.weights and self.config.flag("tie_word_embeddings")
 
 
-def settings_of(checkpoint: Checkpoint) -> Config:
+def read_eagle3_config(checkpoint: Checkpoint) -> CheckpointConfig:
     """Refuses what the config alone rules out, before any weights are fetched."""
     find_dialect(checkpoint.config)
     config = checkpoint.config.overlaid("transformer_layer_config").overlaid("eagle_config")

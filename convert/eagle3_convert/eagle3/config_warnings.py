@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.drafters.taps import GIVEN, Taps
-from eagle3_convert.eagle3.checkpoint import INPUT_NORM, DrafterCheckpoint, tap_norm
+from eagle3_convert.drafters.taps import GIVEN_RULE, Taps
+from eagle3_convert.eagle3.checkpoint import INPUT_NORM, Eagle3Checkpoint, tap_norm
 from eagle3_convert.transformer.rope import DEFAULT_BASE
 
 _USUAL_FIRST_TAP = 2
 
 
-def config_warnings(drafter: DrafterCheckpoint, taps: Taps, overrides: Overrides = NO_OVERRIDES) -> list[str]:
+def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides = NO_OVERRIDES) -> list[str]:
     found = [*_about_norms(drafter, overrides), *_about_rope(drafter, overrides)]
-    if taps.rule != GIVEN and taps.layers and abs(taps.layers[0] - _USUAL_FIRST_TAP) == 1:
+    if taps.rule != GIVEN_RULE and taps.layers and abs(taps.layers[0] - _USUAL_FIRST_TAP) == 1:
         found.append(
             f"Its first tap is one off the usual {_USUAL_FIRST_TAP}, so it may count otherwise; see --taps."
         )
     return found
 
 
-def hint(drafter: DrafterCheckpoint, overrides: Overrides = NO_OVERRIDES) -> str | None:
+def rope_base_hint(drafter: Eagle3Checkpoint, overrides: Overrides = NO_OVERRIDES) -> str | None:
     """A doubt about too many sound drafters to warn of."""
     if (
         drafter.dialect.name == "SpecForge"
@@ -30,7 +30,7 @@ def hint(drafter: DrafterCheckpoint, overrides: Overrides = NO_OVERRIDES) -> str
     return None
 
 
-def _about_norms(drafter: DrafterCheckpoint, overrides: Overrides) -> Iterator[str]:
+def _about_norms(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
     config, dialect = drafter.config, drafter.dialect.name
     for flag, tensor in (("norm_before_fc", INPUT_NORM), ("fc_norm", tap_norm(0))):
         if config.get(flag) and tensor not in drafter.weights:
@@ -44,7 +44,7 @@ def _about_norms(drafter: DrafterCheckpoint, overrides: Overrides) -> Iterator[s
             yield "ModelOpt does not train with norm_before_residual, but one of its exporters sets it."
 
 
-def _about_rope(drafter: DrafterCheckpoint, overrides: Overrides) -> Iterator[str]:
+def _about_rope(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
     dialect, rope = drafter.dialect, drafter.layer.rope
     if dialect.trains_at_default_rope_base and rope.base != DEFAULT_BASE and not overrides.rope_base:
         yield (

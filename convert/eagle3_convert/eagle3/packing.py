@@ -12,14 +12,15 @@ from gguf import GGML_QUANT_SIZES, quantize
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from eagle3_convert.eagle3.wiring import EAGLE3_ARCHITECTURE
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_rows import EMBEDDING, HEAD, GgufRows
 from eagle3_convert.targets.facts import TargetFacts, header_tokens
 from eagle3_convert.writers import metadata
-from eagle3_convert.writers.copying import Encoded, write_encoded
+from eagle3_convert.writers.copying import EncodedTensor, write_encoded
 
-ARCHITECTURE = "eagle3-pack"  # which no engine will mistake for a whole drafter
-FORMAT_VERSION = 1
+PACK_ARCHITECTURE = "eagle3-pack"  # which no engine will mistake for a whole drafter
+PACK_VERSION = 1
 _VERSION_KEY = "pack.version"
 _PROJECTION, _OFFSET, _SAMPLE = "pack.projection.", "pack.offset.", "pack.sample."
 # Each draft reads all of the head, and the embedding is most of the drafter's memory.
@@ -32,8 +33,10 @@ _MOST_UNEXPLAINED = 0.15  # of a table. Rounding it to 4 bits accounts for 0.09.
 Floats = NDArray[np.float32]
 
 
-def _plain(values: NDArray[np.floating]) -> Encoded:
-    return Encoded(values.shape, TensorType.F16 if values.dtype == np.float16 else TensorType.F32, [values])
+def _plain(values: NDArray[np.floating]) -> EncodedTensor:
+    return EncodedTensor(
+        values.shape, TensorType.F16 if values.dtype == np.float16 else TensorType.F32, [values]
+    )
 
 
 def _sources(drafter: GgufRows, target: GgufRows) -> dict[str, tuple[str, NDArray[np.int64]]]:
@@ -48,7 +51,9 @@ def _sources(drafter: GgufRows, target: GgufRows) -> dict[str, tuple[str, NDArra
 def pack(drafter_file: Path, target_file: Path, output: Path) -> None:
     drafter, target = GgufRows(drafter_file), GgufRows(target_file)
     tensors = {
-        name: Encoded.copied(drafter, name) for name in drafter.header.tensors if name not in _TABLE_TYPES
+        name: EncodedTensor.copied(drafter, name)
+        for name in drafter.header.tensors
+        if name not in _TABLE_TYPES
     }
     for table, (name, rows) in _sources(drafter, target).items():
         projection, offset = _recover_projection(target.read(name, rows), drafter.read(table), drafter_file)
@@ -60,7 +65,7 @@ def pack(drafter_file: Path, target_file: Path, output: Path) -> None:
     settings = {
         key: each for key, each in drafter.header.metadata.items() if not key.startswith("tokenizer.")
     }
-    write_encoded(output, ARCHITECTURE, settings | {_VERSION_KEY: metadata.count(FORMAT_VERSION)}, tensors)
+    write_encoded(output, PACK_ARCHITECTURE, settings | {_VERSION_KEY: metadata.count(PACK_VERSION)}, tensors)
 
 
 def _recover_projection(rows: Floats, table: Floats, drafter: Path) -> tuple[NDArray[np.float16], Floats]:
@@ -77,7 +82,7 @@ class Pack:
     def __init__(self, path: Path) -> None:
         self._file = GgufRows(path)
         header = self._file.header
-        if header.architecture != ARCHITECTURE or header.get(_VERSION_KEY) != FORMAT_VERSION:
+        if header.architecture != PACK_ARCHITECTURE or header.get(_VERSION_KEY) != PACK_VERSION:
             raise Eagle3Error(
                 f"{path} is not a packed drafter of a known version. Install eagle3-gguf again."
             )
@@ -100,13 +105,17 @@ class Pack:
     def unpack(self, target: GgufRows, output: Path) -> None:
         file, header = self._file, self._file.header
         tensors = {
-            name: Encoded.copied(file, name) for name in header.tensors if not name.startswith("pack.")
+            name: EncodedTensor.copied(file, name) for name in header.tensors if not name.startswith("pack.")
         }
         for table, (name, rows) in _sources(file, target).items():
             shape = (len(rows), file.tensor(_OFFSET + table).shape[0])
-            tensors[table] = Encoded(shape, _TABLE_TYPES[table], self._rebuilt(table, target, name, rows))
+            tensors[table] = EncodedTensor(
+                shape, _TABLE_TYPES[table], self._rebuilt(table, target, name, rows)
+            )
         settings = {key: each for key, each in header.metadata.items() if key != _VERSION_KEY}
-        write_encoded(output, "eagle3", settings | TargetFacts.from_header(target.header).tokenizer, tensors)
+        write_encoded(
+            output, EAGLE3_ARCHITECTURE, settings | TargetFacts.from_header(target.header).tokenizer, tensors
+        )
 
     def _rebuilt(
         self, table: str, target: GgufRows, name: str, rows: NDArray[np.int64]

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from eagle3_convert.drafters.taps import are_taps
+from eagle3_convert.eagle3.dialects import TAP_COUNT
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.dialects import TAP_COUNT
+from eagle3_convert.files.text import lossy_text
 from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
 from eagle3_convert.writers import metadata
+
+EAGLE3_ARCHITECTURE = "eagle3"
 
 # The target whose last tap llama-server reads before the final norm, as trainers do.
 _LAST_TAP_IN_LLAMA_SERVER = "gpt-oss"
@@ -114,7 +117,7 @@ class Wiring:
         require(fits, "host.fc_bias", "have a number for each channel")
         width, rest = divmod(header.count("target_hidden_size"), math.ceil(len(taps) / TAP_COUNT))
         require(not rest, "target_hidden_size", "fit its taps")
-        steps = [step.decode(errors="replace") for step in listed("host.steps", bytes)]
+        steps = [lossy_text(step) for step in listed("host.steps", bytes)]
         if unknown := [step for step in steps if step not in _DESCRIPTIONS]:
             raise Eagle3Error(
                 f"{header.name} needs the step {unknown[0][:40]!r}, which is new. Update eagle3-gguf."

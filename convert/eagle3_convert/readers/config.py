@@ -11,7 +11,7 @@ _FLOAT32_RANGE = (1e-37, 1e38)
 
 
 @dataclass(frozen=True)
-class Config:
+class CheckpointConfig:
     """Null counts as absent, because several trainers write every unset key."""
 
     values: dict[str, Any]
@@ -21,19 +21,19 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> "CheckpointConfig":
         values = self.get(key, {})
         if not isinstance(values, dict):
             raise self.invalid(key, "an object")
-        return Config(values, self.origin)
+        return CheckpointConfig(values, self.origin)
 
-    def overlaid(self, key: str) -> "Config":
+    def overlaid(self, key: str) -> "CheckpointConfig":
         """These settings with those of a section on top."""
         return self.with_values(self.section(key))
 
-    def with_values(self, other: "Config") -> "Config":
+    def with_values(self, other: "CheckpointConfig") -> "CheckpointConfig":
         inner = {name: value for name, value in other.values.items() if value is not None}
-        return Config(self.values | inner, self.origin)
+        return CheckpointConfig(self.values | inner, self.origin)
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)

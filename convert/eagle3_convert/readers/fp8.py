@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.weights import EXPONENT_TYPES, FLOAT_TYPES, FP8_TYPES, Weight
 
 _SCALES = ("_scale", "_scale_inv")  # both are factors, despite the second's name
@@ -30,7 +30,7 @@ def refuse_exl3(tensors: Iterable[str], name: str) -> None:
 
 
 def dequantised(
-    weights: dict[str, Weight], config: Config, name: str, usual_block: int | None = None
+    weights: dict[str, Weight], config: CheckpointConfig, name: str, usual_block: int | None = None
 ) -> dict[str, Weight]:
     """`usual_block` is the side of the square that shares a scale, where the config does not say."""
     refuse_exl3(weights, name)

@@ -15,6 +15,7 @@ from gguf import GGML_QUANT_SIZES, GGUFValue, GGUFValueType
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import DOWNLOAD_AGAIN, MIB, open_input, read_start
+from eagle3_convert.files.text import lossy_text
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256 * MIB
@@ -70,7 +71,7 @@ class GgufHeader:
 
     def text(self, key: str) -> str:
         value = self.get(key)
-        return value.decode(errors="replace") if isinstance(value, bytes) else ""
+        return lossy_text(value) if isinstance(value, bytes) else ""
 
     @property
     def architecture(self) -> str:

@@ -12,7 +12,7 @@ _MAX_PROBLEMS_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     source: str  # its name in the checkpoint
     name: str  # its name in the GGUF
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Entry:
     stored_as: tuple[str, ...] = ()  # its types in the checkpoint, if it does not hold plain numbers
 
 
-def check_manifest(entries: Sequence[Entry], weights: dict[str, Weight], checkpoint: str) -> None:
+def check_manifest(entries: Sequence[TensorEntry], weights: dict[str, Weight], checkpoint: str) -> None:
     """Name every missing, extra, misshapen or wrongly typed tensor."""
     problems = []
     for entry in entries:

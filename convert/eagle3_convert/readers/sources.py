@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_json_object
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header, split_names
 
 if TYPE_CHECKING:
@@ -91,8 +91,10 @@ class Checkpoint:
         return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
 
     @cached_property
-    def config(self) -> Config:
-        return Config(read_json_object(self.fetch("config.json")), f"The config.json of {self.argument}")
+    def config(self) -> CheckpointConfig:
+        return CheckpointConfig(
+            read_json_object(self.fetch("config.json")), f"The config.json of {self.argument}"
+        )
 
     def local_files(self) -> list[Path]:
         """The files that a conversion reads, and not the logs and outputs saved beside them."""

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.manifest import Entry, check_manifest
+from eagle3_convert.readers.manifest import TensorEntry, check_manifest
 from eagle3_convert.readers.sources import Checkpoint, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.readers.weights import FP8_TYPES, open_weights
 from eagle3_convert.targets.tokenizer import PASS_A_GGUF, read_tokenizer
-from eagle3_convert.transformer.layer import Layer
+from eagle3_convert.transformer.layer import LayerSettings
 from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
 
@@ -46,7 +46,7 @@ def _plan(checkpoint: Checkpoint) -> Conversion:
         raise Eagle3Error(
             f"{config.describe('architectures')}, and only {' and '.join(_FAMILIES)} convert. {PASS_A_GGUF}"
         )
-    layer = Layer.read(config, PASS_A_GGUF)
+    layer = LayerSettings.read(config, PASS_A_GGUF)
     blocks, vocabulary_size = config.count("num_hidden_layers"), config.count("vocab_size")
     if blocks > MAX_LAYERS:
         raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
@@ -55,12 +55,12 @@ def _plan(checkpoint: Checkpoint) -> Conversion:
 
     if quantised := [name for name, weight in weights.items() if weight.type in FP8_TYPES]:
         raise Eagle3Error(f"{quantised[0]} in {checkpoint.argument} is FP8. {PASS_A_GGUF}")
-    entries = [Entry("model.embed_tokens.weight", "token_embd.weight", (vocabulary_size, layer.width))]
+    entries = [TensorEntry("model.embed_tokens.weight", "token_embd.weight", (vocabulary_size, layer.width))]
     for block in range(blocks):
         entries += _block_entries(family, layer, block)
-    entries.append(Entry("model.norm.weight", "output_norm.weight", (layer.width,)))
+    entries.append(TensorEntry("model.norm.weight", "output_norm.weight", (layer.width,)))
     if "lm_head.weight" in weights or not config.flag("tie_word_embeddings"):
-        entries.append(Entry("lm_head.weight", "output.weight", (vocabulary_size, layer.width)))
+        entries.append(TensorEntry("lm_head.weight", "output.weight", (vocabulary_size, layer.width)))
     check_manifest(entries, weights, checkpoint.argument)
 
     settings = {
@@ -72,7 +72,7 @@ def _plan(checkpoint: Checkpoint) -> Conversion:
     return Conversion(checkpoint.name, family.architecture, settings, tokenizer, entries, weights, derived)
 
 
-def _block_entries(family: _Family, layer: Layer, block: int) -> list[Entry]:
+def _block_entries(family: _Family, layer: LayerSettings, block: int) -> list[TensorEntry]:
     prefix = f"model.layers.{block}."
     entries = layer.entries(prefix, block, input_width=layer.width, interleave=family.interleave)
     return entries + (layer.head_norms(prefix, block) if family.head_norms else [])

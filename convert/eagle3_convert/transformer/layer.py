@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
-from eagle3_convert.readers.manifest import Entry
+from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.transformer.rope import Rope
 from eagle3_convert.writers import metadata
 
@@ -54,13 +54,15 @@ _NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_settings(config: Config, neutral_values: dict[str, tuple[Any, ...]], remedy: str) -> None:
+def refuse_settings(
+    config: CheckpointConfig, neutral_values: dict[str, tuple[Any, ...]], remedy: str
+) -> None:
     for key, neutral in neutral_values.items():
         if config.get(key) not in (None, *neutral):
             raise config.unsupported(key, remedy)
 
 
-def sliding_window(config: Config, remedy: str) -> int:
+def sliding_window(config: CheckpointConfig, remedy: str) -> int:
     """0 for none."""
     # A window size alone means little: configs inherit one from the target and switch it off.
     if isinstance(kinds := config.get("layer_types"), list):
@@ -72,7 +74,7 @@ def sliding_window(config: Config, remedy: str) -> int:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSettings:
     width: int
     mlp_width: int
     heads: int
@@ -84,8 +86,13 @@ class Layer:
 
     @classmethod
     def read(
-        cls, config: Config, remedy: str, *, for_drafter: bool = False, rope_base: float | None = None
-    ) -> "Layer":
+        cls,
+        config: CheckpointConfig,
+        remedy: str,
+        *,
+        for_drafter: bool = False,
+        rope_base: float | None = None,
+    ) -> "LayerSettings":
         """`remedy` is what to tell the user about a setting that is not supported."""
         refuse_settings(config, _NEUTRAL_VALUES, remedy)
         if not for_drafter:
@@ -127,12 +134,12 @@ class Layer:
             **self.rope.metadata(),
         }
 
-    def entries(self, prefix: str, block: int, *, input_width: int, interleave: bool) -> list[Entry]:
+    def entries(self, prefix: str, block: int, *, input_width: int, interleave: bool) -> list[TensorEntry]:
         """`interleave` reorders q and k for graphs that rotate adjacent channels."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         rotary = self.head_size if interleave else None
         return [
-            Entry(
+            TensorEntry(
                 f"{prefix}{source}.weight",
                 f"blk.{block}.{name}.weight",
                 shape,
@@ -152,10 +159,10 @@ class Layer:
             )
         ]
 
-    def head_norms(self, prefix: str, block: int) -> list[Entry]:
+    def head_norms(self, prefix: str, block: int) -> list[TensorEntry]:
         """Qwen3's, on queries and keys."""
         return [
-            Entry(
+            TensorEntry(
                 f"{prefix}self_attn.{x}_norm.weight", f"blk.{block}.attn_{x}_norm.weight", (self.head_size,)
             )
             for x in "qk"

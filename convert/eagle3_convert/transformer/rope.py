@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.writers import metadata
 
@@ -29,7 +29,7 @@ class Rope:
     @classmethod
     def read(
         cls,
-        config: Config,
+        config: CheckpointConfig,
         head_size: int,
         remedy: str,
         *,
@@ -68,12 +68,12 @@ class Rope:
         return values
 
 
-def _layer_type(config: Config) -> str:
+def _layer_type(config: CheckpointConfig) -> str:
     kinds = config.get("layer_types")
     return str(kinds[0]) if isinstance(kinds, list) and kinds else "full_attention"
 
 
-def _rotated_channels(settings: Config, head_size: int) -> int:
+def _rotated_channels(settings: CheckpointConfig, head_size: int) -> int:
     key = next(
         (key for key in ("partial_rotary_factor", "rotary_pct", "rotary_dim") if settings.get(key)), None
     )
@@ -85,7 +85,9 @@ def _rotated_channels(settings: Config, head_size: int) -> int:
     return size
 
 
-def _yarn(scaling: Config, base: float, size: int, length: int) -> tuple[NDArray[np.float32], float]:
+def _yarn(
+    scaling: CheckpointConfig, base: float, size: int, length: int
+) -> tuple[NDArray[np.float32], float]:
     """As a fixed schedule, since llama.cpp's EAGLE-3 graph reads neither the betas, mscale nor truncate."""
     original = scaling.count("original_max_position_embeddings", length)
     factor = scaling.number("factor", length / original)
@@ -110,7 +112,7 @@ def _yarn(scaling: Config, base: float, size: int, length: int) -> tuple[NDArray
     )
 
 
-def _llama3_divisors(scaling: Config, base: float, head_size: int) -> NDArray[np.float32]:
+def _llama3_divisors(scaling: CheckpointConfig, base: float, head_size: int) -> NDArray[np.float32]:
     """Slow channels are stretched by `factor`, fast ones are kept, and those between are blended."""
     factor = scaling.number("factor", 8.0)
     low, high = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)

@@ -18,7 +18,7 @@ from eagle3_convert.writers.writer import encoded_size, write_header
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedTensor:
     shape: tuple[int, ...]
     type: TensorType
     pieces: Iterable[NDArray[Any]]  # of its bytes, in order
@@ -28,14 +28,14 @@ class Encoded:
         return encoded_size(self.shape, self.type)
 
     @classmethod
-    def copied(cls, file: GgufRows, name: str) -> "Encoded":
+    def copied(cls, file: GgufRows, name: str) -> "EncodedTensor":
         tensor, data = file.tensor(name), file.raw(name)
         pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
         return cls(tensor.shape, TensorType(tensor.type), pieces)
 
 
 def write_encoded(
-    output: Path, architecture: str, settings: Metadata, tensors: Mapping[str, Encoded]
+    output: Path, architecture: str, settings: Metadata, tensors: Mapping[str, EncodedTensor]
 ) -> None:
     writer = GGUFWriter(None, architecture)
     for key, value in settings.items():

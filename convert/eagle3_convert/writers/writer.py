@@ -16,8 +16,9 @@ from rich.progress import Progress
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import atomic_output
+from eagle3_convert.files.text import valid_text
 from eagle3_convert.readers.gguf_header import Metadata
-from eagle3_convert.readers.manifest import Entry
+from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.readers.weights import ENCODED, Weight
 from eagle3_convert.writers import metadata
 
@@ -46,7 +47,7 @@ class Conversion:
     architecture: str
     settings: Metadata  # keys without the architecture's prefix
     tokenizer: Metadata
-    entries: Sequence[Entry]
+    entries: Sequence[TensorEntry]
     weights: dict[str, Weight]
     derived: dict[str, NDArray[Any]]  # small tensors, written as they are
 
@@ -92,7 +93,8 @@ def write_gguf(conversion: Conversion, output: Path, outtype: str) -> None:
 def _metadata(conversion: Conversion, file_type: int) -> Metadata:
     return {
         "general.type": metadata.text("model"),
-        "general.name": metadata.text(conversion.name),
+        # The name comes from a path, whose bytes need not be UTF-8.
+        "general.name": metadata.text(valid_text(conversion.name)),
         "general.file_type": metadata.count(file_type),
         "general.quantization_version": metadata.count(GGML_QUANT_VERSION),
         **{f"{conversion.architecture}.{key}": value for key, value in conversion.settings.items()},
@@ -121,7 +123,7 @@ def encoded_size(shape: tuple[int, ...], kind: TensorType) -> int:
     return math.prod(shape) // block * block_bytes
 
 
-def _encode(entry: Entry, weight: Weight, kind: TensorType, checkpoint: str) -> Iterator[bytes]:
+def _encode(entry: TensorEntry, weight: Weight, kind: TensorType, checkpoint: str) -> Iterator[bytes]:
     group = entry.rotary_head or 1
     step = max(1, _VALUES_AT_ONCE // math.prod(entry.shape[1:]) // group) * group
     for start in range(0, entry.shape[0], step):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 
 TAP_COUNT = 3  # that llama.cpp's graph takes
 
@@ -50,27 +50,9 @@ _OTHER_DRAFTERS = {
     "medusa": "a Medusa head, not EAGLE-3",
 }
 _EARLIER_EAGLES = ("EagleSpeculator", "EagleLlamaForCausalLM", "LlamaForCausalLMEagle", "EAGLEModel")
-DEEPSEEK_V4, DEEPSEEK_V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
 
 
-def holds_dspark(config: Config) -> bool:
-    """Whether this is a full model that ships with a DSpark drafter, and so can be given as either."""
-    is_deepseek = config.architecture in (DEEPSEEK_V4, DEEPSEEK_V41, "DeepseekV4DSparkModel")
-    return is_deepseek and config.overlaid("text_config").get("dspark_block_size") is not None
-
-
-def is_drafter(config: Config) -> bool:
-    """Whether this is a drafter of any kind, supported or not, rather than a model that stands alone."""
-    name = config.architecture.lower()
-    return (
-        any(mark in name for mark in ("eagle", "draft", "dflash", "dspark", "speculator", "medusa"))
-        or any(key in config.values for key in ("draft_vocab_size", "speculators_config", "eagle_config"))
-        # SafeAILab's drafters call themselves Llama or Qwen2, and only their single layer gives them away.
-        or (name in ("llamaforcausallm", "qwen2forcausallm") and config.get("num_hidden_layers") == 1)
-    )
-
-
-def find_dialect(config: Config, tensors: Collection[str] = ()) -> Dialect:
+def find_dialect(config: CheckpointConfig, tensors: Collection[str] = ()) -> Dialect:
     """Three trainers share a name, so the names of the `tensors` help to decide, where they are known."""
     named = [dialect for dialect in DIALECTS if config.architecture in dialect.architectures]
     if not named:
@@ -85,7 +67,7 @@ def find_dialect(config: Config, tensors: Collection[str] = ()) -> Dialect:
     return replace(dialect, layer_prefix=prefix or dialect.layer_prefix)
 
 
-def _unknown(config: Config) -> Eagle3Error:
+def _unknown(config: CheckpointConfig) -> Eagle3Error:
     name = config.architecture
     kind = next((kind for mark, kind in _OTHER_DRAFTERS.items() if mark in name.lower()), None)
     if name in _EARLIER_EAGLES or (name == "Qwen2ForCausalLM" and config.get("draft_vocab_size") is None):
@@ -95,12 +77,3 @@ def _unknown(config: Config) -> Eagle3Error:
         f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
         "DFlash or DSpark drafter with Qwen3's layers."
     )
-
-
-def named_target(config: Config) -> str | None:
-    names = (
-        config.section("speculators_config").section("verifier").get("name_or_path"),
-        config.get("target_model_name_or_path"),
-        config.get("base_model_name_or_path"),
-    )
-    return next((name for name in names if isinstance(name, str) and name), None)

@@ -1,0 +1,84 @@
+"""Fits an EAGLE-3 checkpoint's tensors to llama.cpp's graph, and refuses those that it cannot use."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.weights import Weight
+from eagle3_convert.transformer.layer import LayerSettings
+
+_MOST_PADDING = 128
+# A pattern for a tensor's name, and what it shows.
+_INEXPRESSIBLE = {
+    r"^mask_hidden": "parallel drafting (P-EAGLE)",
+    r"^(mid)?layers\.[1-9]": "several layers",
+    r"\.(kv_a_proj|kv_b_proj|q_a_proj)": "latent attention (MLA)",
+    r"\.(experts|block_sparse_moe)\.": "a mixture of experts",
+    r"\.self_attn\.(q_norm|k_norm|query_layernorm|key_layernorm)\.": "q/k norms",
+    r"\.self_attn\..*\.bias$": "an attention bias",
+    r"\.mlp\..*\.bias$": "an MLP bias",
+}
+
+
+def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> None:
+    has_layer = any(key.startswith(prefix) for key in weights)
+    # Their first layer has neither norm, and their fc joins one tap with the embedding.
+    if has_layer and not {f"{prefix}hidden_norm.weight", "norm.weight", "lm_head.weight"} & weights.keys():
+        raise _earlier_eagle(name)
+    if (queries := weights.get(f"{prefix}self_attn.q_proj.weight")) and (fc := weights.get("fc.weight")):
+        is_narrow = (
+            len(fc.shape) == 2 and queries.shape[1:] == fc.shape[:1] and fc.shape[1] == 2 * fc.shape[0]
+        )
+        if is_narrow:
+            raise _earlier_eagle(name)
+    for pattern, what in _INEXPRESSIBLE.items():
+        if found := next((key for key in weights if re.search(pattern, key)), None):
+            raise Eagle3Error(
+                f"{name} has {what} ({found}), which llama.cpp's EAGLE-3 graph cannot express. "
+                "Use a drafter with one plain Llama layer."
+            )
+
+
+def _earlier_eagle(name: str) -> Eagle3Error:
+    return Eagle3Error(f"{name} is an EAGLE-1 or EAGLE-2 drafter, by its tensors. Use an EAGLE-3 drafter.")
+
+
+def _read_from(weight: Weight, first: int, start: int, stop: int) -> NDArray[Any]:
+    return weight.read_rows(first + start, first + stop)
+
+
+def unfused(weights: dict[str, Weight], prefix: str, layer: LayerSettings) -> dict[str, Weight]:
+    """vLLM stacks q, k and v in one matrix, and gate and up in another."""
+    keys = layer.kv_heads * layer.head_size
+    stacks = {
+        "self_attn.qkv_proj": {
+            "self_attn.q_proj": layer.heads * layer.head_size,
+            "self_attn.k_proj": keys,
+            "self_attn.v_proj": keys,
+        },
+        "mlp.gate_up_proj": {"mlp.gate_proj": layer.mlp_width, "mlp.up_proj": layer.mlp_width},
+    }
+    weights = dict(weights)
+    for stack, parts in stacks.items():
+        whole, first = weights.get(key := f"{prefix}{stack}.weight"), 0
+        if whole and whole.shape[:1] == (sum(parts.values()),):
+            del weights[key]
+            for part, rows in parts.items():
+                piece = Weight((rows, *whole.shape[1:]), whole.type, partial(_read_from, whole, first))
+                weights[f"{prefix}{part}.weight"], first = piece, first + rows
+    return weights
+
+
+def without_padding(weights: dict[str, Weight], stated: int, tokens: int) -> tuple[dict[str, Weight], int]:
+    """And the vocabulary's size then. A GGUF may drop the rows that pad a checkpoint's, as Gemma 3's do."""
+    if not 0 < stated - tokens <= _MOST_PADDING or stated % 64:
+        return weights, stated
+    by_token = ["embed_tokens.weight", "t2d", *([] if "d2t" in weights else ["lm_head.weight"])]
+    padded = {key: each for key, each in weights.items() if key in by_token and each.shape[:1] == (stated,)}
+    return weights | {
+        key: replace(each, shape=(tokens, *each.shape[1:])) for key, each in padded.items()
+    }, tokens
