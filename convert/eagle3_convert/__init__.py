@@ -1,4 +1,9 @@
-"""Hugging Face checkpoints to GGUF, without llama.cpp or transformers."""
+"""Converts Hugging Face checkpoints to GGUF, without llama.cpp or transformers.
+
+Imports go one way, from the first of these layers to the last: the modules in this folder, `eagle3` and
+`block` (which do not import each other), `drafters`, `targets`, `transformer`, `writers`, `readers`, `files`
+and `errors`.
+"""
 
 from eagle3_convert.drafter import convert_drafter
 from eagle3_convert.drafters.overrides import Overrides

@@ -1,4 +1,4 @@
-"""An EAGLE-3 checkpoint as an `eagle3` GGUF. Block drafters are passed on."""
+"""Converts a drafter of any kind, by finding its target and passing both to the drafter's format."""
 
 from pathlib import Path
 
@@ -18,7 +18,10 @@ def convert_drafter(
     outtype: str = DEFAULT_OUTPUT_TYPE,
     overrides: Overrides = NO_OVERRIDES,
 ) -> None:
-    """Write the drafter `source` to `output`. Without `target`, use the one that its config names."""
+    """Writes the drafter `source` to `output`.
+
+    Without a `target`, it uses the one that the drafter's config names.
+    """
     outtype = check_output_type(outtype)
     checkpoint = require_checkpoint(locate(source, drafter=True))
     target = find_target(checkpoint, target)
@@ -27,6 +30,7 @@ def convert_drafter(
 
 
 def find_target(drafter: Checkpoint, target: ModelArgument | Source | None) -> Source:
+    """Returns the given target or, failing that, the one that the drafter's checkpoint holds or names."""
     if target is not None:
         return locate(target)
     if holds_dspark(drafter.config):

@@ -1,4 +1,4 @@
-"""The one exception that callers need to catch."""
+"""Defines the one exception that callers need to catch."""
 
 
 class Eagle3Error(Exception):

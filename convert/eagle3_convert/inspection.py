@@ -15,7 +15,10 @@ _TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
 
 
 def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Report:
-    """A `target` settles the taps that depend on its depth, and is checked against the drafter."""
+    """Returns a report on a drafter or a target.
+
+    A `target` is checked against the drafter, and decides any taps that depend on its number of layers.
+    """
     found, paired = locate(source, drafter=True), None if target is None else locate(target)
     if paired:
         check_roles(paired, found, "--target", "SOURCE", any_model=True)

@@ -1,4 +1,4 @@
-"""Copies a drafter's GGUF with other settings. Its tensors stay as they are."""
+"""Copies a drafter's GGUF with changed settings and the same tensors."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from eagle3_convert.writers.copying import EncodedTensor, write_encoded
 
 
 def rewire(source: Path, output: Path, overrides: Overrides) -> None:
+    """Copies the drafter's GGUF `source` to `output`, with the overrides applied to its metadata."""
     original = GgufRows(source)
     header = original.header
     if header.architecture not in DRAFTER_FORMATS or header.get("split.count", 1) not in (0, 1):

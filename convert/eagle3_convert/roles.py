@@ -8,20 +8,24 @@ from eagle3_convert.targets.mtp import is_only_a_head
 
 
 def names_a_drafter(source: Source) -> bool:
+    """Tells whether the source is a drafter or an MTP head, which cannot run without a target."""
     if isinstance(source, Gguf):
         return source.header.architecture in DRAFTER_ARCHITECTURES or is_only_a_head(source.header)
     return is_drafter(source.config)
 
 
 def holds_a_drafter(source: Source) -> bool:
+    """Tells whether the source is a drafter, or a full checkpoint that includes a DSpark drafter."""
     return names_a_drafter(source) or (not isinstance(source, Gguf) and holds_dspark(source.config))
 
 
 def check_roles(
     target: Source, drafter: Source | None, target_flag: str, drafter_flag: str, *, any_model: bool = False
 ) -> None:
-    """Catch a drafter given as the target, or the reverse, before any weights are fetched. With `any_model`,
-    a full model may draft too."""
+    """Refuses a drafter that is given as the target, or the reverse, before any weights are fetched.
+
+    The two flags are the arguments' names, for the message. With `any_model`, a full model may draft too.
+    """
     wrong_drafter = drafter is not None and not holds_a_drafter(drafter)
     if names_a_drafter(target):
         cause = "The arguments are swapped: " if wrong_drafter else ""

@@ -1,4 +1,4 @@
-"""`eagle3-gguf convert`"""
+"""Defines the `eagle3-gguf convert` command."""
 
 import os
 import shlex
@@ -54,21 +54,23 @@ def convert(
 
     With --taps, --rope-base or a norm flag, SOURCE may be a drafter's GGUF, to copy with that change.
     """
-    overrides = Overrides(_layers(taps), rope_base, norm_before_residual, norm_output)
+    overrides = Overrides(_parse_taps(taps), rope_base, norm_before_residual, norm_output)
     converted = conversion.convert(source, target, output, outtype, overrides)
     print(f"Wrote {converted.output} ({converted.output.stat().st_size / 1e6:.1f} MB). Run it with:\n")
-    for command in _commands(converted):
+    for command in _suggested_commands(converted):
         print(f"  {shlex.join(command)}")
 
 
-def _layers(text: str | None) -> list[int] | None:
+def _parse_taps(text: str | None) -> list[int] | None:
+    """Parses --taps. A part that is not a number becomes -1, which `Overrides` then refuses."""
     if text is None:
         return None
     parts = text.strip("[]() ").replace(",", " ").split()
     return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
 
 
-def _commands(converted: conversion.Converted) -> list[list[str]]:
+def _suggested_commands(converted: conversion.Converted) -> list[list[str]]:
+    """Returns the commands that run the new file, including llama-server's if that can run it."""
     output, target = os.fspath(converted.output), converted.target
     prompt = "Why is the sky blue?"
     header = read_header(converted.output)
@@ -77,7 +79,7 @@ def _commands(converted: conversion.Converted) -> list[list[str]]:
     if target is None:
         return [["eagle3-gguf", "generate", "-m", output, prompt], ["llama-server", "-m", output]]
     needs_gguf = not isinstance(target, Gguf) and not is_convertible(target)
-    ours = [
+    generating = [
         "eagle3-gguf",
         "generate",
         "-m",
@@ -88,13 +90,16 @@ def _commands(converted: conversion.Converted) -> list[list[str]]:
     ]
     spec_type = DRAFTER_FORMATS[header.architecture].spec_type(header, architecture_of(target))
     if spec_type is None:
-        return [ours]
+        return [generating]
     drafting = ["-md", output, "--spec-type", spec_type]
     if isinstance(target, Gguf):
-        return [ours, ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting]]
+        return [
+            generating,
+            ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting],
+        ]
     if needs_gguf:
-        return [ours, ["llama-server", "-m", "TARGET.gguf", *drafting]]
+        return [generating, ["llama-server", "-m", "TARGET.gguf", *drafting]]
     # llama-server reads only GGUF.
     target_file = default_file_name(target)
     converting = ["eagle3-gguf", "convert", target.argument, "-o", target_file]
-    return [ours, converting, ["llama-server", "-m", target_file, *drafting]]
+    return [generating, converting, ["llama-server", "-m", target_file, *drafting]]

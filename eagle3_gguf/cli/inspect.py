@@ -1,4 +1,4 @@
-"""`eagle3-gguf inspect`"""
+"""Defines the `eagle3-gguf inspect` command."""
 
 import json
 from typing import Annotated, Any
@@ -12,6 +12,9 @@ _LABELS = {
     "tap_rule": "Why those taps",
     "has_mtp_head": "Has an MTP head",
     "rope_base": "RoPE base",
+    "host_steps": "CPU-side operations",
+    "doubts": "Warnings",
+    "most_drafts": "Max draft tokens",
     "llama_server": "Stock llama-server",
     "bytes": "Size of its tensors",
     "norm_before_residual": "norm_before_residual",
@@ -24,7 +27,8 @@ def inspect(
         str, Argument(help="A GGUF, a checkpoint folder or a Hugging Face id.", show_default=False)
     ],
     target: Annotated[
-        str | None, Option(metavar="MODEL", help="A drafter's target, to settle its taps and check the fit.")
+        str | None,
+        Option(metavar="MODEL", help="A drafter's target, to work out its taps and check the fit."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -35,12 +39,12 @@ def inspect(
         return
     for key, value in report.items():
         if value is not None and key != "runs_in_llama_server":
-            # A file's own text must not steer the terminal.
-            shown = "".join(each if each.isprintable() else "?" for each in _show(key, value))
+            # Text from a file must not send control sequences to the terminal.
+            shown = "".join(each if each.isprintable() else "?" for each in _format_value(key, value))
             print(f"{_LABELS.get(key, key.replace('_', ' ').capitalize()):22}{shown}")
 
 
-def _show(key: str, value: Any) -> str:
+def _format_value(key: str, value: Any) -> str:
     if key == "bytes":
         return f"{value / 1e6:,.1f} MB"
     if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""The work of the `convert` command."""
+"""Does the work of the `convert` command."""
 
 import os
 from dataclasses import dataclass
@@ -17,8 +17,10 @@ from eagle3_gguf.models.cache import _quantisation, _write, default_file_name
 
 @dataclass(frozen=True)
 class Converted:
+    """The result of `convert`."""
+
     output: Path
-    target: Source | None  # what a drafter was converted for
+    target: Source | None  # the target that a drafter was converted for, if known
 
 
 def convert(
@@ -28,7 +30,10 @@ def convert(
     outtype: str | None,
     overrides: Overrides = NO_OVERRIDES,
 ) -> Converted:
-    """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
+    """Converts a drafter or a target, or copies a drafter's GGUF with the overrides applied.
+
+    `output` may be a folder, and defaults to the working directory.
+    """
     found = locate(source, drafter=target is not None or bool(overrides))
     if overrides and not holds_a_drafter(found):
         raise Eagle3Error(
@@ -54,6 +59,7 @@ def convert(
 
 
 def _output_path(given: ModelArgument | None, default_name: str, *inputs: Source | None) -> Path:
+    """Returns the file to write, and refuses to overwrite one of the inputs."""
     is_folder = not given or os.path.isdir(given) or os.fspath(given).endswith(("/", os.sep))
     output = Path(given or ".", default_name if is_folder else "")
     files = [path for source in inputs if source for path in source.local_files()]

@@ -1,4 +1,4 @@
-"""What the backbones' conversions share: the taps, the block, and the fit to a target."""
+"""Reads the settings that block drafters have whatever their backbone, and checks them against a target."""
 
 from dataclasses import dataclass
 
@@ -16,20 +16,22 @@ REMEDY = "Use a drafter that was trained without it."
 
 @dataclass(frozen=True)
 class BlockKeys:
-    """A config's names for the block's settings."""
+    """The names under which one kind of config stores a block drafter's settings."""
 
     taps: str
-    tap_shift: int  # turns one of its ids into a layer's input
+    tap_shift: int  # the number that is added to a listed id to give a tap
     size: str
     mask: str
-    most_rows: int
+    most_rows: int  # the largest block size allowed
 
 
 @dataclass(frozen=True)
 class BlockSettings:
+    """A block drafter's taps, block size and mask token, and the target that they were checked against."""
+
     taps: Taps
     size: int
-    mask: int
+    mask: int  # the id of the token that fills the positions to draft
     vocabulary_size: int
     target: TargetFacts | None
 
@@ -68,6 +70,7 @@ class BlockSettings:
         return cls(taps, size, mask, vocabulary_size, target)
 
     def settings(self) -> Metadata:
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
         return {
             "block_size": metadata.count(self.size),
             "target_layers": metadata.integers(self.taps.layers),
@@ -77,9 +80,13 @@ class BlockSettings:
         }
 
     def tokenizer(self) -> Metadata:
+        """Returns the target's tokenizer metadata, with the mask token added."""
         return (self.target.tokenizer if self.target else {}) | {MASK_KEY: metadata.count(self.mask)}
 
 
 def markov_rank(embedding: Weight | None) -> int:
-    """By the tensor, since few configs state it. The manifest reports one that is missing or misshapen."""
+    """Returns the rank of the Markov head from its embedding's shape, since few configs state it.
+
+    An embedding that is missing or misshapen is left for `check_manifest` to report.
+    """
     return embedding.shape[-1] if embedding and embedding.shape and embedding.shape[-1] else 1

@@ -1,4 +1,4 @@
-"""A block drafter's checkpoint as a `dflash` GGUF."""
+"""Converts a block drafter's checkpoint to a `dflash` GGUF."""
 
 import logging
 from dataclasses import replace
@@ -16,13 +16,17 @@ logger = logging.getLogger(__name__)
 
 
 def is_block_drafter(checkpoint: Checkpoint) -> bool:
+    """Tells whether the checkpoint is a supported block drafter, or a full model that includes one."""
     return checkpoint.config.architecture in qwen3.CONFIG_ARCHITECTURES or holds_dspark(checkpoint.config)
 
 
 def plan_block(
     checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides = NO_OVERRIDES
 ) -> Conversion:
-    """With no `target` it checks all that it can, but the conversion is not one to write."""
+    """Checks the drafter, and returns the plan of its GGUF.
+
+    With no `target` it checks all that it can, but the plan is incomplete and must not be written.
+    """
     return (deepseek.plan_deepseek if holds_dspark(checkpoint.config) else qwen3.plan_qwen3)(
         checkpoint, target, overrides
     )
@@ -31,6 +35,7 @@ def plan_block(
 def convert_block(
     checkpoint: Checkpoint, target: TargetFacts, output: Path, outtype: str, overrides: Overrides
 ) -> None:
+    """Writes a block drafter's checkpoint as a GGUF, and logs how its taps were interpreted."""
     conversion = plan_block(checkpoint, target, overrides)
     taps, rule = (conversion.settings[key].value for key in ("target_layers", "tap_rule"))
     logger.info("It taps the inputs of layers %s: %s.", taps, lossy_text(rule))

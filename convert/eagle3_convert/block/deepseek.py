@@ -1,4 +1,7 @@
-"""The DSpark drafter inside a DeepSeek-V4 or V4.1 checkpoint. Only the shards that hold it are read."""
+"""Plans the conversion of the DSpark drafter inside a DeepSeek-V4 or V4.1 checkpoint.
+
+The drafter's layers are called stages. Only the shards that hold them are read.
+"""
 
 import logging
 import re
@@ -31,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
+    """Does the work of `plan_block` for a DeepSeek checkpoint."""
     name, config = checkpoint.argument, checkpoint.config.overlaid("text_config")
     stage = StageSettings.read(config, single_pass=checkpoint.config.architecture == DEEPSEEK_V41)
     keys = BlockKeys(
@@ -41,7 +45,7 @@ def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides:
         MAX_MARKOV_BLOCK,
     )
     block = BlockSettings.read(config, keys, name, target, overrides)
-    stage.metadata(1, None)  # refuses a bad setting before the download
+    stage.metadata(1, None)  # This refuses a bad setting before the download.
     weights = _stage_weights(checkpoint, stage)
     stages = _count_stages(weights, name)
 
@@ -65,8 +69,10 @@ def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides:
 
 
 def with_types(conversion: Conversion, outtype: str) -> Conversion:
-    """As llama.cpp's converter chooses them: it rounds nothing but V4's FP8 matrices, which get Q8_0.
-    It does that even for f32, and we don't."""
+    """Returns the plan with each tensor's type chosen as llama.cpp's converter chooses it.
+
+    That converter quantises only V4's FP8 matrices, to Q8_0. It does so even for f32, and this does not.
+    """
     single_pass = conversion.settings["hyper_connection.single_pass"].value
     exact = TensorType.F32 if outtype == "f32" else TensorType.BF16
     for_fp8 = (
@@ -91,7 +97,7 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
 
 
 def _stage_weights(checkpoint: Checkpoint, stage: StageSettings) -> dict[str, Weight]:
-    """With the dense matrices multiplied by their scales."""
+    """Returns the stages' weights, with the dense matrices multiplied by their scales."""
     name, config = checkpoint.argument, stage.config
     refuse_exl3((key for key in indexed_names(checkpoint) if key.startswith(STAGE_PREFIX)), name)
     stored = open_weights(checkpoint, STAGE_PREFIX)
@@ -99,7 +105,7 @@ def _stage_weights(checkpoint: Checkpoint, stage: StageSettings) -> dict[str, We
     dense = {
         re.sub(r"\.scale$", ".weight_scale", key): each
         for key, each in stored.items()
-        if key not in experts and not key.endswith(".bias_vl")  # which routes images
+        if key not in experts and not key.endswith(".bias_vl")  # That bias only routes images.
     }
     refuse_exl3(experts, name)
     return experts | dequantised(dense, config, name, _V41_SCALE_BLOCK if stage.single_pass else None)
@@ -123,6 +129,7 @@ def _expert_shape(config: CheckpointConfig, matrix: str, experts: int = 1) -> tu
 def _root_entries(
     stage: StageSettings, block: BlockSettings, weights: dict[str, Weight], stages: int
 ) -> Iterator[TensorEntry]:
+    """Lists the tensors that belong to the drafter as a whole, and not to one stage."""
     width, first, last = (
         stage.config.count("hidden_size"),
         f"{STAGE_PREFIX}0.",
@@ -144,6 +151,7 @@ def _root_entries(
 
 
 def _mixer_entries(source: str, name: str, width: int, *, outputs: int, parts: int) -> list[TensorEntry]:
+    """Lists the tensors of one hyper-connection, which mixes the copies of the residual stream."""
     shapes = {"fn": (outputs, STREAM_COPIES * width), "base": (outputs,), "scale": (parts,)}
     return [TensorEntry(f"{source}_{part}", f"{name}_{part}.weight", shape) for part, shape in shapes.items()]
 
@@ -181,7 +189,8 @@ def _stage_entries(stage: StageSettings, index: int) -> list[TensorEntry]:
         TensorEntry(f"{prefix}attn.attn_sink", f"{block}attn_sinks.weight", (heads,)),
         TensorEntry(f"{prefix}ffn.gate.bias", f"{block}exp_probs_b.bias", (stage.experts,)),
     ]
-    outputs = (2 + STREAM_COPIES) * STREAM_COPIES  # to read, to write, and to mix the copies
+    # Each copy of the stream has a weight to read it, one to write it, and one to mix it with each copy.
+    outputs = (2 + STREAM_COPIES) * STREAM_COPIES
     for mixer in ("hc_attn", "hc_ffn"):
         entries += _mixer_entries(prefix + mixer, block + mixer, width, outputs=outputs, parts=3)
     return entries

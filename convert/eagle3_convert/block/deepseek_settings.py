@@ -1,4 +1,4 @@
-"""The settings of the DSpark stages in a DeepSeek-V4 or V4.1 config."""
+"""Reads the settings of the DSpark stages from a DeepSeek-V4 or V4.1 config."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
     "num_key_value_heads": (1,),
 }
-# The GGUF's name for each of the config's.
+# These two tables map the config's keys to the GGUF's.
 _COUNTS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -45,8 +45,11 @@ _NUMBERS = {
 
 @dataclass(frozen=True)
 class StageSettings:
+    """The settings that all layers (stages) of a DeepSeek DSpark drafter have in common."""
+
     config: CheckpointConfig
-    single_pass: bool  # V4.1: each sublayer reads the stream as the one before chose
+    # This is true of V4.1, where each sublayer reads the stream with weights that the one before computed.
+    single_pass: bool
     experts: int
     used_experts: int
 
@@ -76,7 +79,10 @@ class StageSettings:
         return cls(config, single_pass, count(all_key), count(used_key))
 
     def metadata(self, stages: int, rope_base: float | None) -> Metadata:
-        """The stages never compress their cache, and so never stretch their RoPE."""
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix.
+
+        The stages never compress their KV cache, and so never scale their RoPE.
+        """
         config = self.config
         limits = metadata.numbers([config.number("swiglu_limit")] * stages)
         head_size = metadata.count(config.count("head_dim"))
@@ -104,7 +110,7 @@ class StageSettings:
 
 
 def _main_model_settings(config: CheckpointConfig) -> Metadata:
-    """llama.cpp's converter carries these over for V4, though no stage reads them."""
+    """Returns the settings that llama.cpp's converter carries over for V4, though no stage reads them."""
     scaling = config.section("rope_scaling")
     settings = {"hash_layer_count": metadata.count(0)}
     if "yarn" in (scaling.get("type"), scaling.get("rope_type")):

@@ -1,4 +1,4 @@
-"""What `inspect` says of a block drafter."""
+"""Builds `inspect`'s report on a block drafter."""
 
 from eagle3_convert.block.conversion import plan_block
 from eagle3_convert.block.facts import BlockFacts
@@ -15,6 +15,7 @@ from eagle3_convert.writers.writer import Conversion, encoded_size
 
 
 def describe_block_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
+    """Reports on a GGUF, and refuses one that does not fit the `target`."""
     facts = BlockFacts.read(header)
     if target:
         target.check_made_for(header, width=header.count("embedding_length"), taps=list(facts.taps))
@@ -22,6 +23,7 @@ def describe_block_gguf(header: GgufHeader, target: TargetFacts | None) -> Repor
 
 
 def describe_block_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
+    """Reports on a checkpoint. If it would not convert, the report says why."""
     report: Report = {
         "architecture": checkpoint.config.architecture,
         "named_target": named_target(checkpoint.config),
@@ -36,6 +38,7 @@ def describe_block_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None
 
 
 def _as_header(conversion: Conversion) -> GgufHeader:
+    """Returns the header that the planned GGUF would have, apart from its tensors' types and offsets."""
     settings = {f"dflash.{key}": value for key, value in conversion.settings.items()}
     settings |= conversion.tokenizer | {"general.architecture": metadata.text(conversion.architecture)}
     tensors = {entry.name: GgufTensor(entry.shape, 0, 0) for entry in conversion.entries}

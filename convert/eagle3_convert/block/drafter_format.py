@@ -1,4 +1,4 @@
-"""The block drafters' row of the table of drafter formats."""
+"""Defines the block drafters' row of the table of drafter formats."""
 
 from pathlib import Path
 

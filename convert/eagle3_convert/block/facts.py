@@ -1,4 +1,4 @@
-"""What a `dflash` GGUF says about how it is driven."""
+"""Reads from a `dflash` GGUF how its drafter must be run."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ from eagle3_convert.targets.facts import header_tokens, lacks_taps
 BLOCK_ARCHITECTURE = "dflash"
 MASK_KEY = "tokenizer.ggml.mask_token_id"
 MAX_BLOCK = 32
-MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain
+MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain.
 STREAM_COPIES = 4  # the only count of hyper-connections that llama.cpp computes
 
-# The targets whose graphs offer the last layer's output as a tap.
+# These targets' graphs offer the last layer's output as a tap.
 _WITH_LAST_TAP = ("deepseek4", "mistral-large4", "nemotron_h", "minimax-m3", "mimo2")
-# Other drafters of this architecture, by a tensor or a setting that only they have.
+# Unsupported drafters of this architecture are recognised by a tensor or a key that only they have.
 _OTHER_VARIANTS = {
     "selector_hidden.weight": "a DFlash2 drafter",
     "lilicorr.hidden_size": "a LiLiCorr drafter",
@@ -26,19 +26,21 @@ _OTHER_VARIANTS = {
 
 @dataclass(frozen=True)
 class BlockFacts:
+    """The properties of a block drafter that decide how it is run."""
+
     backbone: str
     taps: tuple[int, ...]
     block_size: int
     mask_token: int
     has_markov_head: bool
     has_confidence_head: bool
-    first_draft_row: int  # 0 where the anchor's own row drafts
+    first_draft_row: int  # 0 if the row of the anchor (the last known token) gives a draft, else 1
     is_causal: bool
-    sliding_window: int  # 0 for none
+    sliding_window: int  # 0 if there is no window
 
     @classmethod
     def read(cls, header: GgufHeader, vocabulary_size: int | None = None) -> "BlockFacts":
-        """`vocabulary_size` is for a header with no tokens."""
+        """Reads and checks a GGUF's header. `vocabulary_size` is needed only if it has no tokens."""
 
         def require(holds: bool, key: str, what: str) -> None:
             if not holds:
@@ -61,8 +63,8 @@ class BlockFacts:
         has_markov_head = "markov_w1.weight" in header.tensors
         first_row = 0 if flag("sample_from_anchor", has_markov_head) else 1
         size = header.count("block_size", None if has_markov_head else 16)
-        most = MAX_MARKOV_BLOCK if has_markov_head else MAX_BLOCK
-        require(first_row < size <= most, "block_size", f"be from {first_row + 1} to {most}")
+        max_size = MAX_MARKOV_BLOCK if has_markov_head else MAX_BLOCK
+        require(first_row < size <= max_size, "block_size", f"be from {first_row + 1} to {max_size}")
         backbone = "Qwen3"
         if header.count("hyper_connection.count", 0):
             backbone = "DeepSeek-V4.1" if flag("hyper_connection.single_pass", False) else "DeepSeek-V4"
@@ -84,11 +86,12 @@ class BlockFacts:
 
     @property
     def spec_type(self) -> str:
-        """llama-server's name for it."""
+        """Returns llama-server's --spec-type for this drafter."""
         return f"draft-{self.method.lower()}"
 
     @property
     def most_drafts(self) -> int:
+        """Returns the maximum number of tokens that one block can draft."""
         return self.block_size - self.first_draft_row
 
     @property
@@ -97,12 +100,18 @@ class BlockFacts:
 
     @property
     def window_on_host(self) -> int:
-        """All rows of a V4 block see one window, but llama.cpp slides it by row. So it is told of a wider
-        one, and the drafter drops the older positions itself."""
+        """Returns the sliding window that eagle3-gguf must enforce itself, or 0.
+
+        All rows of a V4 block see the same window, but llama.cpp slides it row by row. So llama.cpp is told
+        of a wider one, and the drafter drops the older positions from the KV cache itself.
+        """
         return self.sliding_window if self.backbone == "DeepSeek-V4" else 0
 
     def trouble_in_llama_server(self, architecture: str, layers: int | None) -> str | None:
-        """With a target of that architecture and so many layers, as far as they are known."""
+        """Returns why stock llama-server is unfit for the drafter, or None if it is fit.
+
+        `architecture` and `layers` are the target's, and are empty and None if they are not known.
+        """
         if lacks_taps(architecture):
             return f"cannot run it, because it has no taps for {architecture}"
         if layers in self.taps and architecture not in _WITH_LAST_TAP:

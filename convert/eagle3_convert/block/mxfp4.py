@@ -10,12 +10,12 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.readers.weights import ENCODED, EXPONENT_TYPES, Weight
 
-GROUP_SIZE = 32  # values to a scale
+GROUP_SIZE = 32  # the number of values that one scale covers
 _NOT_A_NUMBER = 255
 
 
 def stored_entries(name: str, rows: int, columns: int) -> list[TensorEntry]:
-    """Of one expert's matrix, for the manifest."""
+    """Lists the two tensors in which a checkpoint stores one expert's matrix, for `check_manifest`."""
     return [
         TensorEntry(f"{name}.weight", "", (rows, columns // 2), stored_as=("I8", "U8")),
         TensorEntry(f"{name}.scale", "", (rows, columns // GROUP_SIZE), stored_as=EXPONENT_TYPES),
@@ -23,13 +23,13 @@ def stored_entries(name: str, rows: int, columns: int) -> list[TensorEntry]:
 
 
 def stacked(weights: dict[str, Weight], names: Sequence[str], checkpoint: str) -> Weight:
-    """Its rows are the experts, and come as the GGUF's bytes."""
+    """Returns the named experts' matrices as one weight, whose rows are experts in the GGUF's encoding."""
 
     def read_expert(name: str) -> NDArray[Any]:
         exponents = weights[f"{name}.scale"].read().reshape(-1, 1)
         if (exponents == _NOT_A_NUMBER).any():
             raise Eagle3Error(f"{name}.scale in {checkpoint} holds NaN. Download the checkpoint again.")
-        # A checkpoint's byte holds two neighbours. llama.cpp's holds values half a group apart.
+        # A checkpoint's byte holds two adjacent values. llama.cpp's holds two that are half a group apart.
         pairs = weights[f"{name}.weight"].read().view(np.uint8).reshape(-1, GROUP_SIZE // 2)
         codes = np.empty((len(pairs), GROUP_SIZE), np.uint8)
         codes[:, 0::2], codes[:, 1::2] = pairs & 15, pairs >> 4

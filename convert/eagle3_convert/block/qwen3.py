@@ -1,4 +1,4 @@
-"""A DFlash or DSpark checkpoint with Qwen3's layers."""
+"""Plans the conversion of a DFlash or DSpark checkpoint that has Qwen3's layers."""
 
 import logging
 from typing import Any
@@ -35,10 +35,10 @@ _MARKOV, _CONFIDENCE = "markov_head.markov_w1.weight", "confidence_head.proj.wei
 _SPECULATORS_TAPS = "aux_hidden_state_layer_ids"
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "markov_head_type": ("vanilla",),
-    "conv_kernel_size": (),  # DFlash2's
+    "conv_kernel_size": (),  # Only DFlash2 sets this.
     "rope_is_neox_style": (True,),
 }
-# Factors that llama.cpp takes, by the config's name.
+# This maps the config's name for each scale factor that llama.cpp supports to its GGUF key.
 _SCALES = {
     "attention_value_scale": "attention.value_scale",
     "input_embedding_scale": "embedding_scale",
@@ -50,7 +50,8 @@ logger = logging.getLogger(__name__)
 
 
 def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
-    name, config = checkpoint.argument, _settings_of(checkpoint)
+    """Does the work of `plan_block` for a drafter with Qwen3's layers."""
+    name, config = checkpoint.argument, _read_config(checkpoint)
     plain = CheckpointConfig(config.values | dict.fromkeys(["is_causal", *_SCALES]), config.origin)
     layer = LayerSettings.read(plain, REMEDY, for_drafter=True, rope_base=overrides.rope_base)
     is_speculators = config.get(_SPECULATORS_TAPS) is not None and not config.get("dflash_config")
@@ -70,7 +71,7 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
 
     weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
     draft_ids = read_draft_ids(weights, block.vocabulary_size, name)
-    # These are the target's own, which it lends at run time.
+    # Such a head or embedding is a copy of the target's, which the drafter borrows at run time.
     if is_dspark and (draft_ids is None or len(draft_ids) == block.vocabulary_size):
         weights.pop(CHECKPOINT_HEAD, None)
         draft_ids = None
@@ -106,7 +107,7 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
     return Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, derived)
 
 
-def _settings_of(checkpoint: Checkpoint) -> CheckpointConfig:
+def _read_config(checkpoint: Checkpoint) -> CheckpointConfig:
     method = "DSpark" if "DSpark" in checkpoint.config.architecture else "DFlash"
     origin = f"The config.json of the {method} drafter {checkpoint.argument}"
     config = CheckpointConfig({"block_size": 16}, origin).with_values(checkpoint.config)
@@ -130,7 +131,10 @@ def _layer_entries(layer: LayerSettings, index: int) -> list[TensorEntry]:
 def _head_entries(
     weights: dict[str, Weight], width: int, vocabulary: int, head_rows: int
 ) -> list[TensorEntry]:
-    """Widens a confidence head that does not read the Markov embedding."""
+    """Lists the embedding and the heads that the checkpoint has.
+
+    A confidence head that does not read the Markov embedding is padded with zeros, in `weights`.
+    """
     optional = [
         TensorEntry(CHECKPOINT_EMBEDDING, "token_embd.weight", (vocabulary, width)),
         TensorEntry(CHECKPOINT_HEAD, "output.weight", (head_rows, width)),
@@ -175,6 +179,7 @@ def _attention_settings(config: CheckpointConfig, layers: int) -> Metadata:
 
 
 def _target_settings(target: TargetFacts | None, layer: LayerSettings) -> Metadata:
+    """Returns the settings that the drafter inherits from its target."""
     settings = {}
     if target and target.scales_embedding:
         settings["embedding_scale"] = metadata.number(target.width**0.5)

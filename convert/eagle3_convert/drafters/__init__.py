@@ -1,1 +1,1 @@
-"""What the conversions of all kinds of drafter have in common."""
+"""Holds what the conversions of all kinds of drafter have in common."""

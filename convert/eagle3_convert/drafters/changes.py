@@ -1,4 +1,4 @@
-"""The changes to a GGUF's metadata that overrides make in the same way for every kind of drafter."""
+"""Applies the overrides that change the GGUF of every kind of drafter in the same way."""
 
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.drafters.taps import GIVEN_RULE
@@ -8,10 +8,15 @@ from eagle3_convert.writers import metadata
 
 
 def can_change_rope_base(header: GgufHeader) -> bool:
-    return "rope_freqs.weight" not in header.tensors  # which was computed from the old one
+    """Tells whether the base is only metadata. A rope_freqs tensor was computed from the old base."""
+    return "rope_freqs.weight" not in header.tensors
 
 
 def common_changes(header: GgufHeader, overrides: Overrides, tap_count: int) -> Metadata:
+    """Checks --taps and --rope-base against a drafter's GGUF, and returns the metadata that they change.
+
+    The keys lack the architecture's prefix. The caller stores the taps themselves.
+    """
     changes = {}
     if (taps := overrides.taps) is not None:
         layers = header.count("target_block_count", max(taps) + 1)

@@ -6,13 +6,13 @@ DEEPSEEK_V4, DEEPSEEK_V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
 
 
 def holds_dspark(config: CheckpointConfig) -> bool:
-    """Whether this is a full model that ships with a DSpark drafter, and so can be given as either."""
+    """Tells whether this is a full model that ships with a DSpark drafter, and so can be given as either."""
     is_deepseek = config.architecture in (DEEPSEEK_V4, DEEPSEEK_V41, "DeepseekV4DSparkModel")
     return is_deepseek and config.overlaid("text_config").get("dspark_block_size") is not None
 
 
 def is_drafter(config: CheckpointConfig) -> bool:
-    """Whether this is a drafter of any kind, supported or not, rather than a model that stands alone."""
+    """Tells whether this is a drafter of any kind, supported or not, rather than a full model."""
     name = config.architecture.lower()
     return (
         any(mark in name for mark in ("eagle", "draft", "dflash", "dspark", "speculator", "medusa"))
@@ -23,6 +23,7 @@ def is_drafter(config: CheckpointConfig) -> bool:
 
 
 def named_target(config: CheckpointConfig) -> str | None:
+    """Returns the path or Hugging Face id of the target that a drafter's config names, if any."""
     names = (
         config.section("speculators_config").section("verifier").get("name_or_path"),
         config.get("target_model_name_or_path"),

@@ -1,4 +1,4 @@
-"""The map from a drafter's reduced head to the target's token ids."""
+"""Reads and checks the map from a drafter's reduced head to the target's token ids."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,13 +7,14 @@ from eagle3_convert.drafters.tensors import CHECKPOINT_HEAD
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import Weight
 
+# d2t holds the offset from each row of the head to its token id, and t2d is a mask of those tokens.
 VOCABULARY_MAPS = ("d2t", "t2d")
 
 _REMEDY = "Use the complete checkpoint as its trainer exported it."
 
 
 def read_draft_ids(weights: dict[str, Weight], vocabulary_size: int, name: str) -> NDArray[np.int64] | None:
-    """The target's id for each row of the head, or None where the head covers the whole vocabulary."""
+    """Returns the target's token id for each row of the head, or None if the drafter has no d2t."""
     head, offsets, mask = weights.get(CHECKPOINT_HEAD), weights.get("d2t"), weights.get("t2d")
     rows = head.shape[0] if head and head.shape else None
     if offsets is None:
@@ -47,6 +48,7 @@ def _absolute_ids(offsets: Weight, rows: int, vocabulary_size: int, name: str) -
 
 
 def check_draft_ids(ids: NDArray[np.int64], vocabulary_size: int, name: str) -> None:
+    """Refuses token ids that repeat or lie outside the vocabulary."""
     if ids.min() < 0 or ids.max() >= vocabulary_size:
         raise Eagle3Error(
             f"d2t in {name} points outside the vocabulary of {vocabulary_size} tokens. {_REMEDY}"

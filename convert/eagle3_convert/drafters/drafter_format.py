@@ -1,4 +1,4 @@
-"""The operations that each kind of drafter provides to the rest of the converter."""
+"""Defines the operations that each kind of drafter provides to the rest of the converter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Settings that a user gives in place of a drafter's own."""
+"""Holds the settings that a user gives in place of a drafter's own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from eagle3_convert.readers.config import CheckpointConfig
 
 @dataclass(frozen=True)
 class Overrides:
-    """None leaves a setting as it is."""
+    """Replacements for a drafter's own settings. None leaves a setting as it is."""
 
-    taps: Sequence[int] | None = None  # layer inputs
+    taps: Sequence[int] | None = None  # the layers whose inputs feed the drafter
     rope_base: float | None = None
     norm_before_residual: bool | None = None
     norm_output: bool | None = None
@@ -29,13 +29,14 @@ class Overrides:
         return bool(self.flags())
 
     def flags(self) -> list[str]:
-        """As `convert` takes them."""
+        """Returns the command-line arguments that give these overrides to `convert`."""
         flags = [] if self.taps is None else ["--taps", ",".join(map(str, self.taps))]
         flags += [] if self.rope_base is None else ["--rope-base", f"{self.rope_base:.10g}"]
         switches = {"norm-before-residual": self.norm_before_residual, "norm-output": self.norm_output}
         return flags + [f"--{'' if on else 'no-'}{name}" for name, on in switches.items() if on is not None]
 
     def refuse_norms(self, name: str) -> None:
+        """Refuses the norm switches for the drafter `name`, which is of a kind that has none."""
         if flags := [flag for flag in self.flags() if "norm-" in flag]:
             raise Eagle3Error(f"{flags[0]} is for EAGLE-3 drafters, and {name} is not one. Drop it.")
 

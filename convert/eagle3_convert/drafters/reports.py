@@ -1,4 +1,4 @@
-"""The parts of `inspect`'s reports that every kind of model shares."""
+"""Builds the parts of `inspect`'s reports that are the same for every kind of model."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -11,22 +11,26 @@ from eagle3_convert.readers.weights import open_weights
 
 Report = dict[str, Any]
 
-_LENDABLE = {"token_embd.weight": "embedding", "output.weight": "head"}
+_BORROWABLE = {"token_embd.weight": "embedding", "output.weight": "head"}
 
 
 def size_report(tensors: Iterable[tuple[str, tuple[int, ...], str]], size: int) -> Report:
-    """From each tensor's name, shape and type."""
+    """Reports the parameter count, `size` in bytes and the matrices' types.
+
+    Each item of `tensors` is a name, a shape and a type.
+    """
     weights = [(shape, kind) for name, shape, kind in tensors if name not in ("d2t", "t2d")]
     types = sorted({kind for shape, kind in weights if len(shape) > 1})
     return {"parameters": sum(math.prod(shape) for shape, _ in weights), "bytes": size, "types": types}
 
 
 def borrowed_parts(tensors: Collection[str]) -> list[str]:
-    return [part for name, part in _LENDABLE.items() if name not in tensors]
+    """Returns which of the embedding and the head a drafter lacks, and so takes from its target."""
+    return [part for name, part in _BORROWABLE.items() if name not in tensors]
 
 
 def plain_value(settings: Metadata, key: str, default: Any = None) -> Any:
-    """Text or a finite number, whatever the file holds."""
+    """Returns a metadata value as text or a finite number, or `default` if it is anything else."""
     value = settings[key].value if key in settings else default
     if isinstance(value, bytes):
         return lossy_text(value)

@@ -1,4 +1,4 @@
-"""Brings each trainer's tensors to one set of names, and refuses those that llama.cpp can't use."""
+"""Brings each trainer's tensors to one set of names, and reshapes a projection for llama.cpp."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _VLLM_NAMES = {"draft_id_to_target_id": "d2t", "target_id_to_draft_id": "t2d"}
 
 
 def with_common_names(weights: dict[str, Weight], name: str) -> dict[str, Weight]:
-    """Less the biases that are all zeros."""
+    """Returns the weights under the names that the converters expect, without biases that are all zeros."""
     renamed: dict[str, Weight] = {}
     for key, weight in weights.items():
         common = _VLLM_NAMES.get(short := key.removeprefix("model."), short)
@@ -28,10 +28,10 @@ def _is_zero(weight: Weight) -> bool:
 
 
 def folded(fc: Weight, gains: NDArray[np.float32] | None, columns: int) -> Weight:
-    """fc with a norm's gains in its columns, and padded with zeros."""
+    """Returns the matrix `fc` with a norm's gains multiplied into its columns, zero-padded to `columns`."""
 
     def read_rows(start: int, stop: int) -> NDArray[Any]:
-        with np.errstate(all="ignore"):  # the writer reports what is not finite
+        with np.errstate(all="ignore"):  # The writer reports values that are not finite.
             rows = fc.read_rows(start, stop) * (1 if gains is None else gains)
         return np.pad(rows, ((0, 0), (0, columns - fc.shape[1])))
 

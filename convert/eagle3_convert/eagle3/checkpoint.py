@@ -1,4 +1,4 @@
-"""What an EAGLE-3 checkpoint is, by its config and its tensors. Where they disagree, the tensors count."""
+"""Reads an EAGLE-3 checkpoint's config and tensors. Where they disagree, the tensors count."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ INPUT_NORM = "input_norm.weight"
 FC_BIAS = "fc.bias"
 
 _REMEDY = "Use a drafter that was trained without it."
-# Variants that llama.cpp's graph can't express, each with the values that mean the original.
+# These select variants that llama.cpp's graph can't express, unless they have a value listed here.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_aux_hidden_state": (True,),
     "use_input_layernorm_in_first_layer": (True,),
@@ -31,14 +31,17 @@ _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def tap_norm(index: int) -> str:
+    """Returns the checkpoint's name for the norm of one tap."""
     return f"fc_norm.{index}.weight"
 
 
 @dataclass(frozen=True)
 class Eagle3Checkpoint:
+    """An EAGLE-3 drafter's settings and weights, in a form that is the same for every trainer."""
+
     name: str
     dialect: Dialect
-    config: CheckpointConfig  # with the nested settings on top
+    config: CheckpointConfig  # overridden by its nested sections
     layer: LayerSettings
     weights: dict[str, Weight]
     norm_before_residual: bool
@@ -69,12 +72,16 @@ class Eagle3Checkpoint:
 
     @property
     def ties_head(self) -> bool:
+        """Tells whether the drafter's own embedding also serves as its head."""
         lacks_head = not {"lm_head.weight", "d2t"} & self.weights.keys()
         return lacks_head and CHECKPOINT_EMBEDDING in self.weights and self.config.flag("tie_word_embeddings")
 
 
 def read_eagle3_config(checkpoint: Checkpoint) -> CheckpointConfig:
-    """Refuses what the config alone rules out, before any weights are fetched."""
+    """Returns the config, overridden by its nested sections.
+
+    It refuses what the config alone rules out, before any weights are fetched.
+    """
     find_dialect(checkpoint.config)
     config = checkpoint.config.overlaid("transformer_layer_config").overlaid("eagle_config")
     for section in (checkpoint.config, config):

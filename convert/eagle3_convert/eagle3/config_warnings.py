@@ -1,4 +1,4 @@
-"""Where a drafter's config is known to mislead. Only measuring can settle these."""
+"""Warns of the settings in a drafter's config that are known to mislead. Only measuring can tell."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ _USUAL_FIRST_TAP = 2
 
 
 def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides = NO_OVERRIDES) -> list[str]:
-    found = [*_about_norms(drafter, overrides), *_about_rope(drafter, overrides)]
+    """Returns a warning for each doubtful setting that the user has not overridden."""
+    found = [*_norm_warnings(drafter, overrides), *_rope_warnings(drafter, overrides)]
     if taps.rule != GIVEN_RULE and taps.layers and abs(taps.layers[0] - _USUAL_FIRST_TAP) == 1:
         found.append(
             f"Its first tap is one off the usual {_USUAL_FIRST_TAP}, so it may count otherwise; see --taps."
@@ -20,7 +21,7 @@ def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides 
 
 
 def rope_base_hint(drafter: Eagle3Checkpoint, overrides: Overrides = NO_OVERRIDES) -> str | None:
-    """A doubt about too many sound drafters to warn of."""
+    """Returns advice on SpecForge's RoPE base, which applies to too many sound drafters to be a warning."""
     if (
         drafter.dialect.name == "SpecForge"
         and drafter.layer.rope.base != DEFAULT_BASE
@@ -30,7 +31,7 @@ def rope_base_hint(drafter: Eagle3Checkpoint, overrides: Overrides = NO_OVERRIDE
     return None
 
 
-def _about_norms(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
+def _norm_warnings(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
     config, dialect = drafter.config, drafter.dialect.name
     for flag, tensor in (("norm_before_fc", INPUT_NORM), ("fc_norm", tap_norm(0))):
         if config.get(flag) and tensor not in drafter.weights:
@@ -44,7 +45,7 @@ def _about_norms(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[st
             yield "ModelOpt does not train with norm_before_residual, but one of its exporters sets it."
 
 
-def _about_rope(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
+def _rope_warnings(drafter: Eagle3Checkpoint, overrides: Overrides) -> Iterator[str]:
     dialect, rope = drafter.dialect, drafter.layer.rope
     if dialect.trains_at_default_rope_base and rope.base != DEFAULT_BASE and not overrides.rope_base:
         yield (

@@ -70,7 +70,10 @@ def convert_eagle3(
 def plan_eagle3(
     drafter: Eagle3Checkpoint, taps: Taps, target: TargetFacts | None
 ) -> tuple[Conversion, Wiring]:
-    """With no `target` it checks all that it can, but the conversion is not one to write."""
+    """Checks the drafter, and returns the plan of its GGUF and its wiring.
+
+    With no `target` it checks all that it can, but the plan is incomplete and must not be written.
+    """
     name, config, layer, weights = drafter.name, drafter.config, drafter.layer, dict(drafter.weights)
     layers = taps.layers or (0,) * TAP_COUNT
     width = _target_width(drafter, taps, len(layers), target)
@@ -107,12 +110,12 @@ def plan_eagle3(
         layers,
         width,
         None if graph_norms or not norms else "all_taps" if INPUT_NORM in weights else "each_tap",
-        tuple(_finite(drafter, bias).tolist()),
+        tuple(_concatenated(drafter, bias).tolist()),
         drafter.norm_output,
         drafter.sliding_window,
         target is not None and Wiring.misreads_last_tap(layers, target.layers, target.architecture),
     )
-    gains = _finite(drafter, norms) if wiring.feature_norm else None
+    gains = _concatenated(drafter, norms) if wiring.feature_norm else None
     weights[_FC] = folded(weights[_FC], gains, TAP_COUNT * wiring.graph_width)
     entries = [TensorEntry(_FC, _FC, weights[_FC].shape), *entries, *(norms if graph_norms else ())]
 
@@ -138,6 +141,7 @@ def plan_eagle3(
 
 
 def _feature_norms(drafter: Eagle3Checkpoint, taps: int, width: int) -> list[TensorEntry]:
+    """Lists the norms that the drafter applies to the target's hidden states before fc."""
     if INPUT_NORM in drafter.weights:
         if tap_norm(0) in drafter.weights:
             raise Eagle3Error(
@@ -148,8 +152,8 @@ def _feature_norms(drafter: Eagle3Checkpoint, taps: int, width: int) -> list[Ten
     return [TensorEntry(tap_norm(index), "", (width,)) for index in range(taps) if has_any]
 
 
-def _finite(drafter: Eagle3Checkpoint, vectors: list[TensorEntry]) -> NDArray[np.float32]:
-    """Side by side."""
+def _concatenated(drafter: Eagle3Checkpoint, vectors: list[TensorEntry]) -> NDArray[np.float32]:
+    """Returns the vectors joined end to end, and refuses values that are not finite."""
     values = [drafter.weights[entry.source].read() for entry in vectors]
     for entry, vector in zip(vectors, values, strict=True):
         if not np.isfinite(vector).all():
@@ -158,7 +162,7 @@ def _finite(drafter: Eagle3Checkpoint, vectors: list[TensorEntry]) -> NDArray[np
 
 
 def _target_width(drafter: Eagle3Checkpoint, taps: Taps, count: int, target: TargetFacts | None) -> int:
-    """As the drafter expects it."""
+    """Returns the hidden size that the drafter expects its target to have."""
     config, fc = drafter.config, drafter.weights.get(_FC)
     columns = fc.shape[1] if fc and len(fc.shape) == 2 else 0
     if config.get("target_hidden_size") is not None:
@@ -179,7 +183,7 @@ def _target_width(drafter: Eagle3Checkpoint, taps: Taps, count: int, target: Tar
 
 
 def _check_borrowing(drafter: Eagle3Checkpoint, tensors: set[str], same_width: bool, head_rows: int) -> None:
-    """A missing embedding or head is the target's at run time, which only some drafters can live with."""
+    """Refuses a drafter that lacks an embedding or a head and cannot use the target's at run time."""
     config = drafter.config
     stored_rows = (
         drafter.weights[CHECKPOINT_HEAD].shape[0]

@@ -25,6 +25,7 @@ from eagle3_convert.transformer.rope import DEFAULT_BASE
 
 
 def describe_eagle3_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
+    """Reports on a GGUF, and refuses one that does not fit the `target`."""
     tensors, vocabulary = header.tensors, len(header_tokens(header))
     wiring, head = Wiring.read(header), tensors.get("output.weight")
     if target:
@@ -41,6 +42,7 @@ def describe_eagle3_gguf(header: GgufHeader, target: TargetFacts | None) -> Repo
 
 
 def describe_eagle3_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
+    """Reports on a checkpoint. If it would not convert, the report says why."""
     config = checkpoint.config
     report: Report = {"architecture": config.architecture, "named_target": named_target(config)}
     try:

@@ -1,4 +1,4 @@
-"""The EAGLE-3 row of the table of drafter formats."""
+"""Defines the EAGLE-3 row of the table of drafter formats."""
 
 from dataclasses import replace
 

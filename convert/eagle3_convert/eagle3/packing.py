@@ -1,7 +1,8 @@
-"""A small file for a trained drafter, which the target's own GGUF completes.
+"""Packs a trained drafter into a small file, which the target's own GGUF completes.
 
-The trainer's embedding and head are projections of the target's rows, and most of a drafter's size. A pack
-keeps the layer and the two projections, and a few of the target's weights to know it by.
+The trainer's embedding and head, here called the tables, are projections of the target's rows and make up
+most of a drafter's size. A pack keeps the layer, the two projections, and a few of the target's weights by
+which to recognise it.
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from eagle3_convert.targets.facts import TargetFacts, header_tokens
 from eagle3_convert.writers import metadata
 from eagle3_convert.writers.copying import EncodedTensor, write_encoded
 
-PACK_ARCHITECTURE = "eagle3-pack"  # which no engine will mistake for a whole drafter
+PACK_ARCHITECTURE = "eagle3-pack"  # llama.cpp cannot mistake this for a complete drafter.
 PACK_VERSION = 1
 _VERSION_KEY = "pack.version"
 _PROJECTION, _OFFSET, _SAMPLE = "pack.projection.", "pack.offset.", "pack.sample."
@@ -27,20 +28,21 @@ _PROJECTION, _OFFSET, _SAMPLE = "pack.projection.", "pack.offset.", "pack.sample
 _TABLE_TYPES = {EMBEDDING: TensorType.Q4_0, HEAD: TensorType.Q4_0}
 _SAMPLED = ("attn_norm", "ffn_norm", "attn_q", "attn_v", "attn_output", "ffn_up", "ffn_down")
 _SAMPLE_ROWS = slice(0, 4)
-_CHUNK = 2048
-_MOST_UNEXPLAINED = 0.15  # of a table. Rounding it to 4 bits accounts for 0.09.
+_ROWS_AT_ONCE = 2048
+# This is the largest relative error of a rebuilt table. Rounding a table to 4 bits accounts for 0.09.
+_MAX_RESIDUAL = 0.15
 
 Floats = NDArray[np.float32]
 
 
-def _plain(values: NDArray[np.floating]) -> EncodedTensor:
+def _unquantised(values: NDArray[np.floating]) -> EncodedTensor:
     return EncodedTensor(
         values.shape, TensorType.F16 if values.dtype == np.float16 else TensorType.F32, [values]
     )
 
 
 def _sources(drafter: GgufRows, target: GgufRows) -> dict[str, tuple[str, NDArray[np.int64]]]:
-    """For each table, the target's tensor and the rows of it that it comes from."""
+    """Returns, for each table, the target's tensor and the rows of it that the table is projected from."""
     every_token = np.arange(drafter.header.get("eagle3.vocab_size"))
     return {
         EMBEDDING: (EMBEDDING, every_token),
@@ -49,6 +51,7 @@ def _sources(drafter: GgufRows, target: GgufRows) -> dict[str, tuple[str, NDArra
 
 
 def pack(drafter_file: Path, target_file: Path, output: Path) -> None:
+    """Writes the pack of a drafter's GGUF. Its tables must be projections of the target's rows."""
     drafter, target = GgufRows(drafter_file), GgufRows(target_file)
     tensors = {
         name: EncodedTensor.copied(drafter, name)
@@ -57,11 +60,11 @@ def pack(drafter_file: Path, target_file: Path, output: Path) -> None:
     }
     for table, (name, rows) in _sources(drafter, target).items():
         projection, offset = _recover_projection(target.read(name, rows), drafter.read(table), drafter_file)
-        tensors |= {_PROJECTION + table: _plain(projection), _OFFSET + table: _plain(offset)}
+        tensors |= {_PROJECTION + table: _unquantised(projection), _OFFSET + table: _unquantised(offset)}
     layers = TargetFacts.from_header(target.header).layers
     for name in (f"blk.{block}.{part}.weight" for block in (0, layers // 2, layers - 1) for part in _SAMPLED):
         if name in target.header.tensors:
-            tensors[_SAMPLE + name] = _plain(target.read(name, _SAMPLE_ROWS))
+            tensors[_SAMPLE + name] = _unquantised(target.read(name, _SAMPLE_ROWS))
     settings = {
         key: each for key, each in drafter.header.metadata.items() if not key.startswith("tokenizer.")
     }
@@ -69,16 +72,19 @@ def pack(drafter_file: Path, target_file: Path, output: Path) -> None:
 
 
 def _recover_projection(rows: Floats, table: Floats, drafter: Path) -> tuple[NDArray[np.float16], Floats]:
+    """Returns the matrix and the offset that best map `rows` to `table`, by least squares."""
     row_mean, table_mean = rows.mean(0), table.mean(0)
     rows, table = rows - row_mean, table - table_mean
     covariances = ((rows.T @ each).astype(np.float64) for each in (rows, table))
     projection = np.linalg.lstsq(*covariances)[0].astype(np.float16)
-    if np.linalg.norm(rows @ projection - table) > _MOST_UNEXPLAINED * np.linalg.norm(table):
+    if np.linalg.norm(rows @ projection - table) > _MAX_RESIDUAL * np.linalg.norm(table):
         raise Eagle3Error(f"The tables of {drafter} are not made of this target's rows. Use it unpacked.")
     return projection, table_mean - row_mean @ projection
 
 
 class Pack:
+    """An opened `.eagle3-pack` file."""
+
     def __init__(self, path: Path) -> None:
         self._file = GgufRows(path)
         header = self._file.header
@@ -88,7 +94,7 @@ class Pack:
             )
 
     def is_for(self, target: GgufRows) -> bool:
-        """Whether the target's weights are the ones it was trained on, but for their rounding."""
+        """Tells whether the target has the weights that the drafter was trained on, up to quantisation."""
         if len(header_tokens(target.header)) != self._file.header.get("eagle3.vocab_size"):
             return False
         for stored in self._file.header.tensors:
@@ -97,12 +103,13 @@ class Pack:
             if name not in target.header.tensors:
                 return False
             expected, found = self._file.read(stored), target.read(name, _SAMPLE_ROWS)
-            bound = _rounding(target.tensor(name).type) * np.linalg.norm(expected)
+            bound = _max_rounding_error(target.tensor(name).type) * np.linalg.norm(expected)
             if expected.shape != found.shape or not np.linalg.norm(found - expected) <= bound:
                 return False
         return True
 
     def unpack(self, target: GgufRows, output: Path) -> None:
+        """Writes the complete drafter's GGUF, with its tables rebuilt from the target's rows."""
         file, header = self._file, self._file.header
         tensors = {
             name: EncodedTensor.copied(file, name) for name in header.tensors if not name.startswith("pack.")
@@ -121,14 +128,15 @@ class Pack:
         self, table: str, target: GgufRows, name: str, rows: NDArray[np.int64]
     ) -> Iterator[NDArray[np.uint8]]:
         projection, offset = self._file.read(_PROJECTION + table), self._file.read(_OFFSET + table)
-        for start in range(0, len(rows), _CHUNK):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
             yield quantize(
-                target.read(name, rows[start : start + _CHUNK]) @ projection + offset, _TABLE_TYPES[table]
+                target.read(name, rows[start : start + _ROWS_AT_ONCE]) @ projection + offset,
+                _TABLE_TYPES[table],
             )
 
 
-def _rounding(kind: int) -> float:
-    """A generous bound on the relative error of a type. Typical errors are 2 / 2**bits."""
+def _max_rounding_error(kind: int) -> float:
+    """Returns a generous bound on the relative error of a type. Typical errors are 2 / 2**bits."""
     block, block_bytes = GGML_QUANT_SIZES[TensorType(kind)]
     # The sample itself came from 8 bits, and a file may have been quantised twice.
     return float(3 * 2 ** (-8 * block_bytes / block) + 0.008)

@@ -9,6 +9,7 @@ from eagle3_convert.readers.config import CheckpointConfig
 
 
 def read_taps(config: CheckpointConfig, dialect: Dialect, target_layers: int | None) -> Taps:
+    """Returns the taps that the config lists, or the usual ones if it lists none."""
     stated = CheckpointConfig(
         {key: ids for key in TAP_KEYS if (ids := _look_up(config, key)) not in (None, [])}, config.origin
     )
@@ -20,7 +21,7 @@ def read_taps(config: CheckpointConfig, dialect: Dialect, target_layers: int | N
     ids = stated.get(key)
     if not are_taps(ids):
         raise stated.invalid(key, f"a list of 1 to {MAX_TAPS} layer numbers")
-    shift, reason = _meaning(stated, key, dialect, target_layers)
+    shift, reason = _tap_shift(stated, key, dialect, target_layers)
     layers = tuple(id + shift for id in ids)
     for other in others:
         if stated.get(other) not in (ids, list(layers)):
@@ -28,9 +29,10 @@ def read_taps(config: CheckpointConfig, dialect: Dialect, target_layers: int | N
     return Taps(layers, f"{key} is {ids}, read as layer {'outputs' if shift else 'inputs'} {reason}")
 
 
-def _meaning(
+def _tap_shift(
     stated: CheckpointConfig, key: str, dialect: Dialect, target_layers: int | None
 ) -> tuple[int, str]:
+    """Returns 0 if the listed ids mean layer inputs and 1 if they mean outputs, with the reason."""
     ids = stated.get(key)
     if target_layers in ids:
         return 0, f"because no layer's output has the number {target_layers}"

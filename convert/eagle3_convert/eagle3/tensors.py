@@ -11,8 +11,8 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import Weight
 from eagle3_convert.transformer.layer import LayerSettings
 
-_MOST_PADDING = 128
-# A pattern for a tensor's name, and what it shows.
+_MAX_PADDING = 128
+# Each pattern matches the name of a tensor that reveals a feature which llama.cpp's graph lacks.
 _INEXPRESSIBLE = {
     r"^mask_hidden": "parallel drafting (P-EAGLE)",
     r"^(mid)?layers\.[1-9]": "several layers",
@@ -25,16 +25,17 @@ _INEXPRESSIBLE = {
 
 
 def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> None:
+    """Refuses a drafter whose tensors show that llama.cpp's EAGLE-3 graph cannot run it."""
     has_layer = any(key.startswith(prefix) for key in weights)
-    # Their first layer has neither norm, and their fc joins one tap with the embedding.
+    # EAGLE-1 and EAGLE-2 drafters have neither norm, and their fc joins one tap with the embedding.
     if has_layer and not {f"{prefix}hidden_norm.weight", "norm.weight", "lm_head.weight"} & weights.keys():
-        raise _earlier_eagle(name)
+        raise _earlier_eagle_error(name)
     if (queries := weights.get(f"{prefix}self_attn.q_proj.weight")) and (fc := weights.get("fc.weight")):
         is_narrow = (
             len(fc.shape) == 2 and queries.shape[1:] == fc.shape[:1] and fc.shape[1] == 2 * fc.shape[0]
         )
         if is_narrow:
-            raise _earlier_eagle(name)
+            raise _earlier_eagle_error(name)
     for pattern, what in _INEXPRESSIBLE.items():
         if found := next((key for key in weights if re.search(pattern, key)), None):
             raise Eagle3Error(
@@ -43,7 +44,7 @@ def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> 
             )
 
 
-def _earlier_eagle(name: str) -> Eagle3Error:
+def _earlier_eagle_error(name: str) -> Eagle3Error:
     return Eagle3Error(f"{name} is an EAGLE-1 or EAGLE-2 drafter, by its tensors. Use an EAGLE-3 drafter.")
 
 
@@ -52,7 +53,7 @@ def _read_from(weight: Weight, first: int, start: int, stop: int) -> NDArray[Any
 
 
 def unfused(weights: dict[str, Weight], prefix: str, layer: LayerSettings) -> dict[str, Weight]:
-    """vLLM stacks q, k and v in one matrix, and gate and up in another."""
+    """Splits the matrices that vLLM fuses: q, k and v in one, and gate and up in another."""
     keys = layer.kv_heads * layer.head_size
     stacks = {
         "self_attn.qkv_proj": {
@@ -74,8 +75,12 @@ def unfused(weights: dict[str, Weight], prefix: str, layer: LayerSettings) -> di
 
 
 def without_padding(weights: dict[str, Weight], stated: int, tokens: int) -> tuple[dict[str, Weight], int]:
-    """And the vocabulary's size then. A GGUF may drop the rows that pad a checkpoint's, as Gemma 3's do."""
-    if not 0 < stated - tokens <= _MOST_PADDING or stated % 64:
+    """Drops the rows that pad a checkpoint's vocabulary, and returns the weights and the vocabulary size.
+
+    A target's GGUF may leave that padding out, as Gemma 3's do. `stated` is the size in the drafter's config,
+    and `tokens` is the target's.
+    """
+    if not 0 < stated - tokens <= _MAX_PADDING or stated % 64:
         return weights, stated
     by_token = ["embed_tokens.weight", "t2d", *([] if "d2t" in weights else ["lm_head.weight"])]
     padded = {key: each for key, each in weights.items() if key in by_token and each.shape[:1] == (stated,)}

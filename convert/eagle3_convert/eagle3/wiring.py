@@ -1,6 +1,7 @@
-"""What a drafter needs beyond llama.cpp's graph, and how a GGUF says so.
+"""Describes what an EAGLE-3 drafter needs beyond llama.cpp's graph, and how its GGUF records that.
 
-llama.cpp refuses a tensor that its graph does not use, so all of this is metadata.
+eagle3-gguf does those operations on the CPU, outside the graph. The GGUF's keys call them "host steps". They
+are recorded as metadata only, because llama.cpp refuses a tensor that its graph does not use.
 """
 
 import logging
@@ -17,7 +18,7 @@ from eagle3_convert.writers import metadata
 
 EAGLE3_ARCHITECTURE = "eagle3"
 
-# The target whose last tap llama-server reads before the final norm, as trainers do.
+# Only for this architecture does llama-server read the last tap before the final norm, as trainers do.
 _LAST_TAP_IN_LLAMA_SERVER = "gpt-oss"
 _DESCRIPTIONS = {
     "taps": "more than three taps",
@@ -34,27 +35,32 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Wiring:
-    """How the target's features reach a drafter's graphs, and its state the next depth."""
+    """How the target's hidden states reach a drafter's graphs, and its own state the next depth."""
 
     taps: tuple[int, ...]
-    target_width: int
-    feature_norm: Literal["each_tap", "all_taps"] | None = None  # with its gains folded into fc
+    target_width: int  # the target's hidden size
+    feature_norm: Literal["each_tap", "all_taps"] | None = None  # Its gains are folded into fc.
     fc_bias: tuple[float, ...] = ()
     norm_output: bool = False
     sliding_window: int = 0
-    last_tap: bool = False  # one that llama-server would not read rightly
+    last_tap: bool = False  # whether it has a tap after the last layer that llama-server would misread
 
     @staticmethod
     def misreads_last_tap(taps: tuple[int, ...], target_layers: int | None, architecture: str) -> bool:
+        """Tells whether one of the taps is after the last layer, and llama-server would misread it."""
         return target_layers in taps and architecture != _LAST_TAP_IN_LLAMA_SERVER
 
     @property
     def graph_width(self) -> int:
-        """The encoder takes three taps of a declared width. Others are padded with zeros to fit."""
+        """Returns the target hidden size that is declared to llama.cpp.
+
+        Its encoder takes three taps of that size, so any other number of taps is padded with zeros to fit.
+        """
         return math.ceil(len(self.taps) / TAP_COUNT) * self.target_width
 
     @property
     def host_steps(self) -> list[str]:
+        """Returns the names of the CPU-side operations that the drafter needs."""
         needed = {
             "taps": len(self.taps) > TAP_COUNT,
             "last_tap": self.last_tap,
@@ -66,6 +72,7 @@ class Wiring:
         return [step for step, is_needed in needed.items() if is_needed]
 
     def trouble_in_llama_server(self) -> str | None:
+        """Returns why stock llama-server is unfit for the drafter, or None if it is fit."""
         if not (steps := self.host_steps):
             return None
         outcome = "cannot run it" if "taps" in steps else "would draft badly with it"
@@ -74,12 +81,13 @@ class Wiring:
         return f"{outcome}, because it has {' and '.join(_DESCRIPTIONS[step] for step in steps)}"
 
     def warn_of_host_steps(self) -> None:
+        """Logs a warning if the drafter needs CPU-side operations, which stock llama-server lacks."""
         if trouble := self.trouble_in_llama_server():
             logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
 
     def metadata(self) -> Metadata:
-        """Keys without the architecture's prefix."""
-        # fc's columns for a repeated tap are zeros.
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
+        # llama.cpp needs three taps, so the last is repeated if there are fewer. fc ignores the repeats.
         three = metadata.integers((*self.taps, *self.taps[-1:] * TAP_COUNT)[:TAP_COUNT])
         values = {
             "target_layers": three,
@@ -98,6 +106,8 @@ class Wiring:
 
     @classmethod
     def read(cls, header: GgufHeader) -> "Wiring":
+        """Reads the wiring from a GGUF, and refuses one whose keys are malformed or name an unknown step."""
+
         def require(holds: bool, key: str, what: str) -> None:
             if not holds:
                 raise Eagle3Error(

@@ -1,1 +1,1 @@
-"""Reading and writing files safely, within stated limits."""
+"""Reads and writes files safely, within stated limits."""

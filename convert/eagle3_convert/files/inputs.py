@@ -1,4 +1,4 @@
-"""Reading the files that people save and download, within stated limits."""
+"""Reads the files that users save and download, within stated limits."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def describe_size(count: float) -> str:
-    """Of so many bytes."""
+    """Formats a number of bytes as kB, MB or GB."""
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
@@ -26,6 +26,7 @@ def describe_size(count: float) -> str:
 
 @contextmanager
 def open_input(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file as binary, and turns any failure to open or read it into an `Eagle3Error`."""
     try:
         with path.open("rb") as file:
             yield file
@@ -36,6 +37,7 @@ def open_input(path: Path) -> Iterator[BinaryIO]:
 
 
 def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    """Refuses a file whose first bytes, `start`, show that it is a Git LFS pointer."""
     if start.startswith(_LFS_POINTER):
         raise Eagle3Error(
             f"{name} is a Git LFS pointer, not the real file. Run `git lfs pull` in its repository."
@@ -43,7 +45,7 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
 
 
 def read_start(path: Path) -> bytes:
-    """The first bytes of a binary file, enough to tell its format."""
+    """Returns enough of a binary file's first bytes to tell its format, and refuses a Git LFS pointer."""
     with open_input(path) as file:
         start = file.read(64)
     refuse_lfs_pointer(start, path)
@@ -51,7 +53,10 @@ def read_start(path: Path) -> bytes:
 
 
 def read_stream(stream: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, as text with plain newlines."""
+    """Returns the stream's text, as `decode_text` decodes it, with CRLF turned into LF.
+
+    `limit` is in bytes.
+    """
     data = stream.read(limit + 1)
     if len(data) > limit:
         raise Eagle3Error(f"{name} is over the limit of {limit // MIB} MiB. Check that it is the right file.")

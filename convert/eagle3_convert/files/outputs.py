@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writes a file completely or not at all."""
 
 import errno
 import os
@@ -16,12 +16,12 @@ MAKE_ROOM = "Free some space, or write elsewhere with -o (for cached models, set
 
 
 class CannotReplaceError(Eagle3Error):
-    """The new file was written, but one with its name would not give way."""
+    """The new file was written, but an existing file of the same name could not be replaced."""
 
 
 @contextmanager
 def scratch_file(beside: Path) -> Iterator[Path]:
-    """A temporary name on the same file system, removed on the way out."""
+    """Yields a temporary path in the same folder as `beside`, and removes that file afterwards."""
     path = beside.with_name(f".eagle3-{secrets.token_hex(6)}.partial")
     try:
         yield path
@@ -31,7 +31,10 @@ def scratch_file(beside: Path) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What a killed process left. Only for a folder that no other process is writing to."""
+    """Removes the temporary files that a killed process left.
+
+    No other process may be writing to the folder.
+    """
     for path in folder.glob(".eagle3-*.partial"):
         with suppress(OSError):
             path.unlink()
@@ -39,7 +42,10 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextmanager
 def atomic_output(path: Path, size: int = 0) -> Iterator[Path]:
-    """Yield a temporary path, which replaces `path` if the block succeeds. `size` is the room needed."""
+    """Yields a temporary path, which replaces `path` if the block succeeds.
+
+    `size` is the number of bytes that must be free on the disk.
+    """
     try:
         path = Path(os.path.realpath(path))
         if path.exists() and not path.is_file():
@@ -63,7 +69,7 @@ def atomic_output(path: Path, size: int = 0) -> Iterator[Path]:
 def _replace(partial: Path, path: Path) -> None:
     try:
         partial.replace(path)
-    except PermissionError as error:  # on Windows, for any file that is open or mapped
+    except PermissionError as error:  # Windows raises this for any file that is open or mapped.
         raise CannotReplaceError(
             f"Cannot replace {path}: {error.strerror}. Close any program that uses it, or write elsewhere."
         ) from error

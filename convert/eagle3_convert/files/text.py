@@ -1,4 +1,4 @@
-"""The only places where bytes become text."""
+"""Turns bytes into text. No other module decodes a user's file, or decodes with losses."""
 
 import codecs
 
@@ -28,5 +28,8 @@ def lossy_text(data: bytes) -> str:
 
 
 def valid_text(value: object) -> str:
-    """Text that can be sent as UTF-8, which a file's name or a string from JSON need not be."""
+    """Returns `str(value)` with "?" for each character that UTF-8 cannot encode.
+
+    A file's name, or a string from JSON, can hold such characters (unpaired surrogates).
+    """
     return str(value).encode(errors="replace").decode()

@@ -1,1 +1,1 @@
-"""Readers of Hugging Face checkpoints and of GGUF files, on this machine or on the hub."""
+"""Reads Hugging Face checkpoints and GGUF files, on this machine or on the hub."""

@@ -13,12 +13,12 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.weights import EXPONENT_TYPES, FLOAT_TYPES, FP8_TYPES, Weight
 
-_SCALES = ("_scale", "_scale_inv")  # both are factors, despite the second's name
-_FOR_ACTIVATIONS = re.compile(r".*\.(input|k|v|kv|q|prob|output)_scale")
+_SCALES = ("_scale", "_scale_inv")  # Both are multipliers, despite the second's name.
+_ACTIVATION_SCALES = re.compile(r".*\.(input|k|v|kv|q|prob|output)_scale")
 _OTHER_FORMATS = re.compile(
     r".*\.(weight_scale_2|weight_packed|weight_global_scale|qweight|weight_blocks|absmax)"
 )
-_USUAL_BLOCK = 128
+_DEFAULT_BLOCK = 128
 
 
 def refuse_exl3(tensors: Iterable[str], name: str) -> None:
@@ -32,7 +32,11 @@ def refuse_exl3(tensors: Iterable[str], name: str) -> None:
 def dequantised(
     weights: dict[str, Weight], config: CheckpointConfig, name: str, usual_block: int | None = None
 ) -> dict[str, Weight]:
-    """`usual_block` is the side of the square that shares a scale, where the config does not say."""
+    """Returns the weights with each FP8 matrix scaled and the scales removed.
+
+    Other quantisations are refused. `usual_block` is the side of the square that one scale covers, for a
+    config that does not state it.
+    """
     refuse_exl3(weights, name)
     scaled = {key: key + end for key in weights for end in _SCALES if key + end in weights}
     others = [
@@ -47,7 +51,7 @@ def dequantised(
     plain = {
         key: each
         for key, each in weights.items()
-        if key not in scaled.values() and not _FOR_ACTIVATIONS.fullmatch(key)
+        if key not in scaled.values() and not _ACTIVATION_SCALES.fullmatch(key)
     }
     if scaled and (
         bare := [key for key, each in plain.items() if each.type in FP8_TYPES and key not in scaled]
@@ -66,20 +70,23 @@ def dequantised(
 
 
 def _block(weight: Weight, scale: Weight, stated: Any) -> tuple[int, int] | None:
-    """The rows and columns that share a scale: the whole tensor, a row, a group in a row, or a square."""
+    """Returns how many rows and columns one scale covers, or None if the scales do not fit the weight.
+
+    A scale can cover the whole tensor, a row, a group within a row, or a square.
+    """
     if len(weight.shape) != 2 or len(scale.shape) > 2 or 0 in weight.shape:
         return None
     if scale.type not in (*FLOAT_TYPES, *EXPONENT_TYPES):
         return None
     if len(scale.shape) == 1 and scale.shape[0] not in (1, weight.shape[0]):
-        return None  # one for each part of a stacked matrix, whose parts differ in size
+        return None  # This is one scale for each part of a fused matrix, and the parts differ in size.
     counts = (*scale.shape, 1, 1)[:2]
     is_stated = (
         isinstance(stated, list) and len(stated) == 2 and all(type(n) is int and n > 0 for n in stated)
     )
     sizes = []
     for length, count, usual in zip(
-        weight.shape, counts, stated if is_stated else [_USUAL_BLOCK] * 2, strict=True
+        weight.shape, counts, stated if is_stated else [_DEFAULT_BLOCK] * 2, strict=True
     ):
         if math.ceil(length / usual) == count:
             sizes.append(usual)
@@ -98,6 +105,6 @@ def _read_scaled(
     if scale.type in EXPONENT_TYPES:
         scales = np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).astype(np.float32)
     rows, columns = np.arange(start, stop) // block[0] - first, np.arange(weight.shape[1]) // block[1]
-    with np.errstate(all="ignore"):  # the writer reports what is not finite
+    with np.errstate(all="ignore"):  # The writer reports values that are not finite.
         scaled: NDArray[Any] = weight.read_rows(start, stop) * scales[rows][:, columns]
     return scaled

@@ -1,6 +1,7 @@
 """Reads a GGUF's metadata and tensor list.
 
-`gguf.GGUFReader` takes seconds over a large vocabulary, trusts the counts in the file, and needs all of it.
+`gguf.GGUFReader` is not used, because it takes seconds over a large vocabulary, trusts the counts in the
+file, and needs the whole file.
 """
 
 import math
@@ -21,11 +22,11 @@ MAGIC = b"GGUF"
 MAX_HEADER_BYTES = 256 * MIB
 MAX_ENTRIES = 1 << 16
 MAX_ARRAY_LENGTH = 1 << 22
-MAX_ITEMS = 1 << 23  # in all arrays together
+MAX_ITEMS = 1 << 23  # the total length of all arrays
 
 _SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _BLOCK_SIZES = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
-_FORMATS = {
+_STRUCT_CODES = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
     GGUFValueType.UINT16: "H",
@@ -48,21 +49,26 @@ class IncompleteHeaderError(Eagle3Error):
 
 @dataclass(frozen=True)
 class GgufTensor:
-    shape: tuple[int, ...]  # NumPy's order: rows first
+    """The shape, type and position of one tensor in a GGUF."""
+
+    shape: tuple[int, ...]  # in NumPy's order, rows first
     type: int
-    offset: int  # from the start of its file
+    offset: int  # bytes from the start of its file
 
     @property
     def end(self) -> int:
-        # Types newer than the gguf package are left for llama.cpp to measure.
+        """Returns the offset just past the tensor's data."""
+        # A type that is newer than the gguf package counts as empty, and is left for llama.cpp to check.
         block, size = _BLOCK_SIZES.get(self.type, (1, 0))
         return self.offset + math.prod(self.shape) // block * size
 
 
 @dataclass(frozen=True)
 class GgufHeader:
-    name: str  # for messages
-    metadata: Metadata  # strings stay bytes: tokens need not be valid UTF-8
+    """The metadata and the tensor list of a GGUF."""
+
+    name: str  # how messages refer to the file
+    metadata: Metadata  # Strings stay bytes, because tokens need not be valid UTF-8.
     tensors: dict[str, GgufTensor]
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -70,6 +76,7 @@ class GgufHeader:
         return default if entry is None else entry.value
 
     def text(self, key: str) -> str:
+        """Returns a string value, decoded by `lossy_text`. It is empty if the key holds no string."""
         value = self.get(key)
         return lossy_text(value) if isinstance(value, bytes) else ""
 
@@ -78,7 +85,7 @@ class GgufHeader:
         return self.text("general.architecture")
 
     def count(self, key: str, default: int | None = None) -> int:
-        """A whole number filed under the architecture's name, such as `block_count`."""
+        """Returns a whole number whose key has the architecture as its prefix, such as `block_count`."""
         key = f"{self.architecture}.{key}"
         value = self.get(key, default)
         if type(value) is not int or value < 0:
@@ -87,6 +94,8 @@ class GgufHeader:
 
 
 class _Cursor:
+    """A position in a header's bytes, from which little-endian values are read within the limits above."""
+
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self._data = data
         self.offset = 0
@@ -119,7 +128,7 @@ class _Cursor:
             raise ValueError("it nests arrays")
         if kind == GGUFValueType.STRING:
             return [self.string() for _ in range(count)]
-        return list(self.numbers(_FORMATS[kind], count))
+        return list(self.numbers(_STRUCT_CODES[kind], count))
 
     def value(self) -> GGUFValue:
         kind = GGUFValueType(self.integer(4))
@@ -151,6 +160,7 @@ def _parse(cursor: _Cursor, name: str) -> GgufHeader:
 
 
 def parse_header(data: bytes | mmap.mmap, name: str) -> GgufHeader:
+    """Parses the header at the start of `data`, and raises `IncompleteHeaderError` if it needs more data."""
     try:
         return _parse(_Cursor(data), name)
     except EOFError:
@@ -160,6 +170,7 @@ def parse_header(data: bytes | mmap.mmap, name: str) -> GgufHeader:
 
 
 def read_part(path: Path) -> GgufHeader:
+    """Returns the header of one file, which may be a part of a split GGUF, after checking its length."""
     if not read_start(path).startswith(MAGIC):
         raise Eagle3Error(
             f"{path} is not a GGUF file. Pass a GGUF, the folder of a checkpoint, or a Hugging Face id; "
@@ -174,14 +185,14 @@ def read_part(path: Path) -> GgufHeader:
 
 
 def split_names(name: str) -> list[str]:
-    """All parts of a split GGUF, given any of them. Other names stand alone."""
+    """Returns the names of all parts of a split GGUF, given any of them. Any other name is returned alone."""
     if not (match := _SPLIT_NAME.fullmatch(name)) or not int(match[3]):
         return [name]
     return [f"{match[1]}-{part:05}-of-{match[3]}.gguf" for part in range(1, int(match[3]) + 1)]
 
 
 def read_header(path: Path) -> GgufHeader:
-    """The header of a complete GGUF. A split model lists the tensors of all its parts."""
+    """Returns the header of a complete GGUF. For a split GGUF it lists the tensors of all the parts."""
     header = read_part(path)
     if header.get("split.count", 0) not in (0, 1):
         first, *others = split_names(path.name)

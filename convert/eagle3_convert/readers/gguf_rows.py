@@ -17,6 +17,8 @@ _SLICES, _SLICE_BYTES = 8, 4096
 
 
 class GgufRows:
+    """A reader of the tensors in a GGUF, which may be split into several files."""
+
     def __init__(self, path: Path) -> None:
         self.header = read_header(path)
         self._parts = dict.fromkeys(self.header.tensors, path)
@@ -26,7 +28,7 @@ class GgufRows:
 
     @property
     def head(self) -> str:
-        """The name of the output matrix, which many models share with the embedding."""
+        """Returns the name of the output matrix, which is the embedding in a model that ties the two."""
         return HEAD if HEAD in self.header.tensors else EMBEDDING
 
     def tensor(self, name: str) -> GgufTensor:
@@ -35,13 +37,14 @@ class GgufRows:
         return self.header.tensors[name]
 
     def raw(self, name: str) -> NDArray[np.uint8]:
-        """Its bytes, mapped from the file."""
+        """Returns a tensor's bytes, mapped from the file."""
         tensor = self.tensor(name)
         return np.memmap(self._parts[name], np.uint8, "r", tensor.offset, tensor.end - tensor.offset)
 
     def read(
         self, name: str, rows: Sequence[int] | NDArray[np.integer] | slice = slice(None)
     ) -> NDArray[np.float32]:
+        """Returns the given rows of a tensor, dequantised."""
         kind, shape = self.tensor(name).type, self.tensor(name).shape
         try:
             data = np.array(self.raw(name).reshape(math.prod(shape[:-1]), -1)[rows])
@@ -54,12 +57,15 @@ class GgufRows:
         return values.astype(np.float32, copy=False)
 
     def drafted_tokens(self, vocabulary_size: int) -> NDArray[np.int64]:
-        """Of a drafter: the target's id for each row of its head."""
+        """Returns the target's token id for each row of this drafter's head."""
         has_map = "d2t" in self.header.tensors
         return np.array(self.raw("d2t").view("<i8")) if has_map else np.arange(vocabulary_size)
 
     def identity(self) -> str:
-        """Tells apart any two fine-tunes or quantisations, by slices of every tensor. Names play no part."""
+        """Returns a hash of slices of every tensor, which tells apart any two fine-tunes or quantisations.
+
+        The names of the file and of the model play no part.
+        """
         digest = hashlib.sha256()
         for name, tensor in sorted(self.header.tensors.items()):
             digest.update(f"{name} {tensor.shape} {tensor.type}".encode())

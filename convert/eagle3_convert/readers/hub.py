@@ -1,4 +1,4 @@
-"""Hugging Face repositories: listing, downloading, and saying why either failed."""
+"""Lists and downloads Hugging Face repositories, and explains why either failed."""
 
 import logging
 import os
@@ -21,12 +21,13 @@ from eagle3_convert.readers.gguf_header import GgufHeader, IncompleteHeaderError
 LISTING_TIMEOUT_SECONDS = 10
 WEIGHT_FILES = (".safetensors", ".bin", ".gguf")
 
-_LOCAL_ROUTE = "pass the path of a GGUF file or checkpoint folder that is already on this machine"
+_LOCAL_REMEDY = "pass the path of a GGUF file or checkpoint folder that is already on this machine"
 
 logger = logging.getLogger(__name__)
 
 
 def _explain(repo_id: str, error: BaseException) -> Eagle3Error:
+    """Returns an error that names the first recognised failure in the exception's chain of causes."""
     cause: BaseException | None = error
     while cause is not None:
         status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else None
@@ -38,12 +39,12 @@ def _explain(repo_id: str, error: BaseException) -> Eagle3Error:
         if status in (401, 403):
             return Eagle3Error(
                 f"Hugging Face refused access to {repo_id} (HTTP {status}): it is gated or private. Accept "
-                f"its terms on its page and set HF_TOKEN to your access token, or {_LOCAL_ROUTE}."
+                f"its terms on its page and set HF_TOKEN to your access token, or {_LOCAL_REMEDY}."
             )
         if status is not None:
             return Eagle3Error(
                 f"Hugging Face answered HTTP {status} for {repo_id}. "
-                f"Check the name and try again, or {_LOCAL_ROUTE}."
+                f"Check the name and try again, or {_LOCAL_REMEDY}."
             )
         if isinstance(cause, OSError) and cause.errno in DISK_FULL:
             return Eagle3Error(
@@ -59,7 +60,7 @@ def _explain(repo_id: str, error: BaseException) -> Eagle3Error:
     detail = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error).partition("\n")[0][:200]
     return Eagle3Error(
         f"Cannot download {repo_id} from Hugging Face ({detail}). "
-        f"Check the network connection and try again, or {_LOCAL_ROUTE}."
+        f"Check the network connection and try again, or {_LOCAL_REMEDY}."
     )
 
 
@@ -67,7 +68,7 @@ def _explain(repo_id: str, error: BaseException) -> Eagle3Error:
 def _explained(repo_id: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the client lets through the errors of several transports
+    except Exception as error:  # The client lets through the errors of several transports.
         raise _explain(repo_id, error) from error
 
 
@@ -86,12 +87,12 @@ class Repository:
     id: str
     commit: str
     files: tuple[str, ...]
-    # Set when the hub did not answer. Then `files` are only those downloaded before.
+    # This is set if the hub did not answer, and then `files` lists only those in the download cache.
     failure: Eagle3Error | None = None
 
     @classmethod
     def find(cls, repo_id: str) -> "Repository":
-        """The newest commit or, when the hub does not give it, the last one whose weights were downloaded."""
+        """Returns the newest commit or, if the hub does not answer, the last with downloaded weights."""
         try:
             with _explained(repo_id):
                 info = hf.model_info(repo_id, timeout=LISTING_TIMEOUT_SECONDS)
@@ -107,10 +108,11 @@ class Repository:
             return max(found, key=lambda repository: repository.has(*WEIGHT_FILES))
 
     def has(self, *suffixes: str) -> bool:
+        """Tells whether the name of any file ends in one of the suffixes."""
         return any(name.endswith(suffixes) for name in self.files)
 
     def lacks(self, message: str) -> Eagle3Error:
-        """The error for a missing file, which may only be missing because the hub was out of reach."""
+        """Returns the error for a missing file, or the hub's failure if that may be why it is missing."""
         return self.failure or Eagle3Error(message)
 
     def _cached(self, name: str) -> Path | None:
@@ -118,7 +120,10 @@ class Repository:
         return Path(path) if isinstance(path, str) else None
 
     def bytes_to_download(self, names: Iterable[str]) -> int:
-        """Of those not here yet. Where the hub does not say, downloading will explain why."""
+        """Returns the total size of the named files that are not in the download cache.
+
+        A file whose size the hub does not give counts as empty, and downloading it will explain why.
+        """
         total = 0
         for name in names:
             if not self._cached(name):
@@ -129,6 +134,7 @@ class Repository:
         return total
 
     def download(self, name: str) -> Path:
+        """Returns a file's path in the download cache, after downloading it if necessary."""
         if cached := self._cached(name):
             return cached
         size = self.bytes_to_download([name]) if name.endswith(WEIGHT_FILES) else 0
@@ -137,7 +143,7 @@ class Repository:
             return Path(hf.hf_hub_download(self.id, name, revision=self.commit))
 
     def gguf_header(self, name: str) -> GgufHeader:
-        """A GGUF's header, fetched in ranges so that its weights stay on the hub."""
+        """Returns a GGUF's header, which is fetched by HTTP ranges so that the weights stay on the hub."""
         if cached := self._cached(name):
             return read_header(cached)
         data = b""
@@ -160,7 +166,7 @@ class Repository:
             hf.get_session().stream("GET", url, headers=headers, timeout=timeout) as response,
         ):
             hf_raise_for_status(response)
-            skip = 0 if response.status_code == 206 else start  # some mirrors ignore Range
+            skip = 0 if response.status_code == 206 else start  # Some mirrors ignore Range.
             data = bytearray()
             for chunk in response.iter_bytes():
                 data += chunk

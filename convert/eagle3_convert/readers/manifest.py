@@ -1,4 +1,4 @@
-"""The exact list of tensors that a checkpoint must hold."""
+"""Checks a checkpoint against the exact list of tensors that it must hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +13,19 @@ _MAX_PROBLEMS_SHOWN = 8
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """One tensor that a checkpoint must hold, and how it is written to the GGUF."""
+
     source: str  # its name in the checkpoint
     name: str  # its name in the GGUF
     shape: tuple[int, ...]
     rotary_head: int | None = None  # the head size, for q and k rows that must be interleaved
-    rotated: int | None = None  # of a head's rows, if not all
-    type: TensorType | None = None  # of a matrix in the GGUF, whatever was asked for
-    stored_as: tuple[str, ...] = ()  # its types in the checkpoint, if it does not hold plain numbers
+    rotated: int | None = None  # the number of a head's rows that RoPE rotates, if not all
+    type: TensorType | None = None  # a matrix's type in the GGUF, if it overrides the output type
+    stored_as: tuple[str, ...] = ()  # the types allowed in the checkpoint, if not floats
 
 
 def check_manifest(entries: Sequence[TensorEntry], weights: dict[str, Weight], checkpoint: str) -> None:
-    """Name every missing, extra, misshapen or wrongly typed tensor."""
+    """Raises one error that names the tensors that are missing, extra, misshapen or of the wrong type."""
     problems = []
     for entry in entries:
         weight = weights.get(entry.source)

@@ -1,4 +1,4 @@
-"""What a model argument names: a GGUF or a checkpoint, on this machine or on the hub."""
+"""Finds what a model argument names: a GGUF or a checkpoint, on this machine or on the hub."""
 
 import os
 import re
@@ -27,23 +27,27 @@ _DRAFTER_MARKS = ("eagle3-", "dflash-", "dspark-", "mtp-")
 
 @dataclass(frozen=True)
 class Gguf:
-    argument: str
+    """A GGUF file, on this machine or in a repository on the hub."""
+
+    argument: str  # what the user typed
     file: str  # a local path, or a name in the repository
     repository: "Repository | None" = None
 
     @cached_property
     def header(self) -> GgufHeader:
-        """Read without downloading the weights."""
+        """Returns the header, without downloading the weights."""
         return self.repository.gguf_header(self.file) if self.repository else read_header(Path(self.file))
 
     def local_files(self) -> list[Path]:
         return [] if self.repository else [Path(self.file)]
 
     def fingerprint(self) -> str:
+        """Returns text that changes whenever the file does."""
         hub = self.repository
         return f"{hub.id}@{hub.commit}/{self.file}" if hub else _file_fingerprint(Path(self.file))
 
     def fetch(self) -> Path:
+        """Returns the local path of the first part, after downloading all parts if necessary."""
         if self.repository is None:
             return Path(self.file)
         first, *_ = map(self.repository.download, split_names(self.file))
@@ -54,13 +58,14 @@ class Gguf:
 class Checkpoint:
     """A folder in Hugging Face's layout. A repository's files are downloaded only when asked for."""
 
-    argument: str
+    argument: str  # what the user typed
     place: "Path | Repository"
-    quantisation: str | None = None  # what followed the colon, in capitals
-    subfolder: str = ""  # of a repository, ending in a slash
+    quantisation: str | None = None  # the argument's tag after a colon, in capitals
+    subfolder: str = ""  # the path within a repository, ending in a slash
 
     @property
     def name(self) -> str:
+        """Returns the name of the folder, or of the repository without its owner."""
         if isinstance(self.place, Path):
             return self.place.resolve().name
         return "-".join(f"{self.place.id}/{self.subfolder}".strip("/").split("/")[1:])
@@ -71,11 +76,13 @@ class Checkpoint:
         return self.subfolder + name in self.place.files
 
     def fetch(self, name: str) -> Path:
+        """Returns the local path of one file, after downloading it if necessary."""
         return (
             self.place / name if isinstance(self.place, Path) else self.place.download(self.subfolder + name)
         )
 
     def bytes_to_download(self) -> int:
+        """Returns the total size of the files that a conversion may still have to download."""
         if isinstance(self.place, Path):
             return 0
         names = [
@@ -88,6 +95,7 @@ class Checkpoint:
         )
 
     def lacks(self, message: str) -> Eagle3Error:
+        """Returns the error for a missing file, or the hub's failure if that may be why it is missing."""
         return Eagle3Error(message) if isinstance(self.place, Path) else self.place.lacks(message)
 
     @cached_property
@@ -97,12 +105,12 @@ class Checkpoint:
         )
 
     def local_files(self) -> list[Path]:
-        """The files that a conversion reads, and not the logs and outputs saved beside them."""
+        """Returns the local files that a conversion reads, without the logs and outputs saved beside them."""
         paths = sorted(self.place.iterdir()) if isinstance(self.place, Path) else []
         return [path for path in paths if _CHECKPOINT_FILE.fullmatch(path.name) and path.is_file()]
 
     def fingerprint(self) -> str:
-        """Text that changes whenever the checkpoint does."""
+        """Returns text that changes whenever the checkpoint does."""
         if isinstance(self.place, Path):
             return "\n".join(map(_file_fingerprint, self.local_files()))
         return f"{self.place.id}@{self.place.commit}{self.subfolder}"
@@ -117,10 +125,13 @@ def _file_fingerprint(path: Path) -> str:
 
 
 def locate(argument: "ModelArgument | Source", *, drafter: bool = False) -> Source:
-    """Interpret a model argument. `drafter` decides between the files of a repository that holds both."""
+    """Interprets a model argument.
+
+    In a repository that holds GGUFs of both a target and a drafter, `drafter` says which is wanted.
+    """
     if isinstance(argument, Source):
         return argument
-    # os.path rather than pathlib, which raises for overlong names and unknown users.
+    # This uses os.path because pathlib raises for overlong names and unknown users.
     text = os.fspath(argument)
     name, colon, tag = text.rpartition(":")
     if not colon or os.path.exists(os.path.expanduser(text)) or not re.fullmatch(r"[\w.-]+", tag):
@@ -143,6 +154,7 @@ def locate(argument: "ModelArgument | Source", *, drafter: bool = False) -> Sour
 
 
 def require_checkpoint(source: Source) -> Checkpoint:
+    """Returns the source if it is a checkpoint, and refuses a GGUF."""
     if isinstance(source, Gguf):
         raise Eagle3Error(
             f"{source.header.name} is already a GGUF, so there is nothing to convert. Give a checkpoint as "
@@ -172,7 +184,8 @@ def _only_subfolder(place: str, names: list[str]) -> str:
 
 
 def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | None, drafter: bool) -> Source:
-    from eagle3_convert.readers.hub import Repository  # slow to import, and local files don't need it
+    # The hub's client is slow to import, and local files don't need it.
+    from eagle3_convert.readers.hub import Repository
 
     repository = Repository.find(repo_id)
     ggufs = _model_files(repository.files, drafter)
@@ -200,6 +213,8 @@ def _has_weights_at_its_root(repository: "Repository") -> bool:
 
 
 def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:
+    """Returns the first parts of the GGUFs that are named like the wanted role, or else of all models."""
+
     def marked(name: str, marks: tuple[str, ...]) -> bool:
         return any(mark in PurePosixPath(name).name.lower() for mark in marks)
 
@@ -209,6 +224,6 @@ def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:
 
 
 def _with_tag(files: list[str], tag: str) -> str | None:
-    # Whole words only: F16 must not match BF16, nor Q4_K match Q4_K_M.
+    # Only whole words match: F16 must not match BF16, nor Q4_K match Q4_K_M.
     pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
     return next(filter(pattern.search, files), None)

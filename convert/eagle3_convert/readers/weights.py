@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, read a few rows at a time from safetensors or PyTorch files."""
+"""Reads a checkpoint's tensors a few rows at a time, from safetensors or PyTorch files."""
 
 import math
 import pickle
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 FLOAT_TYPES = ("F32", "F16", "BF16")
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # powers of two, read as their bytes
-ENCODED = "GGUF"  # of a weight whose rows come as the bytes to write
+ENCODED = "GGUF"  # the type of a weight whose rows are already the bytes to write
 
-MAX_INDEX_BYTES = 64 * MIB  # it names each matrix of each expert
+MAX_INDEX_BYTES = 64 * MIB  # An index names every matrix of every expert.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# Safetensors' name for a type, then NumPy's storage for it and torch's name.
+# This maps safetensors' name for a type to the NumPy type that stores it and to torch's name.
 _TYPES = {
     "F32": ("<f4", "float32"),
     "F16": ("<f2", "float16"),
@@ -48,34 +48,40 @@ _TORCH_TYPES = {f"torch.{torch_name}": name for name, (_, torch_name) in _TYPES.
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor of a checkpoint, whose data is read only when asked for."""
+
     shape: tuple[int, ...]
     type: str
-    read_rows: Callable[[int, int], NDArray[Any]]  # start and stop; floats come as float32
+    read_rows: Callable[[int, int], NDArray[Any]]  # It takes start and stop, and gives floats as float32.
 
     def read(self) -> NDArray[Any]:
         return self.read_rows(0, self.shape[0])
 
     @property
     def bytes(self) -> int:
+        """Returns the tensor's size in the checkpoint."""
         return math.prod(self.shape) * np.dtype(_TYPES.get(self.type, ("u1",))[0]).itemsize
 
 
 def _fp8_values(kind: str) -> NDArray[np.float32]:
-    """Of each byte."""
+    """Returns a table of the value that each of the 256 bytes has in an FP8 type."""
     codes = np.arange(256, dtype=np.uint16)
-    if kind == "F8_E5M2":  # the top of a half
+    if kind == "F8_E5M2":  # This type is the high byte of a float16.
         return (codes << 8).view(np.float16).astype(np.float32)
-    # Moved into a half's fields, its exponent lacks 8 of the half's bias.
+    # The bits are moved into a float16's fields. Its exponent's bias is greater by 8, hence the factor.
     values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16).astype(np.float32) * 256
     return np.where(codes & 0x7F == 0x7F, np.float32("nan"), values).astype(np.float32)
 
 
 def open_weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Weight]:
-    """Those whose names start with `prefix`. A shard with none of them is not fetched, and may be missing."""
+    """Returns the tensors whose names start with `prefix`.
+
+    A shard that holds none of them is not fetched, and may be missing.
+    """
     weights: dict[str, Weight] = {}
     for name in _file_names(checkpoint, prefix):
         path = checkpoint.fetch(name)
-        read_start(path)
+        read_start(path)  # This refuses a Git LFS pointer.
         shard = _open_safetensors(path) if name.endswith(".safetensors") else _open_pickle(path)
         if repeated := sorted(shard.keys() & weights.keys()):
             raise Eagle3Error(f"{checkpoint.argument} has {repeated[0]} in two shards. Download it again.")
@@ -89,7 +95,10 @@ def open_weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Weight]:
 
 
 def indexed_names(checkpoint: Checkpoint) -> list[str]:
-    """Of its tensors, without fetching them. None, unless it is in shards."""
+    """Returns the tensor names in the index of shards, without fetching any shard.
+
+    The list is empty if the checkpoint is not sharded.
+    """
     name = _weights_or_index(checkpoint)
     return list(_read_index(checkpoint.fetch(name))) if name.endswith(".json") else []
 
@@ -167,7 +176,7 @@ def _open_pickle(path: Path) -> dict[str, Weight]:
             f"{path} is damaged or holds more than weights, and other pickled objects are never loaded "
             "because they can run code. Use a safetensors copy of the checkpoint."
         ) from error
-    except Exception as error:  # a damaged archive fails in many ways
+    except Exception as error:  # A damaged archive fails in many ways.
         raise Eagle3Error(f"{path} is cut short or damaged. {DOWNLOAD_AGAIN}") from error
     if not isinstance(tensors, dict) or not all(isinstance(item, torch.Tensor) for item in tensors.values()):
         raise Eagle3Error(f"{path} is not a plain dictionary of tensors. Save the model's state_dict alone.")

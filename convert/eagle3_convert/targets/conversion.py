@@ -1,4 +1,4 @@
-"""A Llama or Qwen3 checkpoint as a GGUF, with the tensors that llama.cpp's converter writes."""
+"""Converts a Llama or Qwen3 checkpoint to a GGUF with the tensors that llama.cpp's converter writes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,16 @@ from eagle3_convert.transformer.layer import LayerSettings
 from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import DEFAULT_OUTPUT_TYPE, Conversion, check_output_type, write_gguf
 
-MAX_LAYERS = 512  # llama.cpp aborts past this
+MAX_LAYERS = 512  # llama.cpp aborts on a model with more.
 
 
 @dataclass(frozen=True)
 class _Family:
+    """The ways in which one family of models differs from the others in a GGUF."""
+
     architecture: str
     interleave: bool  # whether its graph rotates adjacent channels
-    head_norms: bool
+    head_norms: bool  # whether it normalises each head's queries and keys
 
 
 _FAMILIES = {
@@ -29,13 +31,14 @@ _FAMILIES = {
 
 
 def is_convertible(checkpoint: Checkpoint) -> bool:
+    """Tells whether the checkpoint belongs to a family that `convert_target` supports."""
     return checkpoint.config.architecture in _FAMILIES
 
 
 def convert_target(
     source: ModelArgument | Source, output: ModelArgument, outtype: str = DEFAULT_OUTPUT_TYPE
 ) -> None:
-    """Write the full model `source` to `output`."""
+    """Writes the full model `source` to `output`."""
     outtype = check_output_type(outtype)
     write_gguf(_plan(require_checkpoint(locate(source))), Path(output), outtype)
 

@@ -1,4 +1,4 @@
-"""What a drafter needs to know about its target. None of it takes the target's weights."""
+"""Reads what a drafter needs to know about its target, without the target's weights."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
 from eagle3_convert.readers.sources import Gguf, Source
 from eagle3_convert.targets.tokenizer import read_tokenizer
 
-# The graphs of the pinned llama.cpp that expose their layers' inputs. Others need the callback.
+# In the pinned llama.cpp, these graphs expose their layers' inputs. Others need the evaluation callback.
 TAPPED_ARCHITECTURES = frozenset(
     """
     bailingmoe3 clover_moe deepseek4 deepseek41 flint gemma4 gpt-oss granite granitehybrid granitemoe
@@ -19,7 +19,7 @@ TAPPED_ARCHITECTURES = frozenset(
     """.split()  # noqa: SIM905
 )
 # A checkpoint doesn't name its GGUF architecture. These are the ones that matter to llama-server.
-_ARCHITECTURES = {
+_ARCHITECTURE_OF_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
@@ -37,24 +37,27 @@ def no_taps_error(name: str, architecture: str) -> Eagle3Error:
 
 
 def architecture_of(target: Source) -> str:
-    """Empty if it is not known."""
+    """Returns the target's GGUF architecture, or an empty string if it is not known."""
     if isinstance(target, Gguf):
         return target.header.architecture
-    return _ARCHITECTURES.get(str(target.config.overlaid("text_config").get("model_type")), "")
+    return _ARCHITECTURE_OF_MODEL_TYPE.get(str(target.config.overlaid("text_config").get("model_type")), "")
 
 
 def lacks_taps(architecture: str) -> bool:
+    """Tells whether the architecture is known, and llama.cpp's graph for it exposes no layer inputs."""
     return bool(architecture) and architecture not in TAPPED_ARCHITECTURES
 
 
 @dataclass(frozen=True)
 class TargetFacts:
+    """The properties of a target that a drafter must match, and the checks that it does."""
+
     name: str
-    width: int
+    width: int  # the hidden size
     layers: int
     tokenizer: Metadata
     architecture: str = ""  # empty if it is not known
-    has_rope_sections: bool = False  # mRoPE
+    has_rope_sections: bool = False  # whether it uses mRoPE
 
     @classmethod
     def read(cls, source: Source) -> "TargetFacts":
@@ -70,7 +73,7 @@ class TargetFacts:
 
     @classmethod
     def from_header(cls, header: GgufHeader) -> "TargetFacts":
-        header_tokens(header)
+        header_tokens(header)  # This refuses a file with no tokenizer.
         return cls(
             header.name,
             header.count("embedding_length"),
@@ -78,7 +81,7 @@ class TargetFacts:
             {
                 key: entry
                 for key, entry in header.metadata.items()
-                if key.startswith("tokenizer.") and entry.value != []  # GGUFWriter refuses empty arrays
+                if key.startswith("tokenizer.") and entry.value != []  # GGUFWriter refuses empty arrays.
             },
             header.architecture,
             bool(header.get(f"{header.architecture}.rope.dimension_sections")),
@@ -86,7 +89,10 @@ class TargetFacts:
 
     @property
     def scales_embedding(self) -> bool:
-        """By the root of its width, as a drafter that borrows it must too."""
+        """Tells whether the target multiplies its embedding by the square root of its hidden size.
+
+        A drafter that borrows the embedding must then do the same.
+        """
         return self.architecture.startswith("gemma")
 
     @property
@@ -95,13 +101,14 @@ class TargetFacts:
         return tokens
 
     def mismatch(self, drafter: str, cause: str) -> Eagle3Error:
+        """Returns the error for a drafter that was trained for another target."""
         return Eagle3Error(
             f"The drafter {drafter} is for another target than {self.name}: {cause}. "
             "Pair it with the model that it was trained for."
         )
 
     def check_fit(self, drafter: str, *, width: int, vocabulary_size: int, taps: list[int]) -> None:
-        """Compare with what a drafter expects of its target."""
+        """Refuses a drafter whose hidden size, vocabulary size or taps do not fit this target."""
         if width != self.width:
             raise self.mismatch(drafter, f"it expects a hidden size of {width}, not {self.width}")
         if vocabulary_size != len(self.tokens):
@@ -115,12 +122,16 @@ class TargetFacts:
             )
 
     def check_head(self, head: GgufHeader) -> None:
+        """Refuses a file with only an MTP head that belongs to another model."""
         if self.architecture not in (head.architecture, ""):
             raise self.mismatch(head.name, f"it is the head of a {head.architecture} model")
         self.check_made_for(head, width=head.count("embedding_length"), taps=[])
 
     def check_same_words(self, draft_model: "TargetFacts") -> None:
-        """Sizes of one family differ in their padding and in a few special tokens, which does no harm."""
+        """Refuses a draft model whose ordinary tokens differ from this target's.
+
+        The sizes of one family differ in their padding and in a few special tokens, which does no harm.
+        """
         for one, other in ((self, draft_model), (draft_model, self)):
             types, tokens = one.tokenizer.get("tokenizer.ggml.token_type"), other.tokens
             kinds = types.value if types and isinstance(types.value, list) else []
@@ -133,7 +144,7 @@ class TargetFacts:
                     )
 
     def check_made_for(self, drafter: GgufHeader, *, width: int, taps: list[int]) -> None:
-        """`check_fit` for a drafter's GGUF, which also holds its target's tokens."""
+        """Does `check_fit` for a drafter's GGUF, and also compares the layer count and tokens in it."""
         name, tokens = drafter.name, header_tokens(drafter)
         self.check_fit(name, width=width, vocabulary_size=len(tokens), taps=taps)
         if (layers := drafter.count("target_block_count", self.layers)) != self.layers:
@@ -144,6 +155,7 @@ class TargetFacts:
 
 
 def header_tokens(header: GgufHeader) -> list[bytes]:
+    """Returns the tokens of a GGUF's vocabulary, and refuses a file that has none."""
     tokens = header.get("tokenizer.ggml.tokens")
     if not isinstance(tokens, list) or not tokens or not isinstance(tokens[0], bytes):
         raise Eagle3Error(f"{header.name} has no tokenizer. Pass the GGUF of a text model.")

@@ -1,4 +1,4 @@
-"""A byte-level BPE tokenizer.json as GGUF metadata."""
+"""Converts a byte-level BPE tokenizer.json to GGUF metadata."""
 
 import re
 from typing import Any
@@ -30,12 +30,14 @@ _PRE_TOKENIZERS = {
     (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
     (*_DEEPSEEK_SPLITS, "bytes"): "deepseek-v3",
 }
-_SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}  # sic
+# The misspelling of "seperator" is llama.cpp's.
+_SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
 # llama.cpp treats these as control tokens even where the tokenizer does not.
 _LOOKS_SPECIAL = re.compile("<\\|.*\\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.DOTALL)
 
 
 def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
+    """Returns the `tokenizer.*` metadata for a checkpoint, including its chat templates."""
     if not checkpoint.has("tokenizer.json"):
         raise checkpoint.lacks(f"{checkpoint.argument} has no tokenizer.json. {PASS_A_GGUF}")
     if vocabulary_size > MAX_ARRAY_LENGTH:
@@ -71,7 +73,7 @@ def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
 
 
 def _steps(component: dict[str, Any] | None, list_key: str) -> list[dict[str, Any]]:
-    """A component is absent, one step, or a sequence of steps."""
+    """Returns the steps of a tokenizer's component, which may be absent, one step, or a sequence."""
     return list(component.get(list_key, [component])) if component else []
 
 
@@ -90,6 +92,7 @@ def _normalizers(tokenizer: dict[str, Any]) -> set[str]:
 
 
 def _pre_tokenizer(tokenizer: dict[str, Any]) -> str | None:
+    """Returns llama.cpp's name for the pre-tokenizer, or None if the tokenizer is not supported."""
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE" or model.get("byte_fallback") or _normalizers(tokenizer) - {"NFC"}:
         return None
@@ -133,7 +136,7 @@ def _special_ids(
 
 
 def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
-    """Where one is left unsaid, llama.cpp goes by the pre-tokenizer."""
+    """Returns the tokenizer's boolean settings. For one left out, llama.cpp goes by the pre-tokenizer."""
     processed: dict[str, bool] = {}
     for step in _steps(tokenizer.get("post_processor"), "processors"):
         if step["type"] == "ByteLevel":
@@ -145,7 +148,7 @@ def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
     switches = {
         "add_bos_token": settings.get("add_bos_token"),
         "add_eos_token": settings.get("add_eos_token"),
-        **processed,  # what the tokenizer really does outranks what its settings say
+        **processed,  # What the post-processor does outranks what the settings say.
         "clean_spaces": settings.get("clean_up_tokenization_spaces"),
         "normalizer.nfc": "NFC" in _normalizers(tokenizer) or None,
     }

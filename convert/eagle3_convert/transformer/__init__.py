@@ -1,1 +1,1 @@
-"""The parts of a Llama-style transformer that targets and drafters have in common."""
+"""Reads the parts of a Llama-style transformer that targets and drafters have in common."""

@@ -1,4 +1,4 @@
-"""The Llama-style layer that targets and drafters share: its settings and its tensors."""
+"""Reads the settings of a Llama-style layer, and lists its tensors, for both targets and drafters."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from eagle3_convert.writers import metadata
 
 MAX_HEAD_SIZE = 4096
 
-# Settings that change a layer's arithmetic, each with the values that leave it alone.
+# These settings change a layer's arithmetic, so they are refused unless they have a value listed here.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "hidden_activation": ("silu", "swish"),
@@ -37,7 +37,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "kv_lora_rank": (),
     "q_lora_rank": (),
 }
-# In a drafter these are supported, or are settled by its tensors, since configs keep leftovers.
+# These are refused only in targets. In a drafter they are either supported or judged by its tensors,
+# because drafters' configs keep settings that they do not use.
 _NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -57,13 +58,14 @@ _NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
 def refuse_settings(
     config: CheckpointConfig, neutral_values: dict[str, tuple[Any, ...]], remedy: str
 ) -> None:
+    """Refuses any key of `neutral_values` that the config sets to a value not listed for it."""
     for key, neutral in neutral_values.items():
         if config.get(key) not in (None, *neutral):
             raise config.unsupported(key, remedy)
 
 
 def sliding_window(config: CheckpointConfig, remedy: str) -> int:
-    """0 for none."""
+    """Returns the size of the sliding attention window, or 0 if there is none."""
     # A window size alone means little: configs inherit one from the target and switch it off.
     if isinstance(kinds := config.get("layer_types"), list):
         if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
@@ -75,6 +77,8 @@ def sliding_window(config: CheckpointConfig, remedy: str) -> int:
 
 @dataclass(frozen=True)
 class LayerSettings:
+    """The sizes, the norm's epsilon and the RoPE settings of a Llama-style layer."""
+
     width: int
     mlp_width: int
     heads: int
@@ -93,7 +97,7 @@ class LayerSettings:
         for_drafter: bool = False,
         rope_base: float | None = None,
     ) -> "LayerSettings":
-        """`remedy` is what to tell the user about a setting that is not supported."""
+        """Reads the settings from a config. `remedy` tells the user what to do about an unsupported one."""
         refuse_settings(config, _NEUTRAL_VALUES, remedy)
         if not for_drafter:
             refuse_settings(config, _NEUTRAL_IN_TARGETS, remedy)
@@ -120,7 +124,7 @@ class LayerSettings:
         )
 
     def metadata(self) -> Metadata:
-        """Keys without the architecture's prefix."""
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
         return {
             "context_length": metadata.count(self.context_length),
             "embedding_length": metadata.count(self.width),
@@ -135,7 +139,10 @@ class LayerSettings:
         }
 
     def entries(self, prefix: str, block: int, *, input_width: int, interleave: bool) -> list[TensorEntry]:
-        """`interleave` reorders q and k for graphs that rotate adjacent channels."""
+        """Lists the tensors of layer number `block`, whose names in the checkpoint start with `prefix`.
+
+        `interleave` reorders q and k for graphs that rotate adjacent channels.
+        """
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         rotary = self.head_size if interleave else None
         return [
@@ -160,7 +167,7 @@ class LayerSettings:
         ]
 
     def head_norms(self, prefix: str, block: int) -> list[TensorEntry]:
-        """Qwen3's, on queries and keys."""
+        """Lists the norms that Qwen3 applies to each head's queries and keys."""
         return [
             TensorEntry(
                 f"{prefix}self_attn.{x}_norm.weight", f"blk.{block}.attn_{x}_norm.weight", (self.head_size,)
@@ -169,5 +176,6 @@ class LayerSettings:
         ]
 
     def derived_tensors(self) -> dict[str, Any]:
+        """Returns the tensors that are computed from the config, by their GGUF names."""
         divisors = self.rope.frequency_divisors
         return {} if divisors is None else {"rope_freqs.weight": divisors}

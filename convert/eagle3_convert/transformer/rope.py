@@ -1,4 +1,4 @@
-"""Rotary position settings, in the old and new spellings of transformers."""
+"""Reads the rotary position (RoPE) settings, in both the old and the new spellings of transformers."""
 
 import math
 from dataclasses import dataclass
@@ -19,12 +19,14 @@ _DRAFTER_KINDS = (*_TARGET_KINDS, "yarn", "mrope", "dynamic")
 
 @dataclass(frozen=True)
 class Rope:
+    """A layer's RoPE settings, in the form that llama.cpp takes."""
+
     base: float
     linear_factor: float | None = None
     frequency_divisors: NDArray[np.float32] | None = None  # llama.cpp's rope_freqs tensor
     kind: str = "default"
-    rotated: int | None = None  # channels of a head, if not all
-    magnitude: float = 1.0
+    rotated: int | None = None  # the number of a head's channels that rotate, if not all
+    magnitude: float = 1.0  # YaRN's attention factor
 
     @classmethod
     def read(
@@ -36,6 +38,7 @@ class Rope:
         for_drafter: bool = False,
         base: float | None = None,
     ) -> "Rope":
+        """Reads the settings from a config. `base`, if given, replaces its rope_theta."""
         key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
         scaling = config.section(key)
         if for_drafter and isinstance(scaling.get(layer_type := _layer_type(config)), dict):
@@ -59,6 +62,7 @@ class Rope:
         return cls(base, factor, divisors, kind, None if size == head_size else size, magnitude)
 
     def metadata(self) -> Metadata:
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
         values = {"rope.freq_base": metadata.number(self.base)}
         if self.linear_factor is not None:
             values["rope.scaling.type"] = metadata.text("linear")
@@ -88,37 +92,41 @@ def _rotated_channels(settings: CheckpointConfig, head_size: int) -> int:
 def _yarn(
     scaling: CheckpointConfig, base: float, size: int, length: int
 ) -> tuple[NDArray[np.float32], float]:
-    """As a fixed schedule, since llama.cpp's EAGLE-3 graph reads neither the betas, mscale nor truncate."""
+    """Returns YaRN's frequency divisors and its attention factor.
+
+    They are computed here because llama.cpp's EAGLE-3 graph reads neither the betas, mscale nor truncate.
+    """
     original = scaling.count("original_max_position_embeddings", length)
     factor = scaling.number("factor", length / original)
     if base <= 1:
         raise scaling.invalid("rope_theta", "over 1")
 
-    def pair_turning(key: str, turns: float) -> float:
+    def correction_dimension(key: str, turns: float) -> float:
         return size * math.log(original / (scaling.number(key, turns) * math.tau)) / (2 * math.log(base))
 
-    def growth(key: str | None = None) -> float:
+    def mscale(key: str | None = None) -> float:
         return 1 + 0.1 * (scaling.number(key) if key else 1) * math.log(max(factor, 1))
 
-    low, high = pair_turning("beta_fast", 32.0), pair_turning("beta_slow", 1.0)
+    low, high = correction_dimension("beta_fast", 32.0), correction_dimension("beta_slow", 1.0)
     if scaling.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    slowed = np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)
+    ramp = np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)
     has_both = scaling.get("mscale") and scaling.get("mscale_all_dim")
-    magnitude = growth("mscale") / growth("mscale_all_dim") if has_both else growth()
-    return (1 / (slowed / factor + 1 - slowed)).astype(np.float32), scaling.number(
-        "attention_factor", magnitude
-    )
+    magnitude = mscale("mscale") / mscale("mscale_all_dim") if has_both else mscale()
+    return (1 / (ramp / factor + 1 - ramp)).astype(np.float32), scaling.number("attention_factor", magnitude)
 
 
 def _llama3_divisors(scaling: CheckpointConfig, base: float, head_size: int) -> NDArray[np.float32]:
-    """Slow channels are stretched by `factor`, fast ones are kept, and those between are blended."""
+    """Returns Llama 3's frequency divisors.
+
+    Low frequencies are divided by `factor`, high ones are kept, and those between are blended.
+    """
     factor = scaling.number("factor", 8.0)
     low, high = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
     if high <= low:
         raise scaling.invalid("high_freq_factor", "greater than low_freq_factor")
-    # Rounded to float32 at the steps where torch rounds, to give the same bits as llama.cpp's converter.
+    # This rounds to float32 where torch does, to give the same bits as llama.cpp's converter.
     frequencies = 1 / (base ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
     wavelengths = 1 / frequencies * (2 * np.pi)
     turns = 1 / wavelengths * scaling.count("original_max_position_embeddings", 8192)

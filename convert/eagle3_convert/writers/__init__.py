@@ -1,1 +1,1 @@
-"""Writers of GGUF files."""
+"""Writes GGUF files."""

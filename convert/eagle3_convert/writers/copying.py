@@ -19,9 +19,11 @@ from eagle3_convert.writers.writer import encoded_size, write_header
 
 @dataclass(frozen=True)
 class EncodedTensor:
+    """A tensor whose data is already in the form that a GGUF stores."""
+
     shape: tuple[int, ...]
     type: TensorType
-    pieces: Iterable[NDArray[Any]]  # of its bytes, in order
+    pieces: Iterable[NDArray[Any]]  # the data, in consecutive pieces
 
     @property
     def size(self) -> int:
@@ -29,6 +31,7 @@ class EncodedTensor:
 
     @classmethod
     def copied(cls, file: GgufRows, name: str) -> "EncodedTensor":
+        """Returns a tensor of another GGUF, whose data is read only as it is written."""
         tensor, data = file.tensor(name), file.raw(name)
         pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
         return cls(tensor.shape, TensorType(tensor.type), pieces)
@@ -37,6 +40,7 @@ class EncodedTensor:
 def write_encoded(
     output: Path, architecture: str, settings: Metadata, tensors: Mapping[str, EncodedTensor]
 ) -> None:
+    """Writes a GGUF atomically. The keys of `settings` are written as they are, with no prefix added."""
     writer = GGUFWriter(None, architecture)
     for key, value in settings.items():
         if key not in ("general.architecture", "general.alignment") and value.value != []:

@@ -1,4 +1,4 @@
-"""Short ways to spell GGUF metadata values."""
+"""Builds GGUF metadata values, with one short function for each type."""
 
 from collections.abc import Sequence
 

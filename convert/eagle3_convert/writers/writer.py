@@ -31,9 +31,10 @@ OUTPUT_TYPES = {
 }
 DEFAULT_OUTPUT_TYPE = "q8_0"
 
-_VALUES_AT_ONCE = 1 << 18  # stays in the CPU's cache, which doubles the speed of quantising
+# This many values stay in the CPU's cache, which doubles the speed of quantising.
+_VALUES_AT_ONCE = 1 << 18
 _HALF_MAX = float(np.finfo(np.float16).max)
-# The quantised types keep their scales as halves.
+# The quantised types store their scales as 16-bit floats, which bounds the values that they can hold.
 _LARGEST_VALUE = {TensorType.F16: _HALF_MAX, TensorType.Q8_0: 127 * _HALF_MAX, TensorType.Q4_0: 8 * _HALF_MAX}
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Conversion:
-    """Everything that goes into one GGUF."""
+    """The plan of one GGUF: its metadata, its tensors, and the checkpoint's weights that fill them."""
 
     name: str
     architecture: str
@@ -49,16 +50,18 @@ class Conversion:
     tokenizer: Metadata
     entries: Sequence[TensorEntry]
     weights: dict[str, Weight]
-    derived: dict[str, NDArray[Any]]  # small tensors, written as they are
+    derived: dict[str, NDArray[Any]]  # small computed tensors, written as they are
 
 
 def check_output_type(outtype: str) -> str:
+    """Returns the type's name in lower case, or refuses a type that is not in `OUTPUT_TYPES`."""
     if outtype.lower() not in OUTPUT_TYPES:
         raise Eagle3Error(f"Cannot convert to {outtype}. Choose one of: {', '.join(OUTPUT_TYPES)}.")
     return outtype.lower()
 
 
 def write_gguf(conversion: Conversion, output: Path, outtype: str) -> None:
+    """Writes the planned GGUF atomically. `outtype` is the type of each matrix that has none of its own."""
     matrix_type, file_type = OUTPUT_TYPES[outtype]
     types = [
         _tensor_type(entry.shape, matrix_type if entry.type is None else entry.type)
@@ -103,6 +106,7 @@ def _metadata(conversion: Conversion, file_type: int) -> Metadata:
 
 
 def write_header(writer: GGUFWriter, path: Path) -> None:
+    """Writes the metadata and the tensor list to `path`, and closes it. The caller appends the data."""
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -112,6 +116,7 @@ def write_header(writer: GGUFWriter, path: Path) -> None:
 
 
 def _tensor_type(shape: tuple[int, ...], matrix_type: TensorType) -> TensorType:
+    """Returns F32 for a vector, and F16 for a matrix whose rows are not whole quantisation blocks."""
     if len(shape) == 1:
         return TensorType.F32
     block, _ = GGML_QUANT_SIZES[matrix_type]
@@ -119,11 +124,13 @@ def _tensor_type(shape: tuple[int, ...], matrix_type: TensorType) -> TensorType:
 
 
 def encoded_size(shape: tuple[int, ...], kind: TensorType) -> int:
+    """Returns the number of bytes that a tensor takes in a GGUF."""
     block, block_bytes = GGML_QUANT_SIZES[kind]
     return math.prod(shape) // block * block_bytes
 
 
 def _encode(entry: TensorEntry, weight: Weight, kind: TensorType, checkpoint: str) -> Iterator[bytes]:
+    """Yields a tensor's bytes a few rows at a time, and refuses values that its type cannot hold."""
     group = entry.rotary_head or 1
     step = max(1, _VALUES_AT_ONCE // math.prod(entry.shape[1:]) // group) * group
     for start in range(0, entry.shape[0], step):
@@ -144,12 +151,13 @@ def _encode(entry: TensorEntry, weight: Weight, kind: TensorType, checkpoint: st
             )
         if entry.rotary_head:
             rows = _interleave(rows, entry.rotary_head, entry.rotated or entry.rotary_head)
-        with np.errstate(all="ignore"):  # the inverse of a vanishing scale overflows, harmlessly
+        with np.errstate(all="ignore"):  # The inverse of a tiny scale overflows, which does no harm.
             encoded = quantize(rows, kind)
         yield encoded.tobytes()
 
 
 def _interleave(rows: NDArray[np.float32], head_size: int, rotated: int) -> NDArray[np.float32]:
+    """Interleaves the first `rotated` rows of each head, and leaves its other rows in place."""
     heads = rows.reshape(-1, head_size, rows.shape[-1])
     return np.concatenate(
         [interleave_rotary_rows(heads[:, :rotated], rotated), heads[:, rotated:]], 1
@@ -157,5 +165,9 @@ def _interleave(rows: NDArray[np.float32], head_size: int, rotated: int) -> NDAr
 
 
 def interleave_rotary_rows(rows: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
-    """transformers rotates channel i with i + head_size/2; llama.cpp's Llama graphs rotate neighbours."""
+    """Reorders the rows of a q or k matrix from transformers' RoPE layout to llama.cpp's.
+
+    transformers rotates channel i with channel i + head_size/2, whereas llama.cpp's Llama graphs rotate
+    adjacent channels.
+    """
     return rows.reshape(-1, 2, head_size // 2, rows.shape[-1]).swapaxes(1, 2).reshape(rows.shape)
