@@ -1,4 +1,4 @@
-"""The work of the `convert` command."""
+"""Does the work of the `convert` command."""
 
 import os
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from pathlib import Path
 
 from eagle3_convert.drafter import find_target
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
-from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.formats import DRAFTER_FORMATS
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate, require_checkpoint
 from eagle3_convert.rewiring import rewire
-from eagle3_convert.targets.facts import holds_a_drafter
-from eagle3_gguf.models.cache import _quantisation
-from eagle3_gguf.models.cache import _write
-from eagle3_gguf.models.writing import default_file_name
+from eagle3_convert.roles import holds_a_drafter
+from eagle3_gguf.models.writing import default_file_name, quantisation_of, write_converted
 
 
 @dataclass(frozen=True)
 class Converted:
+    """The result of `convert`."""
+
     output: Path
-    target: Source | None  # what a drafter was converted for
+    target: Source | None  # the target that a drafter was converted for, if known
 
 
 def convert(
@@ -30,7 +30,10 @@ def convert(
     outtype: str | None,
     overrides: Overrides = NO_OVERRIDES,
 ) -> Converted:
-    """Convert a drafter or a target. `output` may be a folder, and defaults to the working directory."""
+    """Converts a drafter or a target, or copies a drafter's GGUF with the overrides applied.
+
+    `output` may be a folder, and defaults to the working directory.
+    """
     found = locate(source, drafter=target is not None or bool(overrides))
     if overrides and not holds_a_drafter(found):
         raise Eagle3Error(
@@ -42,20 +45,21 @@ def convert(
         paired = None if target is None else locate(target)
         path = _output_path(output, f"{Path(found.file).stem[:60]}-fixed.gguf", found, paired)
         rewire(found.fetch(), path, overrides)
-        if found.header.architecture == "eagle3":
-            Wiring.read(read_header(path)).warn_of_host_steps()
+        rewired = read_header(path)
+        DRAFTER_FORMATS[rewired.architecture].warn_of_cpu_operations(rewired)
         return Converted(path, paired)
     checkpoint = require_checkpoint(found)
     paired = find_target(checkpoint, target) if target is not None or holds_a_drafter(checkpoint) else None
     if outtype and checkpoint.quantisation not in (None, outtype.upper()):
         raise Eagle3Error(f"{checkpoint.argument} and --outtype {outtype} ask for different types. Drop one.")
-    quantisation = outtype.upper() if outtype else _quantisation(checkpoint)
+    quantisation = outtype.upper() if outtype else quantisation_of(checkpoint)
     path = _output_path(output, default_file_name(checkpoint, quantisation), checkpoint, paired)
-    _write(checkpoint, paired, path, quantisation, overrides)
+    write_converted(checkpoint, paired, path, quantisation, overrides)
     return Converted(path, paired)
 
 
 def _output_path(given: ModelArgument | None, default_name: str, *inputs: Source | None) -> Path:
+    """Returns the file to write, and refuses to overwrite one of the inputs."""
     is_folder = not given or os.path.isdir(given) or os.fspath(given).endswith(("/", os.sep))
     output = Path(given or ".", default_name if is_folder else "")
     files = [path for source in inputs if source for path in source.local_files()]

@@ -1,12 +1,12 @@
-"""The settings of the DSpark stages in a DeepSeek-V4 or V4.1 config."""
+"""Reads the settings of the DSpark stages from a DeepSeek-V4 or V4.1 config."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from eagle3_convert.block.common import REMEDY
 from eagle3_convert.block.facts import STREAM_COPIES
-from eagle3_convert.block.mxfp4 import GROUP
-from eagle3_convert.readers.config import Config
+from eagle3_convert.block.mxfp4 import GROUP_SIZE
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.transformer.layer import MAX_HEAD_SIZE, refuse_settings
 from eagle3_convert.writers import metadata
@@ -21,7 +21,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
     "num_key_value_heads": (1,),
 }
-# The GGUF's name for each of the config's.
+# These two tables map the config's keys to the GGUF's.
 _COUNTS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -44,14 +44,17 @@ _NUMBERS = {
 
 
 @dataclass(frozen=True)
-class Stage:
-    config: Config
-    single_pass: bool  # V4.1: each sublayer reads the stream as the one before chose
+class StageSettings:
+    """The settings that all layers (stages) of a DeepSeek DSpark drafter have in common."""
+
+    config: CheckpointConfig
+    # This is true of V4.1, where each sublayer reads the stream with weights that the one before computed.
+    single_pass: bool
     experts: int
     used_experts: int
 
     @classmethod
-    def read(cls, config: Config, *, single_pass: bool) -> "Stage":
+    def read(cls, config: CheckpointConfig, *, single_pass: bool) -> "StageSettings":
         refuse_settings(config, _NEUTRAL_VALUES, REMEDY)
         prefix = "dspark_" if single_pass else ""
         all_key, used_key = f"{prefix}n_routed_experts", f"{prefix}num_experts_per_tok"
@@ -67,7 +70,7 @@ class Stage:
                 "even, and at most head_dim",
             ),
             *(
-                (key, count(key) % GROUP == 0, f"a multiple of {GROUP}")
+                (key, count(key) % GROUP_SIZE == 0, f"a multiple of {GROUP_SIZE}")
                 for key in ("hidden_size", "moe_intermediate_size")
             ),
         ):
@@ -76,7 +79,10 @@ class Stage:
         return cls(config, single_pass, count(all_key), count(used_key))
 
     def metadata(self, stages: int, rope_base: float | None) -> Metadata:
-        """The stages never compress their cache, and so never stretch their RoPE."""
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix.
+
+        The stages never compress their KV cache, and so never scale their RoPE.
+        """
         config = self.config
         limits = metadata.numbers([config.number("swiglu_limit")] * stages)
         head_size = metadata.count(config.count("head_dim"))
@@ -103,8 +109,8 @@ class Stage:
         }
 
 
-def _main_model_settings(config: Config) -> Metadata:
-    """llama.cpp's converter carries these over for V4, though no stage reads them."""
+def _main_model_settings(config: CheckpointConfig) -> Metadata:
+    """Returns the settings that llama.cpp's converter carries over for V4, though no stage reads them."""
     scaling = config.section("rope_scaling")
     settings = {"hash_layer_count": metadata.count(0)}
     if "yarn" in (scaling.get("type"), scaling.get("rope_type")):

@@ -1,17 +1,17 @@
-"""The Llama-style layer that targets and drafters share: its settings and its tensors."""
+"""Reads the settings of a Llama-style layer, and lists its tensors, for both targets and drafters."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_convert.readers.config import Config
+from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
-from eagle3_convert.readers.manifest import Entry
+from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.transformer.rope import Rope
 from eagle3_convert.writers import metadata
 
 MAX_HEAD_SIZE = 4096
 
-# Settings that change a layer's arithmetic, each with the values that leave it alone.
+# These settings change a layer's arithmetic, so they are refused unless they have a value listed here.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "hidden_activation": ("silu", "swish"),
@@ -37,7 +37,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "kv_lora_rank": (),
     "q_lora_rank": (),
 }
-# In a drafter these are supported, or are settled by its tensors, since configs keep leftovers.
+# These are refused only in targets. In a drafter they are either supported or judged by its tensors,
+# because drafters' configs keep settings that they do not use.
 _NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -54,14 +55,17 @@ _NEUTRAL_IN_TARGETS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_settings(config: Config, neutral_values: dict[str, tuple[Any, ...]], remedy: str) -> None:
+def refuse_settings(
+    config: CheckpointConfig, neutral_values: dict[str, tuple[Any, ...]], remedy: str
+) -> None:
+    """Refuses any key of `neutral_values` that the config sets to a value not listed for it."""
     for key, neutral in neutral_values.items():
         if config.get(key) not in (None, *neutral):
             raise config.unsupported(key, remedy)
 
 
-def sliding_window(config: Config, remedy: str) -> int:
-    """0 for none."""
+def sliding_window(config: CheckpointConfig, remedy: str) -> int:
+    """Returns the size of the sliding attention window, or 0 if there is none."""
     # A window size alone means little: configs inherit one from the target and switch it off.
     if isinstance(kinds := config.get("layer_types"), list):
         if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
@@ -72,7 +76,9 @@ def sliding_window(config: Config, remedy: str) -> int:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSettings:
+    """The sizes, the norm's epsilon and the RoPE settings of a Llama-style layer."""
+
     width: int
     mlp_width: int
     heads: int
@@ -84,9 +90,14 @@ class Layer:
 
     @classmethod
     def read(
-        cls, config: Config, remedy: str, *, for_drafter: bool = False, rope_base: float | None = None
-    ) -> "Layer":
-        """`remedy` is what to tell the user about a setting that is not supported."""
+        cls,
+        config: CheckpointConfig,
+        remedy: str,
+        *,
+        for_drafter: bool = False,
+        rope_base: float | None = None,
+    ) -> "LayerSettings":
+        """Reads the settings from a config. `remedy` tells the user what to do about an unsupported one."""
         refuse_settings(config, _NEUTRAL_VALUES, remedy)
         if not for_drafter:
             refuse_settings(config, _NEUTRAL_IN_TARGETS, remedy)
@@ -113,7 +124,7 @@ class Layer:
         )
 
     def metadata(self) -> Metadata:
-        """Keys without the architecture's prefix."""
+        """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
         return {
             "context_length": metadata.count(self.context_length),
             "embedding_length": metadata.count(self.width),
@@ -127,12 +138,15 @@ class Layer:
             **self.rope.metadata(),
         }
 
-    def entries(self, prefix: str, block: int, *, input_width: int, interleave: bool) -> list[Entry]:
-        """`interleave` reorders q and k for graphs that rotate adjacent channels."""
+    def entries(self, prefix: str, block: int, *, input_width: int, interleave: bool) -> list[TensorEntry]:
+        """Lists the tensors of layer number `block`, whose names in the checkpoint start with `prefix`.
+
+        `interleave` reorders q and k for graphs that rotate adjacent channels.
+        """
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         rotary = self.head_size if interleave else None
         return [
-            Entry(
+            TensorEntry(
                 f"{prefix}{source}.weight",
                 f"blk.{block}.{name}.weight",
                 shape,
@@ -152,15 +166,16 @@ class Layer:
             )
         ]
 
-    def head_norms(self, prefix: str, block: int) -> list[Entry]:
-        """Qwen3's, on queries and keys."""
+    def head_norms(self, prefix: str, block: int) -> list[TensorEntry]:
+        """Lists the norms that Qwen3 applies to each head's queries and keys."""
         return [
-            Entry(
+            TensorEntry(
                 f"{prefix}self_attn.{x}_norm.weight", f"blk.{block}.attn_{x}_norm.weight", (self.head_size,)
             )
             for x in "qk"
         ]
 
     def derived_tensors(self) -> dict[str, Any]:
+        """Returns the tensors that are computed from the config, by their GGUF names."""
         divisors = self.rope.frequency_divisors
         return {} if divisors is None else {"rope_freqs.weight": divisors}
