@@ -31,7 +31,7 @@ from eagle3_gguf.training.existing_drafter import ExistingDrafter
 from eagle3_gguf.training.initialisation import measure_features, regress
 from eagle3_gguf.training.network import Network
 from eagle3_gguf.training.recipe import Hardware, Recipe, choose_taps
-from eagle3_gguf.training.run import train
+from eagle3_gguf.training.run import run_training
 from eagle3_gguf.training.shards import open_shards
 from eagle3_gguf.training.tables import Tables, TargetTable
 
@@ -114,7 +114,7 @@ def main() -> None:
     logging.getLogger("eagle3_gguf").setLevel(logging.INFO)
 
     job, recipe, cases = Job(given.size), RECIPES[given.size], read_prompts(given.prompts, MAX_TRAINING_BYTES)
-    train(job.model, cases, None, replace(recipe, fit_minutes=0.0), Hardware(), data_folder=job.data)
+    run_training(job.model, cases, None, replace(recipe, fit_minutes=0.0), Hardware(), data_folder=job.data)
     if given.collect_only:
         return
     if not any(job.output.glob("*.gguf")):
@@ -122,7 +122,7 @@ def main() -> None:
         if start and not start.exists():
             lift(Job(STARTS_FROM[given.size]), job, job.folder / "lifted")
             convert_drafter(job.folder / "lifted", job.target_file, start, "f16")
-        train(job.model, cases, job.output, recipe, Hardware(), init=start, data_folder=job.data)
+        run_training(job.model, cases, job.output, recipe, Hardware(), init=start, data_folder=job.data)
     pack(next(job.output.glob("*.gguf")), job.target_file, packed := pack_of(job.model))
     print(packed)
 

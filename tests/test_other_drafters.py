@@ -13,7 +13,7 @@ from crowds import assert_as_alone, crowd, text_of
 from eagle3_convert import convert_target
 from eagle3_convert.inspection import inspect
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.bench.contenders import GREEDY, ask_engine, drafting_flags, enter_peer
+from eagle3_gguf.bench.contenders import GREEDY, ask_engine, drafting_flags, start_peer_contender
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.check.run import evaluate_pair
 from eagle3_gguf.drafters.mtp import drafter
@@ -152,7 +152,9 @@ def counts_beside_the_peer(engine, llama_server):
     for prompt in (text_of(seed, 3) for seed in range(12)):
         # A new server each time, since it pairs a text's first token with the last state of the text before.
         with ExitStack() as stack:
-            theirs.append(enter_peer(llama_server, engine, GREEDY, drafting_flags(engine), stack)(prompt, 24))
+            theirs.append(
+                start_peer_contender(llama_server, engine, GREEDY, drafting_flags(engine), stack)(prompt, 24)
+            )
         ours.append(ask_engine(engine, GREEDY, prompt, 24))
     return [[(each.tokens, each.drafted, each.accepted) for each in side] for side in (ours, theirs)]
 

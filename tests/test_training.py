@@ -24,7 +24,7 @@ from eagle3_gguf.training.corpus import Corpus, TrainingBatch
 from eagle3_gguf.training.existing_drafter import ExistingDrafter
 from eagle3_gguf.training.network import Network, Texts, Unrolling
 from eagle3_gguf.training.recipe import Hardware, Recipe, Shape
-from eagle3_gguf.training.run import train
+from eagle3_gguf.training.run import run_training
 from eagle3_gguf.training.shards import open_shards
 from eagle3_gguf.training.tables import Tables
 from support import PROMPT, assert_refused, edit_gguf, greedy, random_cases, run_cli, transformers_pass
@@ -35,7 +35,7 @@ ONE_THREAD = Hardware(threads=1, device="cpu")
 
 
 def trained_in(folder, target, recipe=RECIPE, cases=CASES, **options):
-    return train(target, cases, folder, recipe, ONE_THREAD, **options)
+    return run_training(target, cases, folder, recipe, ONE_THREAD, **options)
 
 
 @pytest.fixture(scope="module")
@@ -284,7 +284,7 @@ def test_mistakes_are_refused_before_anything_is_lost(tiny, wide, tmp_path):
     with FileLock(tmp_path / ".lock"):
         refused("Another run is using", data_folder=tmp_path)
     with pytest.raises(Eagle3Error, match=r"no device 'tpu'.*cpu"):
-        train(tiny.target, CASES, tmp_path / "out", RECIPE, Hardware(device="tpu"))
+        run_training(tiny.target, CASES, tmp_path / "out", RECIPE, Hardware(device="tpu"))
     assert not (tmp_path / "out").exists()
 
 

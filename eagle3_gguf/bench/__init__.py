@@ -1,1 +1,1 @@
-"""Plain decoding, ours and llama-server, side by side."""
+"""This package implements the `bench` command, which compares plain decoding, drafting and llama-server."""

@@ -1,4 +1,7 @@
-"""Runs the contenders in turn on each prompt, so that the machine's drift falls on all alike."""
+"""This module runs the contenders in turn on each prompt, so that drift in the machine affects all alike.
+
+A contender is one configuration under test. "Ours" is an `Engine`, and "the peer" is llama-server.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -25,25 +28,29 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TimedAnswer:
+    """One contender's answer to one prompt."""
+
     tokens: list[int]
     seconds: float  # from the first token to the last, by the contender's own clock
     drafted: int
     accepted: int
-    stats: Stats | None = None  # of our own engines
+    stats: Stats | None = None  # None for llama-server
 
 
 @dataclass(frozen=True)
-class Run:
+class PromptAnswers:
+    """Every contender's answer to one prompt."""
+
     task: str
     answers: dict[str, TimedAnswer]  # by contender
 
 
-Contender = Callable[[list[int], int], TimedAnswer]  # from a prompt and a token limit
-Flags = tuple[str, ...]  # llama-server's
+Contender = Callable[[list[int], int], TimedAnswer]  # It takes a prompt and a token limit.
+Flags = tuple[str, ...]  # command-line flags for llama-server
 
 
 def tokens_per_second(answers: list[TimedAnswer]) -> float | None:
-    # The first token comes with the prompt, outside the timing.
+    # The first token comes from the prefill, which is not timed.
     seconds = sum(answer.seconds for answer in answers)
     return sum(max(len(answer.tokens) - 1, 0) for answer in answers) / seconds if seconds else None
 
@@ -62,13 +69,16 @@ def ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int)
     return TimedAnswer(reply["tokens"], timings["predicted_ms"] / 1000, drafted, accepted)
 
 
-def enter_peer(server: str, ours: "Engine", sampling: Sampling, flags: Flags, stack: ExitStack) -> Contender:
+def start_peer_contender(
+    server: str, ours: "Engine", sampling: Sampling, flags: Flags, stack: ExitStack
+) -> Contender:
+    """Starts a llama-server with `flags`, which runs until `stack` closes, and returns it as a contender."""
     peer = stack.enter_context(start_peer(server, peer_arguments(ours, flags)))
     return partial(ask_peer, peer, sampling)
 
 
 def peer_arguments(ours: "Engine", flags: Flags) -> list[object]:
-    """llama-server gets the same files, context, threads and offload."""
+    """Returns the arguments that give llama-server the same files, context, threads and offload as `ours`."""
     layout = ours.layout
     layers, draft_layers = (
         "all" if each < 0 else each for each in (layout.gpu_layers, layout.draft_gpu_layers)
@@ -80,7 +90,7 @@ def peer_arguments(ours: "Engine", flags: Flags) -> list[object]:
 
 
 def drafter_arguments(ours: "Engine", flags: Flags) -> Flags:
-    """Our drafter's file, if `flags` call for it. llama-server finds a target's MTP head by itself."""
+    """Returns `-md` with our drafter's file if `flags` need it. llama-server finds an MTP head by itself."""
     is_built_in = ours.draft_type == "draft-mtp" and ours.draft_path == ours.model_path
     return (
         ("-md", str(ours.draft_path))
@@ -90,25 +100,27 @@ def drafter_arguments(ours: "Engine", flags: Flags) -> Flags:
 
 
 def drafting_flags(ours: "Engine") -> Flags:
-    """Its own default length, unless ours is fixed."""
+    """Returns the flags that make llama-server draft, at its default length unless our chain is fixed."""
     length = ("--spec-draft-n-max", str(ours.chain)) if ours.chain else ()
     return ("--spec-type", ours.draft_type, *length) if ours.draft_type else ()
 
 
-def line_up(
+def make_contenders(
     ours: "Engine", plain: "Engine", server: str | None, stack: ExitStack, sampling: Sampling = GREEDY
 ) -> dict[str, Contender]:
+    """Returns the standard contenders: our two engines and, with a `server`, llama-server's two modes."""
     contenders: dict[str, Contender] = {
         "plain": partial(ask_engine, plain, sampling),
         "ours": partial(ask_engine, ours, sampling),
     }
     if server is not None:
         for name, flags in (("peer_plain", ()), ("peer", drafting_flags(ours))):
-            contenders[name] = enter_peer(server, ours, sampling, flags, stack)
+            contenders[name] = start_peer_contender(server, ours, sampling, flags, stack)
     return contenders
 
 
 def tokenize_cases(engine: "Engine", cases: list[PromptCase], max_tokens: int) -> list[list[int]]:
+    """Tokenizes the prompts, and refuses any that leaves no room for `max_tokens`."""
     prompts = []
     for case in cases:
         try:
@@ -126,6 +138,7 @@ def tokenize_cases(engine: "Engine", cases: list[PromptCase], max_tokens: int) -
 def take_turns(
     contenders: dict[str, Contender], prompts: list[list[int]], max_tokens: int
 ) -> Iterator[dict[str, TimedAnswer]]:
+    """Warms the contenders up, then yields their answers to each prompt. They take turns to go first."""
     for contender in contenders.values():
         contender(prompts[0], min(max_tokens, _WARM_UP_TOKENS))
     names = list(contenders)
@@ -135,12 +148,13 @@ def take_turns(
         yield {name: answers[name] for name in names}
 
 
-def race(
+def run_contenders(
     engine: "Engine", contenders: dict[str, Contender], cases: list[PromptCase], max_tokens: int
-) -> list[Run]:
+) -> list[PromptAnswers]:
+    """Runs every contender on every case. `engine` only tokenizes the prompts."""
     runs = []
     turns = take_turns(contenders, tokenize_cases(engine, cases, max_tokens), max_tokens)
     for case, answers in zip(cases, turns, strict=True):
-        runs.append(Run(case.task, answers))
+        runs.append(PromptAnswers(case.task, answers))
         logger.info("Prompt %d of %d", len(runs), len(cases))
     return runs

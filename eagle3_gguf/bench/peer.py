@@ -1,4 +1,4 @@
-"""A llama-server of our own, on loopback."""
+"""This module starts the peer, a private llama-server on the loopback interface, and sends it requests."""
 
 import http.client
 import json
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.text import lossy_text
 
 _HOST = "127.0.0.1"
 _TIMEOUT_SECONDS = 900
@@ -27,6 +28,8 @@ def find_server(name: str) -> str:
 
 @dataclass(frozen=True)
 class Peer:
+    """A running llama-server."""
+
     port: int
     process: "subprocess.Popen[bytes]"
     log: IO[bytes]
@@ -40,7 +43,7 @@ class Peer:
 
     def _failure(self, what: str) -> Eagle3Error:
         self.log.seek(0)
-        last_lines = " / ".join(self.log.read().decode(errors="replace").strip().splitlines()[-3:])
+        last_lines = " / ".join(lossy_text(self.log.read()).strip().splitlines()[-3:])
         return Eagle3Error(
             f"The peer {what}. Its log ends: {last_lines or '(empty)'}. "
             "Give --peer a llama-server that knows this drafter's --spec-type."
@@ -62,16 +65,17 @@ class Peer:
                 return json.loads(data)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise self._failure(f"stopped answering ({error})") from error
-        raise self._failure(f"answered HTTP {status} ({data[:300].decode(errors='replace')})")
+        raise self._failure(f"answered HTTP {status} ({lossy_text(data[:300])})")
 
 
 @contextmanager
 def start_peer(server: str, arguments: Sequence[object]) -> Iterator[Peer]:
+    """Starts `server` on a free port, yields it once it is ready, and kills it afterwards."""
     with socket.socket() as probe:
         probe.bind((_HOST, 0))
         port = probe.getsockname()[1]
     command = [server, "--host", _HOST, "--port", str(port), *map(str, arguments)]
-    # llama-server takes settings from these, which would make the comparison unequal.
+    # llama-server reads settings from these variables, which would make the comparison unfair.
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(("LLAMA_ARG_", "LLAMA_API_"))
     }

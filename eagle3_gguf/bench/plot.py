@@ -1,4 +1,4 @@
-"""Draws a report: speed by task, and acceptance by depth."""
+"""This module plots a benchmark's report: speed by task, and acceptance by depth."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ _DEPTHS = 8
 
 
 def check_plot(path: Path) -> None:
-    """Before the race, which may take many minutes."""
+    """Refuses a plot that could not be written. Call it before the benchmark, which may take many minutes."""
     if path.suffix.lower().removeprefix(".") not in _FORMATS:
         raise Eagle3Error(f"Cannot draw {path}. Give --plot a name that ends in .png, .svg or .pdf.")
     folder = Path(os.path.realpath(path)).parent
@@ -24,7 +24,7 @@ def check_plot(path: Path) -> None:
 
 
 def _bars(report: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """A contender, its label and its colour."""
+    """Returns the name, the label and the colour of each contender to plot."""
     bars = [("plain", "ours, no drafts", "#e8b79e"), ("ours", "ours", "#c8501e")]
     if "peer_best" in report:
         best = (report["peer_best"]["contender"], "llama-server's best", "#666666")
@@ -35,33 +35,31 @@ def _bars(report: dict[str, Any]) -> list[tuple[str, str, str]]:
     return bars
 
 
-def draw(report: dict[str, Any], path: Path) -> None:
+def plot_benchmark(report: dict[str, Any], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     groups = [*report["tasks"].items(), ("overall", report["overall"])]
     settings, bars = report["settings"], _bars(report)
-    with (
-        rc_context({"text.parse_math": False}),
-        atomic_output(path) as partial,
-    ):  # names may hold dollar signs
+    # Math parsing is off because names may hold dollar signs.
+    with rc_context({"text.parse_math": False}), atomic_output(path) as partial:
         figure = Figure(figsize=(12, 4.2), layout="constrained")
         speed, acceptance = figure.subplots(1, 2, width_ratios=(2, 1))
         for number, (name, label, colour) in enumerate(bars):
-            places = [index + 0.8 * (number + 0.5) / len(bars) - 0.4 for index in range(len(groups))]
+            positions = [index + 0.8 * (number + 0.5) / len(bars) - 0.4 for index in range(len(groups))]
             heights = [group[name]["tokens_per_second"] or 0 for _, group in groups]
-            speed.bar(places, heights, 0.8 / len(bars), label=label, color=colour)
+            speed.bar(positions, heights, 0.8 / len(bars), label=label, color=colour)
         speed.set_xticks(range(len(groups)), [task for task, _ in groups], rotation=20, ha="right")
         speed.set(title="Speed by task", ylabel="tokens a second")
         speed.margins(y=0.12)
         speed.legend(ncols=len(bars), loc="upper left", frameon=False, fontsize="small")
 
         for index, (task, group) in enumerate(groups, 1):
-            shares = [100 * share for share in group["ours"]["acceptance_by_depth"][:_DEPTHS]]
+            percentages = [100 * rate for rate in group["ours"]["acceptance_by_depth"][:_DEPTHS]]
             style: dict[str, Any] = (
                 {"color": "black", "linewidth": 2} if index == len(groups) else {"alpha": 0.7}
             )
-            acceptance.plot(range(1, len(shares) + 1), shares, marker=".", label=task, **style)
+            acceptance.plot(range(1, len(percentages) + 1), percentages, marker=".", label=task, **style)
         acceptance.set(title="Acceptance by depth", xlabel="depth", ylabel="% of drafted rounds")
         acceptance.set(xticks=range(1, _DEPTHS + 1), ylim=(0, 100))
         acceptance.legend(frameon=False, fontsize="small")

@@ -1,4 +1,4 @@
-"""The bundled benchmark prompts."""
+"""This module locates the bundled benchmark prompts."""
 
 from pathlib import Path
 

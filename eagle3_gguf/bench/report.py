@@ -1,4 +1,4 @@
-"""Speed ratios and acceptance, for each task and overall."""
+"""This module computes and prints speed ratios and acceptance, for each task and overall."""
 
 import sys
 from itertools import zip_longest
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_gguf.bench.contenders import GREEDY, Flags, Run, drafting_flags, tokens_per_second
+from eagle3_gguf.bench.contenders import GREEDY, Flags, PromptAnswers, drafting_flags, tokens_per_second
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.results import Stats
 
@@ -21,8 +21,9 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
 
 
-def _inner_totals(stats: list[Stats]) -> dict[str, Any]:
-    counts = ([share * each.drafted_rounds for share in each.acceptance_by_depth] for each in stats)
+def _engine_totals(stats: list[Stats]) -> dict[str, Any]:
+    """Returns the figures that only our own engines report."""
+    counts = ([fraction * each.drafted_rounds for fraction in each.acceptance_by_depth] for each in stats)
     drafted_rounds = sum(each.drafted_rounds for each in stats)
     return {
         "acceptance_by_depth": [sum(depth) / drafted_rounds for depth in zip_longest(*counts, fillvalue=0.0)],
@@ -35,7 +36,7 @@ def _inner_totals(stats: list[Stats]) -> dict[str, Any]:
     }
 
 
-def _totals(runs: list[Run], name: str) -> dict[str, Any]:
+def _totals(runs: list[PromptAnswers], name: str) -> dict[str, Any]:
     answers = [run.answers[name] for run in runs]
     stats = [answer.stats for answer in answers if answer.stats]
     tokens = sum(max(len(answer.tokens) - 1, 0) for answer in answers)
@@ -46,11 +47,11 @@ def _totals(runs: list[Run], name: str) -> dict[str, Any]:
         "draft_n": sum(answer.drafted for answer in answers),
         "draft_n_accepted": accepted,
         "same_as_plain": sum(run.answers[name].tokens == run.answers["plain"].tokens for run in runs),
-        **(_inner_totals(stats) if stats else {}),
+        **(_engine_totals(stats) if stats else {}),
     }
 
 
-def _group(runs: list[Run]) -> dict[str, Any]:
+def _summarise_group(runs: list[PromptAnswers]) -> dict[str, Any]:
     totals = {name: _totals(runs, name) for name in runs[0].answers}
     speeds = {name: total["tokens_per_second"] for name, total in totals.items()}
     ratios = {f"speed_over_{name}": _ratio(speeds["ours"], speeds[name]) for name in speeds if name != "ours"}
@@ -63,12 +64,12 @@ def _group(runs: list[Run]) -> dict[str, Any]:
 
 def summarise(
     engine: "Engine",
-    runs: list[Run],
+    runs: list[PromptAnswers],
     max_tokens: int,
     sampling: Sampling = GREEDY,
     tuned: Flags | None = None,
 ) -> dict[str, Any]:
-    """`tuned` are the flags of the contender `peer_tuned`, if it ran."""
+    """Returns the report as a JSON object. `tuned` holds the flags of the contender `peer_tuned`, if it ran."""
     tasks = dict.fromkeys(run.task for run in runs)
     report: dict[str, Any] = {
         "settings": {
@@ -81,8 +82,8 @@ def summarise(
             "max_tokens": max_tokens,
             "temperature": sampling.temperature,
         },
-        "tasks": {task: _group([run for run in runs if run.task == task]) for task in tasks},
-        "overall": (overall := _group(runs)),
+        "tasks": {task: _summarise_group([run for run in runs if run.task == task]) for task in tasks},
+        "overall": (overall := _summarise_group(runs)),
     }
     flags = {"peer_plain": (), "peer": drafting_flags(engine), "peer_tuned": tuned or ()}
     if peers := [name for name in flags if name in overall]:
@@ -93,7 +94,7 @@ def summarise(
     return report
 
 
-# A heading, the way to its figure, and how to print it.
+# Each column has a heading, the keys that lead to its figure, and a format.
 _COLUMNS = (
     ("Plain\ntok/s", ("plain", "tokens_per_second"), "{:.1f}"),
     ("Ours\ntok/s", ("ours", "tokens_per_second"), "{:.1f}"),
@@ -129,8 +130,8 @@ def print_report(report: dict[str, Any]) -> None:
         ours, peers = (overall[name]["draft_n_accepted"] for name in ("ours", "peer"))
         print(f"Drafted tokens accepted: ours {ours}, the peer's {peers}.")
         print(f"The peer's best of those raced: {' '.join(report['peer_best']['flags']) or 'its defaults'}")
-    if (share := overall["ours"].get("python_share")) is not None:
-        print(f"Time in Python, outside llama.cpp: {share:.1%}.")
+    if (fraction := overall["ours"].get("python_share")) is not None:
+        print(f"Time in Python, outside llama.cpp: {fraction:.1%}.")
     if (reuse := overall["ours"].get("graph_reuse")) is not None:
         print(f"Rounds that reused the target's graph: {reuse:.0%}.")
     for name, peaks in report.get("memory", {}).items():

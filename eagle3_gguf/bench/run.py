@@ -1,4 +1,4 @@
-"""A whole benchmark, from the engine's arguments to the report."""
+"""This module runs a whole benchmark, from the engine's arguments to the report."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +9,14 @@ import eagle3_gguf
 from eagle3_convert.block.facts import BlockFacts
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import read_header
-from eagle3_gguf.bench.contenders import Flags, ask_engine, enter_peer, line_up, race, tokenize_cases
+from eagle3_gguf.bench.contenders import (
+    Flags,
+    ask_engine,
+    make_contenders,
+    run_contenders,
+    start_peer_contender,
+    tokenize_cases,
+)
 from eagle3_gguf.bench.peak_memory import measure_peaks
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.bench.tuning import draft_settings, tune
@@ -23,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each part that is in use, the arguments that switch it off."""
+    """Returns, for each feature that is in use, the arguments that switch it off."""
     parts: list[tuple[str, object, dict[str, Any]]] = [
         ("kernels", ours.kernels != "stock", {"stock_kernels": True}),
         ("drafter", ours.draft_path, {"draft": NO_DRAFTER, "chain": None, "no_lookup": not ours.lookup}),
@@ -33,8 +40,8 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
     return {f"without_{part}": changes for part, in_use, changes in parts if in_use}
 
 
-def _as_fitted(ours: "Engine") -> dict[str, Any]:
-    """Arguments that put later engines where `ours` is, though less memory is then free."""
+def _pinned_arguments(ours: "Engine") -> dict[str, Any]:
+    """Returns arguments that give later engines the placement of `ours`, although less memory is then free."""
     arguments = {"model": ours.model_path, "draft": ours.draft_path or NO_DRAFTER, "ctx_size": ours.ctx_size}
     if not (layout := ours.layout).placement.devices:
         return arguments
@@ -45,6 +52,7 @@ def _as_fitted(ours: "Engine") -> dict[str, Any]:
 
 
 def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
+    """Returns the drafting settings that the peer's tuning should try."""
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
     if ours.draft_path and ours.draft_type:
         # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
@@ -58,7 +66,11 @@ def run_benchmark(
     arguments: dict[str, Any], cases: list[PromptCase], max_tokens: int, sampling: Sampling,
     server: str | None, *, tune_peer: bool, ablate: bool, peer_draft: str | None = None, memory: bool = False,
 ) -> dict[str, Any]:  # fmt: skip
-    """`arguments` are those of `Engine`. The peer's tuning also tries `peer_draft` as its draft model."""
+    """Runs the benchmark and returns its report.
+
+    `arguments` are those of `Engine`, and `server` is the path of llama-server, if it takes part. The peer's
+    tuning also tries `peer_draft` as its draft model.
+    """
     draft_model = (
         None if peer_draft is None else ModelSources.locate(peer_draft, None, no_draft=True).target_file()
     )
@@ -66,7 +78,7 @@ def run_benchmark(
         ours = stack.enter_context(eagle3_gguf.Engine(**arguments))
         prompts = tokenize_cases(ours, cases, max_tokens)
 
-        arguments = arguments | _as_fitted(ours)
+        arguments = arguments | _pinned_arguments(ours)
 
         def variant(changes: dict[str, Any]) -> "Engine":
             engine = stack.enter_context(eagle3_gguf.Engine(**arguments | changes))
@@ -80,8 +92,8 @@ def run_benchmark(
         peaks = measure_peaks(ours, arguments, prompts, max_tokens, server) if memory else None
 
         tuned = None
-        if server and tune_peer:  # first, while the other contenders take no memory
-            start = partial(enter_peer, server, ours, sampling)
+        if server and tune_peer:  # Tuning comes first, while the other contenders take no memory.
+            start = partial(start_peer_contender, server, ours, sampling)
             drafts = _peer_drafts(ours, draft_model)
             tuned = tune(
                 start,
@@ -91,10 +103,12 @@ def run_benchmark(
                 drafts=drafts,
                 needs_flash_attention=ours.device_flags.needs_flash_attention,
             )
-        contenders = line_up(ours, variant({"no_draft": True}), server, stack, sampling)
+        contenders = make_contenders(ours, variant({"no_draft": True}), server, stack, sampling)
         if server and tuned is not None:
-            contenders["peer_tuned"] = enter_peer(server, ours, sampling, tuned, stack)
+            contenders["peer_tuned"] = start_peer_contender(server, ours, sampling, tuned, stack)
         for name, changes in _ablations(ours, arguments).items() if ablate else ():
             contenders[name] = partial(ask_engine, variant(changes), sampling)
-        report = summarise(ours, race(ours, contenders, cases, max_tokens), max_tokens, sampling, tuned)
+        report = summarise(
+            ours, run_contenders(ours, contenders, cases, max_tokens), max_tokens, sampling, tuned
+        )
         return report | ({"memory": peaks} if peaks else {})

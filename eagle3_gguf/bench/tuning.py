@@ -1,4 +1,4 @@
-"""Searches llama-server's settings for its fastest, so that it is raced at its best."""
+"""This module searches for llama-server's fastest settings, so that it is compared at its best."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,13 +6,13 @@ from contextlib import ExitStack
 
 from eagle3_gguf.bench.contenders import Contender, Flags, take_turns, tokens_per_second
 
-_HEAT = 4  # servers that run at once
-_SAMPLE = 6  # prompts for each heat. The final has twice as many.
+_SERVERS_AT_ONCE = 4
+_SAMPLE_PROMPTS = 6  # for each comparison. The finalists get twice as many.
 
 _ATTENTION: list[Flags] = [("-fa", "on"), ("-fa", "off")]
-# A draft's greatest length, and the probability under which it ends.
+# Each pair is a draft's maximum length, and the probability below which drafting stops.
 _DRAFTS = (("1", "0"), ("1", "0.7"), ("3", "0.5"), ("3", "0.8"), ("7", "0.7"), ("7", "0.9"), ("5", "0"))
-_FOR_BLOCKS = (("15", "0"), ("15", "0.5"))
+_BLOCK_DRAFTS = (("15", "0"), ("15", "0.5"))
 _WITHOUT_THRESHOLDS = tuple((length, "0") for length in ("1", "2", "3", "5", "7", "15"))
 _NGRAMS: list[Flags] = [
     tuple(f"--spec-type ngram-{mode}".split())
@@ -22,7 +22,7 @@ _NGRAMS: list[Flags] = [
         "map-k",
         "map-k4v",
         "cache",
-        # Its defaults wait for a long match and then draft far, which suits a GPU.
+        # llama-server's defaults wait for a long match and then draft far, which suits a GPU.
         "mod --spec-ngram-mod-n-match 8 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 15",
         "simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
         "simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 15",
@@ -36,28 +36,33 @@ Starter = Callable[[Flags, ExitStack], Contender]
 logger = logging.getLogger(__name__)
 
 
-def _spread(prompts: list[list[int]], count: int) -> list[list[int]]:
+def _evenly_spaced(prompts: list[list[int]], count: int) -> list[list[int]]:
     count = min(count, len(prompts))
     return [prompts[(2 * index + 1) * len(prompts) // (2 * count)] for index in range(count)]
 
 
 def fastest(start: Starter, entrants: Sequence[Flags], prompts: list[list[int]], max_tokens: int) -> Flags:
-    """Each heat's winner goes on to the next in a new server, since n-gram modes remember old answers."""
+    """Returns the fastest of the `entrants`, comparing a few at a time.
+
+    Each group's winner joins the next group in a new server, since the n-gram modes remember old answers.
+    """
     winner = entrants[0]
-    for first in range(1, len(entrants), _HEAT - 1):
+    for first in range(1, len(entrants), _SERVERS_AT_ONCE - 1):
         with ExitStack() as stack:
-            heat = {" ".join(flags): flags for flags in (winner, *entrants[first : first + _HEAT - 1])}
-            turns = list(take_turns({name: start(heat[name], stack) for name in heat}, prompts, max_tokens))
-        speeds = {name: tokens_per_second([answers[name] for answers in turns]) or 0.0 for name in heat}
+            group = {
+                " ".join(flags): flags for flags in (winner, *entrants[first : first + _SERVERS_AT_ONCE - 1])
+            }
+            turns = list(take_turns({name: start(group[name], stack) for name in group}, prompts, max_tokens))
+        speeds = {name: tokens_per_second([answers[name] for answers in turns]) or 0.0 for name in group}
         for name, speed in speeds.items():
             logger.info("Tuning the peer: %6.1f tok/s with %s", speed, name)
-        winner = heat[max(speeds, key=speeds.__getitem__)]
+        winner = group[max(speeds, key=speeds.__getitem__)]
     return winner
 
 
 def draft_settings(*drafter: str, thresholds: bool = True) -> list[Flags]:
-    """What to try after the flags that name a `drafter`."""
-    longer = _FOR_BLOCKS if {"draft-dflash", "draft-dspark"} & {*drafter} else ()
+    """Returns the sets of flags to try, each starting with the flags that name the `drafter`."""
+    longer = _BLOCK_DRAFTS if {"draft-dflash", "draft-dspark"} & {*drafter} else ()
     return [
         (*drafter, "--spec-draft-n-max", length, "--spec-draft-p-min", threshold)
         for length, threshold in (_DRAFTS + longer if thresholds else _WITHOUT_THRESHOLDS)
@@ -68,9 +73,12 @@ def tune(
     start: Starter, prompts: list[list[int]], max_tokens: int, *, has_drafter: bool,
     drafts: Sequence[Flags] = (), needs_flash_attention: bool = False,
 ) -> Flags:  # fmt: skip
-    """Settles flash attention, the best of `drafts` (by default EAGLE-3's), and the n-gram mode, then the
-    best mix."""
-    sample, larger = _spread(prompts, _SAMPLE), _spread(prompts, 2 * _SAMPLE)
+    """Returns llama-server's fastest flags.
+
+    It chooses flash attention, the n-gram mode and the best of `drafts` (by default EAGLE-3's) separately,
+    and then their best combination.
+    """
+    sample, larger = _evenly_spaced(prompts, _SAMPLE_PROMPTS), _evenly_spaced(prompts, 2 * _SAMPLE_PROMPTS)
     attention = _ATTENTION[:1] if needs_flash_attention else _ATTENTION
     plain = fastest(start, attention, sample, max_tokens)
     ngram = fastest(start, [plain + flags for flags in _NGRAMS], sample, max_tokens)

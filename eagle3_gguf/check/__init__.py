@@ -1,1 +1,1 @@
-"""The `check` command: whether a drafter suits its target, what it gains, and what would mend it."""
+"""This package implements `check`: does a drafter suit its target, what does it gain, what would fix it?"""

@@ -1,15 +1,16 @@
-"""What `check` prints."""
+"""This module formats the result of `check`, as JSON and as text."""
 
 import shlex
 from typing import Any
 
 from eagle3_gguf.check.run import Findings
-from eagle3_gguf.check.scoring import DEPTH
+from eagle3_gguf.check.scoring import SCORED_DEPTH
 
-_NAMES = {"taps": "The taps are", "rope_base": "The RoPE base is"}
+_SETTING_PHRASES = {"taps": "The taps are", "rope_base": "The RoPE base is"}
 
 
 def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
+    """Returns the report as a JSON object. `drafter` and `target` are the names to show for the pair."""
     command = ["eagle3-gguf", "convert", drafter, "--target", target, *findings.fix.flags()]
     faults = [{"setting": each.setting, "is": each.now, "should_be": each.better} for each in findings.faults]
     return {
@@ -31,24 +32,27 @@ def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
     }
 
 
-def _value(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:.10g}" if isinstance(value, float) else ", ".join(map(str, value))
 
 
-def as_text(report: dict[str, Any]) -> str:
-    shares = "  ".join(f"{share:.0%}" for share in report["acceptance_by_depth"])
+def format_report(report: dict[str, Any]) -> str:
+    """Formats the object that `as_json` returns for people to read."""
+    rates = "  ".join(f"{rate:.0%}" for rate in report["acceptance_by_depth"])
     lines = [
-        f"Acceptance at depths 1 to {DEPTH}: {shares}, over {report['positions']:,} positions",
-        f"Acceptance length: {report['acceptance_length']:.2f} tokens a pass, with chains of {DEPTH}",
+        f"Acceptance at depths 1 to {SCORED_DEPTH}: {rates}, over {report['positions']:,} positions",
+        f"Acceptance length: {report['acceptance_length']:.2f} tokens a pass, with chains of {SCORED_DEPTH}",
         f"Speed-up here: {report['speedup']:.2f}x ({report['tokens_per_second']:.1f} tokens a second, and "
         f"{report['plain_tokens_per_second']:.1f} with --no-draft)",
         "",
     ]
     for fault in report["faults"]:
-        name = _NAMES.get(fault["setting"], f"{fault['setting']} is")
-        lines.append(f"Fault: {name} {_value(fault['is'])}, and should be {_value(fault['should_be'])}.")
+        name = _SETTING_PHRASES.get(fault["setting"], f"{fault['setting']} is")
+        lines.append(
+            f"Fault: {name} {_format_value(fault['is'])}, and should be {_format_value(fault['should_be'])}."
+        )
     if report["fix"]:
         lines += [
             f"This raises the acceptance length to {report['fixed_acceptance_length']:.2f}:",

@@ -1,4 +1,4 @@
-"""Measures a pair, within a budget of time."""
+"""This module measures a target and its drafter within a time budget, and searches for faults."""
 
 import logging
 import tempfile
@@ -11,8 +11,8 @@ from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.rewiring import can_change_rope_base, rewire
-from eagle3_gguf.check.recording import ANSWER_TOKENS, AT_ONCE, RecordedAnswer, Recorder
-from eagle3_gguf.check.scoring import DEPTH, Score, Scorer
+from eagle3_gguf.check.recording import ANSWER_TOKENS, PARALLEL_ANSWERS, RecordedAnswer, Recorder
+from eagle3_gguf.check.scoring import SCORED_DEPTH, AcceptanceScore, Scorer
 from eagle3_gguf.check.suspects import Suspect, search, suspects_of
 from eagle3_gguf.check.templates import other_template
 from eagle3_gguf.decoding.statistics import NEAR_ZERO_ACCEPTANCE
@@ -22,29 +22,32 @@ from eagle3_gguf.text.prompt_files import PromptCase
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
 
-# A large model overruns these, since it answers at least one prompt to time and one batch more.
+# A large model overruns these budgets, since it always answers one timed prompt and one more batch.
 _TIMING_SECONDS, _SAMPLING_SECONDS = 12, 12
 _WARM_UP_TOKENS = 8
-_LEAST_POSITIONS = 200
-_WEAK_ACCEPTANCE = 0.25  # of first guesses. The bundled drafter gets over half.
+_MIN_POSITIONS = 200
+_WEAK_ACCEPTANCE = 0.25  # for first guesses. The bundled drafter gets over half of them right.
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Findings:
-    score: Score
-    plain_speed: float  # tokens a second
-    speed: float
+    """The result of checking a target and its drafter."""
+
+    score: AcceptanceScore
+    plain_speed: float  # tokens a second without drafts
+    speed: float  # tokens a second with drafts
     faults: list[Suspect] = field(default_factory=list)
     fix: Overrides = NO_OVERRIDES
-    fixed: Score | None = None  # with the faults mended
+    fixed: AcceptanceScore | None = None  # the score with the faults fixed
     template_remedy: str | None = None
-    with_other_template: Score | None = None
-    tried_rope: bool = True
+    with_other_template: AcceptanceScore | None = None
+    tried_rope: bool = True  # false if other RoPE bases could not be tried
 
     @property
     def verdict(self) -> str:
+        """The verdict, which is "mismatched", "faulty", "weak" or "sound"."""
         first_guesses = (self.with_other_template or self.fixed or self.score).by_depth[0]
         if first_guesses <= NEAR_ZERO_ACCEPTANCE:
             return "mismatched"
@@ -53,8 +56,8 @@ class Findings:
         return "weak" if first_guesses < _WEAK_ACCEPTANCE else "sound"
 
 
-def _spread(cases: list[PromptCase]) -> list[PromptCase]:
-    """The first of each task, then the second, so that a slow machine still meets them all."""
+def _interleave_tasks(cases: list[PromptCase]) -> list[PromptCase]:
+    """Orders the first case of each task, then the second, so that a slow machine still covers every task."""
     tasks = [case.task for case in cases]
     return [
         cases[index]
@@ -62,10 +65,13 @@ def _spread(cases: list[PromptCase]) -> list[PromptCase]:
     ]
 
 
-def _time(
+def _measure_speeds(
     engine: "Engine", recorder: Recorder, prompts: list[list[int]]
 ) -> tuple[list[RecordedAnswer], float, float]:
-    """Answers the first few plainly and with drafts, in turn. Gives their samples, and both speeds."""
+    """Answers the first few prompts plainly and with drafts, in turn.
+
+    Returns the recorded answers, the plain speed and the speed with drafts.
+    """
     engine.generate(prompts[0], max_tokens=_WARM_UP_TOKENS, temperature=0)
     samples: list[RecordedAnswer] = []
     tokens, seconds, deadline = [0, 0], [1e-9, 1e-9], time.monotonic() + _TIMING_SECONDS
@@ -82,19 +88,20 @@ def _time(
     return samples, tokens[0] / seconds[0], tokens[1] / seconds[1]
 
 
-def _sample(recorder: Recorder, prompts: list[list[int]], seconds: float) -> list[RecordedAnswer]:
+def _record_answers(recorder: Recorder, prompts: list[list[int]], seconds: float) -> list[RecordedAnswer]:
     samples, deadline = [], time.monotonic() + seconds
-    for first in range(0, len(prompts), AT_ONCE):
-        samples += recorder.sample(prompts[first : first + AT_ONCE])
+    for first in range(0, len(prompts), PARALLEL_ANSWERS):
+        samples += recorder.sample(prompts[first : first + PARALLEL_ANSWERS])
         if time.monotonic() > deadline:
             break
     return samples
 
 
 def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
+    """Scores the engine's drafter on `cases`, then tries other settings and another chat template."""
     if (path := engine.draft_path) is None:
         raise Eagle3Error("There is no drafter to check. Give one with -md.")
-    header, cases = read_header(path), _spread(cases[:200])
+    header, cases = read_header(path), _interleave_tasks(cases[:200])
     suspects = suspects_of(header, engine.prompter.model)
     tap_lists = [
         kind_of_file(header, as_head=engine.prompter.model.has_head).taps(header),
@@ -108,30 +115,33 @@ def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
 
     logger.info("Answering prompts, with and without drafts")
     prompts = [engine.tokenize(case.prompt) for case in cases]
-    samples, plain_speed, speed = _time(engine, recorder, prompts)
-    samples += _sample(recorder, prompts[len(samples) :], _SAMPLING_SECONDS)
-    if sum(len(each.tokens) - each.prompt_length - DEPTH for each in samples) < _LEAST_POSITIONS:
+    samples, plain_speed, speed = _measure_speeds(engine, recorder, prompts)
+    samples += _record_answers(recorder, prompts[len(samples) :], _SAMPLING_SECONDS)
+    if sum(len(each.tokens) - each.prompt_length - SCORED_DEPTH for each in samples) < _MIN_POSITIONS:
         raise Eagle3Error(
-            f"The answers come to under {_LEAST_POSITIONS} tokens, too few to judge by. Give more --prompts, "
+            f"The answers come to under {_MIN_POSITIONS} tokens, too few to judge by. Give more --prompts, "
             "or check the model's chat template."
         )
     logger.info("Trying %d other settings of the drafter", len(suspects))
     first = scorer.score(path, samples)
     with tempfile.TemporaryDirectory() as folder:
 
-        def score(overrides: Overrides, its_samples: list[RecordedAnswer] = samples) -> Score:
-            if overrides == Overrides(overrides.taps):  # which needs no copy of a file that may be large
-                return scorer.score(path, its_samples, overrides.taps)
+        def score(overrides: Overrides, answers: list[RecordedAnswer] = samples) -> AcceptanceScore:
+            # Other taps need no copy of the file, which may be large.
+            if overrides == Overrides(overrides.taps):
+                return scorer.score(path, answers, overrides.taps)
             rewire(path, variant := Path(folder, "variant.gguf"), overrides)
-            return scorer.score(variant, its_samples)
+            return scorer.score(variant, answers)
 
         faults, fix, best = search(suspects, score, first)
-        remedy = retold = None
+        remedy = template_score = None
         if other := other_template(engine.prompter):
             logger.info("Trying another chat template")
             prompts = [other.prompter.tokenize(case.prompt) for case in cases[: len(samples)]]
-            retold = score(fix, _sample(recorder, prompts, _TIMING_SECONDS + _SAMPLING_SECONDS))
-            remedy = other.remedy if retold.beats(best, same_answers=False) else None
+            template_score = score(
+                fix, _record_answers(recorder, prompts, _TIMING_SECONDS + _SAMPLING_SECONDS)
+            )
+            remedy = other.remedy if template_score.beats(best, same_answers=False) else None
     return Findings(
         first,
         plain_speed,
@@ -140,6 +150,6 @@ def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
         fix,
         best if faults else None,
         remedy,
-        retold if remedy else None,
+        template_score if remedy else None,
         can_change_rope_base(header) or not suspects,
     )

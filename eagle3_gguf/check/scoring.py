@@ -1,6 +1,7 @@
-"""How far a drafter's chain would be accepted from each position of known answers.
+"""This module measures how much of a drafter's chain would be accepted at each position of known answers.
 
-Every variant meets the same positions, so small differences show, and none costs a pass of the target.
+Every variant of the drafter is scored at the same positions, so small differences show, and none of them
+costs a pass of the target.
 """
 
 from collections.abc import Sequence
@@ -20,17 +21,20 @@ from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.loading.decoder import make_drafter
 
-DEPTH = 4
-_SLOTS = 8  # answers that are scored side by side
-_BLOCK = 12  # positions. Neighbours succeed together, so only blocks count as independent.
-_LEAST_GAIN = 0.015
-# Several settings are tried, so chance needs a wide berth. Only one template is, and for a reason.
-_STANDARD_ERRORS, _STANDARD_ERRORS_FOR_A_TEMPLATE = 3, 2
+SCORED_DEPTH = 4
+_SLOTS = 8  # the number of answers that are scored in one batch
+_BLOCK_POSITIONS = 12  # Neighbouring positions are correlated, so only blocks of them count as independent.
+_MIN_GAIN = 0.015
+# Several settings are tried, so a gain needs a wide margin over chance. Only one other template is tried, and
+# only when there is a reason to.
+_STANDARD_ERRORS, _TEMPLATE_STANDARD_ERRORS = 3, 2
 
 
 @dataclass(frozen=True)
-class Score:
-    accepted: list[NDArray[np.int64]]  # for each answer, from each of its positions
+class AcceptanceScore:
+    """The number of draft tokens that would be accepted at each position of some answers."""
+
+    accepted: list[NDArray[np.int64]]  # an array for each answer, with a count for each position
 
     @property
     def positions(self) -> int:
@@ -38,44 +42,50 @@ class Score:
 
     @property
     def by_depth(self) -> list[float]:
-        return [float((np.concatenate(self.accepted) > depth).mean()) for depth in range(DEPTH)]
+        """The fraction of the positions at which each depth is accepted."""
+        return [float((np.concatenate(self.accepted) > depth).mean()) for depth in range(SCORED_DEPTH)]
 
     @property
     def length(self) -> float:
-        """Tokens for each pass, with chains of `DEPTH`."""
+        """The mean number of tokens that a pass yields, with chains of `SCORED_DEPTH`."""
         return 1 + sum(self.by_depth)
 
-    def beats(self, other: "Score", *, same_answers: bool = True) -> bool:
+    def beats(self, other: "AcceptanceScore", *, same_answers: bool = True) -> bool:
+        """Returns whether this score is higher than `other` by a margin that is both useful and significant."""
         pairs = list(zip(self.accepted, other.accepted, strict=False))
         if same_answers:
             gains = [
-                (ours - theirs)[at : at + _BLOCK].sum()
+                (ours - theirs)[at : at + _BLOCK_POSITIONS].sum()
                 for ours, theirs in pairs
-                for at in range(0, len(ours), _BLOCK)
+                for at in range(0, len(ours), _BLOCK_POSITIONS)
             ]
         else:
             gains = [ours.mean() - theirs.mean() for ours, theirs in pairs if len(ours) and len(theirs)]
-        if len(gains) < 4 or self.length < (1 + _LEAST_GAIN) * other.length:
+        if len(gains) < 4 or self.length < (1 + _MIN_GAIN) * other.length:
             return False
-        margin = _STANDARD_ERRORS if same_answers else _STANDARD_ERRORS_FOR_A_TEMPLATE
+        margin = _STANDARD_ERRORS if same_answers else _TEMPLATE_STANDARD_ERRORS
         return bool(np.mean(gains) > margin * np.std(gains, ddof=1) / np.sqrt(len(gains)))
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Loads drafters beside one target, and scores them on recorded answers."""
+
     target: TargetContext
     gpu_layers: int
     threads: int
     window: int
     placement: Placement | None = None
 
-    def score(self, path: Path, samples: list[RecordedAnswer], taps: Sequence[int] | None = None) -> Score:
-        """`taps` stand in for the drafter's own."""
+    def score(
+        self, path: Path, samples: list[RecordedAnswer], taps: Sequence[int] | None = None
+    ) -> AcceptanceScore:
+        """Scores the drafter at `path`. If `taps` are given, they replace the drafter's own."""
         target = self.target.model
-        is_shared = path == target.path
+        is_target_file = path == target.path
         with (
             nullcontext(target)
-            if is_shared
+            if is_target_file
             else LlamaModel(
                 path, self.gpu_layers, stock_kernels=target.kernels is None, placement=self.placement
             )
@@ -86,23 +96,25 @@ class Scorer:
                 self.target,
                 slots=_SLOTS,
                 positions=self.window,
-                drafts=min(DEPTH, kind.reach(model).depth),
+                drafts=min(SCORED_DEPTH, kind.reach(model).depth),
                 window=self.window,
                 threads=self.threads,
             )
             taps = taps or kind.taps(model.header)
             accepted = []
             for first in range(0, len(samples), _SLOTS):
-                accepted += _score_together(drafter, samples[first : first + _SLOTS], taps)
-        return Score(accepted)
+                accepted += _score_batch(drafter, samples[first : first + _SLOTS], taps)
+        return AcceptanceScore(accepted)
 
 
-def _score_together(
+def _score_batch(
     drafter: Drafter, samples: list[RecordedAnswer], taps: Sequence[int]
 ) -> list[NDArray[np.int64]]:
     features = [sample.features(taps) for sample in samples]
     # The first token of an answer is never drafted, and the last few have no whole chain to compare with.
-    accepted = [np.zeros(max(len(each.tokens) - each.prompt_length - DEPTH, 0), np.int64) for each in samples]
+    accepted = [
+        np.zeros(max(len(each.tokens) - each.prompt_length - SCORED_DEPTH, 0), np.int64) for each in samples
+    ]
     for slot, sample in enumerate(samples):
         drafter.truncate(slot, 0)
         if isinstance(drafter, ReadsFirstToken):
@@ -118,7 +130,7 @@ def _score_together(
         for slot, root in roots.items():
             drafter.observe(slot, samples[slot].tokens[root : root + 1], features[slot][root - 1 : root])
         guesses = drafter.begin(roots)
-        for depth in range(1, DEPTH + 1):
+        for depth in range(1, SCORED_DEPTH + 1):
             right = {
                 slot: token
                 for slot, ((token, _), *_) in guesses.items()
@@ -126,7 +138,7 @@ def _score_together(
             }
             for slot in right:
                 accepted[slot][step] = depth
-            if not right or depth == DEPTH:
+            if not right or depth == SCORED_DEPTH:
                 break
             guesses = {
                 slot: only

@@ -1,4 +1,4 @@
-"""The usual faults of a conversion, and the search among them."""
+"""This module lists the usual faults of a conversion, and searches among them."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.rewiring import can_change_rope_base
 from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
 from eagle3_convert.transformer.rope import DEFAULT_BASE
-from eagle3_gguf.check.scoring import Score
+from eagle3_gguf.check.scoring import AcceptanceScore
 from eagle3_gguf.drafters.registry import kind_of_file
 from eagle3_gguf.llama.model import LlamaModel
 
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Suspect:
+    """A setting of the drafter that may be wrong, with its current value and another one to try."""
+
     setting: str  # a field of `Overrides`
     now: object
     better: object
@@ -31,19 +33,23 @@ class Suspect:
 def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]:
     for shift in (1, -1):
         yield tuple(tap + shift for tap in taps)
-        if len(taps) > 1:  # llama.cpp's converter gets the last one wrong for some trainers
+        if len(taps) > 1:  # llama.cpp's converter gets the last tap wrong for some trainers.
             yield (*taps[:-1], taps[-1] + shift)
     if len(taps) == len(usual := usual_taps(layers)):
         yield usual
 
 
 def suspects_of(drafter: GgufHeader, target: LlamaModel) -> list[Suspect]:
-    """A draft model and an MTP head have none: no converter had to guess how they meet the target."""
+    """Returns the settings that are worth trying for this drafter.
+
+    A draft model and an MTP head have none, because no converter had to guess how they connect to the target.
+    """
     if drafter.architecture not in DRAFTER_ARCHITECTURES:
         return []
     own = tuple(kind_of_file(drafter).taps(drafter))
-    last = target.layers - (target.header.architecture == "deepseek41")  # which lacks the last output
-    reachable = {*range(1, last + 1), *own}  # not every target offers tap 0
+    # That architecture does not expose its last layer's output.
+    last = target.layers - (target.header.architecture == "deepseek41")
+    reachable = {*range(1, last + 1), *own}  # Not every target offers tap 0.
     others = dict.fromkeys(_other_taps(own, target.layers))
     suspects = [Suspect("taps", own, taps) for taps in others if taps != own and reachable.issuperset(taps)]
     if drafter.architecture == "eagle3":
@@ -54,15 +60,21 @@ def suspects_of(drafter: GgufHeader, target: LlamaModel) -> list[Suspect]:
         ]
     if can_change_rope_base(drafter):
         base = drafter.get(f"{drafter.architecture}.rope.freq_base", DEFAULT_BASE)
-        targets = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)
-        suspects += [Suspect("rope_base", base, other) for other in sorted({DEFAULT_BASE, targets} - {base})]
+        target_base = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)
+        suspects += [
+            Suspect("rope_base", base, other) for other in sorted({DEFAULT_BASE, target_base} - {base})
+        ]
     return suspects
 
 
 def search(
-    suspects: list[Suspect], score: Callable[[Overrides], Score], first: Score
-) -> tuple[list[Suspect], Overrides, Score]:
-    """Takes the best suspect that clearly helps, then tries the other settings on top of it."""
+    suspects: list[Suspect], score: Callable[[Overrides], AcceptanceScore], first: AcceptanceScore
+) -> tuple[list[Suspect], Overrides, AcceptanceScore]:
+    """Applies the best suspect that clearly helps, then tries the other settings on top of it, and so on.
+
+    `first` is the score with no changes. Returns the faults, the overrides that fix them, and the final
+    score.
+    """
     found: list[Suspect] = []
     fix, best = NO_OVERRIDES, first
     while suspects:

@@ -1,4 +1,7 @@
-"""The chat template as a suspect. A drafter knows only what its target writes when asked properly."""
+"""This module looks for a better chat template.
+
+A drafter has learned only what its target writes when it is prompted in the right format.
+"""
 
 from dataclasses import dataclass
 
@@ -9,6 +12,8 @@ from eagle3_gguf.text.template import CHATML
 
 @dataclass(frozen=True)
 class OtherTemplate:
+    """A chat template to try, with the advice to give if it does better."""
+
     prompter: Prompter
     remedy: str
 
@@ -21,7 +26,10 @@ def _control_tokens(prompter: Prompter) -> set[int]:
 
 
 def other_template(current: Prompter) -> OtherTemplate | None:
-    """The model's own if another is in use, or else ChatML if that has special tokens which it lacks."""
+    """Returns a template that uses control tokens which the current one lacks, if there is one.
+
+    The candidates are the model's own template, if another is in use, and then ChatML.
+    """
     model, size = current.model, current.context_size
     own = Prompter(model, size)
     if own.template.source != current.template.source and _control_tokens(own) - _control_tokens(current):

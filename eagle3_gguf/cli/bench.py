@@ -9,7 +9,7 @@ from typer import Option
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.contenders import SEED
 from eagle3_gguf.bench.peer import find_server
-from eagle3_gguf.bench.plot import check_plot, draw
+from eagle3_gguf.bench.plot import check_plot, plot_benchmark
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.report import print_report
 from eagle3_gguf.bench.run import run_benchmark
@@ -90,4 +90,4 @@ def bench(
     else:
         print_report(report)
     if plot:
-        draw(report, plot)
+        plot_benchmark(report, plot)

@@ -48,5 +48,5 @@ def check(
     with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
         findings = run.evaluate_pair(engine, cases)
     described = report.as_json(findings, draft or str(engine.draft_path), str(target_argument(model, draft)))
-    print(json.dumps(described) if as_json else report.as_text(described))
+    print(json.dumps(described) if as_json else report.format_report(described))
     raise Exit(0 if findings.verdict == "sound" else _FOUND_FAULT)

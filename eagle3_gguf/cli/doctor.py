@@ -41,4 +41,4 @@ def doctor(
     found = findings.examine(
         flags, model, draft, ctx_size=ctx_size, no_draft=no_draft, parallel=parallel or None
     )
-    print(json.dumps(found) if as_json else report.as_text(found))
+    print(json.dumps(found) if as_json else report.format_findings(found))

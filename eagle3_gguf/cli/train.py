@@ -63,7 +63,7 @@ def train(
         raise Eagle3Error("Training needs torch. In the clone, run `pip install '.[torch]'`.")
     from eagle3_gguf.training import run
 
-    trained = run.train(model, cases, output, recipe, hardware, init=init, data_folder=data)
+    trained = run.run_training(model, cases, output, recipe, hardware, init=init, data_folder=data)
     print(f"The answers stay in {trained.data}. Delete it when you no longer need them.", file=sys.stderr)
     if trained.drafter:
         pair = shlex.join(["-m", trained.target.argument, "-md", str(trained.drafter)])

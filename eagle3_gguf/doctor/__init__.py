@@ -1,1 +1,1 @@
-"""`doctor`: what this installation can do."""
+"""This package implements the `doctor` command, which reports what this installation can do."""

@@ -1,4 +1,4 @@
-"""Looks at the engine, the devices, the kernels and the caches, and perhaps at what a model would take."""
+"""This module inspects llama.cpp, the devices, the kernels, the download caches and a model's memory needs."""
 
 import math
 import os
@@ -48,7 +48,7 @@ def _kernels() -> dict[str, Any]:
         return {"in_use": "stock", "available": [], "reason": str(error)}
 
 
-def _sizes(folder: Path) -> Iterator[int]:
+def _file_sizes(folder: Path) -> Iterator[int]:
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(OSError):
@@ -58,20 +58,23 @@ def _sizes(folder: Path) -> Iterator[int]:
 def _cache(folder: Path) -> dict[str, Any]:
     existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
     is_writable = os.path.isdir(existing) and os.access(existing, os.W_OK)
-    return {"path": str(folder), "bytes": sum(_sizes(folder)), "writable": is_writable}
+    return {"path": str(folder), "bytes": sum(_file_sizes(folder)), "writable": is_writable}
 
 
 def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]:
-    cards = find_gpus()
-    if cards and not cards[0].is_driven_by(backends):
-        wanted = BACKENDS[cards[0].maker][0]
+    """Yields a problem, and perhaps a command to fix it, if llama.cpp does not use the system's best GPU."""
+    system_gpus = find_gpus()
+    if system_gpus and not system_gpus[0].is_driven_by(backends):
+        wanted = BACKENDS[system_gpus[0].maker][0]
         yield {
-            "problem": f"This machine has {cards[0].name}, and the engine was built without {wanted}. "
+            "problem": f"This machine has {system_gpus[0].name}, and the engine was built without {wanted}. "
             f"With {BUILD_NEEDS[wanted]} installed, run:",
             "command": reinstall_command([wanted, *backends]),
         }
-    elif cards and not gpus:
-        yield {"problem": f"The engine could use {cards[0].name}, but does not see it. Check its driver."}
+    elif system_gpus and not gpus:
+        yield {
+            "problem": f"The engine could use {system_gpus[0].name}, but does not see it. Check its driver."
+        }
 
 
 def _memory(fit: MemoryFit) -> dict[str, Any]:
@@ -90,8 +93,10 @@ def examine(
     flags: DeviceFlags, model: ModelArgument | None = None, draft: ModelArgument | None = None, *,
     ctx_size: int | None = None, no_draft: bool = False, parallel: int | None = None,
 ) -> dict[str, Any]:  # fmt: skip
+    """Returns the findings as a JSON object. With a model or a drafter, they include its memory needs."""
     check_optional("The context size (-c)", ctx_size, 0, MAX_CONTEXT)
-    backends, gpus = backend_names(), local_gpus()  # before our kernels join the backends
+    # These are read before our kernels register themselves as a backend.
+    backends, gpus = backend_names(), local_gpus()
     host = {"name": HOST, "description": bindings.cpu_name(), "free_bytes": int(available_memory())}
     with ExitStack() as stack:
         found = {

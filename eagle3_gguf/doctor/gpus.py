@@ -1,4 +1,4 @@
-"""The GPUs that the system has, whatever the engine was built with."""
+"""This module finds the system's GPUs, whichever backends llama.cpp was built with."""
 
 import platform
 import shutil
@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from eagle3_convert.files.text import lossy_text
+
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PCI_MAKERS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 _DISPLAY_CLASS = "0x03"
-_TEGRA = Path("/etc/nv_tegra_release")  # a Jetson's GPU is on no PCI bus
-# By maker, the backends that can drive its cards. The first is the one to build.
+_TEGRA = Path("/etc/nv_tegra_release")  # A Jetson's GPU is not on a PCI bus.
+# These are the backends that can drive each maker's GPUs. The first is the one to recommend.
 BACKENDS = {
     "NVIDIA": ("CUDA", "Vulkan"),
     "AMD": ("Vulkan", "ROCm"),
@@ -28,6 +30,8 @@ BUILD_NEEDS = {
 
 
 class SystemGpu(NamedTuple):
+    """A GPU that the operating system or its driver reports."""
+
     maker: str
     name: str
 
@@ -35,20 +39,19 @@ class SystemGpu(NamedTuple):
         return any(backend in backends for backend in BACKENDS[self.maker])
 
 
-def _lines(program: str, *arguments: str) -> list[str]:
+def _output_lines(program: str, *arguments: str) -> list[str]:
+    """Returns the non-empty lines that a program prints, or none if it is missing or fails."""
     with suppress(OSError, subprocess.SubprocessError):
         if path := shutil.which(program):
             done = subprocess.run([path, *arguments], capture_output=True, timeout=10, check=True)
-            return [
-                line.strip() for line in done.stdout.decode(errors="replace").splitlines() if line.strip()
-            ]
+            return [line.strip() for line in lossy_text(done.stdout).splitlines() if line.strip()]
     return []
 
 
-def _others() -> Iterator[SystemGpu]:
+def _gpus_from_system() -> Iterator[SystemGpu]:
     if sys.platform == "win32":
         query = "(Get-CimInstance Win32_VideoController).Name"
-        for name in _lines("powershell", "-NoProfile", "-Command", query):
+        for name in _output_lines("powershell", "-NoProfile", "-Command", query):
             yield from (SystemGpu(maker, name) for maker in BACKENDS if maker in name)
     if sys.platform == "darwin" and platform.machine() == "arm64":
         yield SystemGpu("Apple", "Apple silicon")
@@ -56,18 +59,16 @@ def _others() -> Iterator[SystemGpu]:
         yield SystemGpu("NVIDIA", "NVIDIA Jetson")
     for folder in sorted(_PCI_DEVICES.glob("*")):
         with suppress(OSError, KeyError):
-            kind, maker = (
-                (folder / name).read_text(encoding="ascii").strip() for name in ("class", "vendor")
-            )
+            kind, maker = (lossy_text((folder / name).read_bytes()).strip() for name in ("class", "vendor"))
             if kind.startswith(_DISPLAY_CLASS):
                 yield SystemGpu(_PCI_MAKERS[maker], f"{_PCI_MAKERS[maker]} GPU at {folder.name}")
 
 
 def find_gpus() -> list[SystemGpu]:
-    """The most capable maker's come first."""
+    """Returns the system's GPUs, with those of the most capable maker first."""
     named = [
         SystemGpu("NVIDIA", name)
-        for name in _lines("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+        for name in _output_lines("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     ]
-    others = [card for card in _others() if not (named and card.maker == "NVIDIA")]
-    return sorted(named + others, key=lambda card: list(BACKENDS).index(card.maker))
+    others = [gpu for gpu in _gpus_from_system() if not (named and gpu.maker == "NVIDIA")]
+    return sorted(named + others, key=lambda card: list(BACKENDS).index(gpu.maker))

@@ -1,4 +1,4 @@
-"""The findings, for people."""
+"""This module formats the findings of `doctor` for people to read."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +39,7 @@ def _memory(memory: dict[str, Any]) -> Iterator[str]:
         yield f"{name:12}" + "".join(f"{_size(size):>10}" for size in (*sizes, sum(sizes), parts["room"]))
 
 
-def as_text(found: dict[str, Any]) -> str:
+def format_findings(found: dict[str, Any]) -> str:
     lines = [f"{label:13}{text}" for label, text in _rows(found)]
     lines += _memory(found["memory"]) if "memory" in found else ()
     for advice in found["advice"]:

@@ -1,4 +1,4 @@
-"""Loads the compiled backend, and switches it on for one call at a time."""
+"""This module loads the compiled backend, and enables it for one call at a time."""
 
 import ctypes
 import platform
@@ -14,10 +14,10 @@ from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
 
 TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
-ATTENTION_CHUNK = 128  # cells. A token's result stays the same wherever it lies within its chunk.
+ATTENTION_CHUNK = 128  # in KV cells. A token's result is the same wherever it lies within its chunk.
 LIBRARIES = Path(__file__).parent
 
-# In the order of `struct gg_functions`.
+# These ggml functions are handed to the backend, in the order of `struct gg_functions`.
 _FUNCTIONS = (
     "backend_buffer_init",
     "get_type_traits",
@@ -31,11 +31,14 @@ _LIKELIEST = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_void_p, c_int, 
 
 
 class UnavailableError(Exception):
-    """Why llama.cpp's own kernels must do."""
+    """Our kernels cannot be used, so llama.cpp's own must be. The message says why."""
 
 
 def _open(name: str) -> ctypes.CDLL | None:
-    """ctypes never unloads a library, and ggml keeps pointers into these for good."""
+    """Loads one compiled library, or returns None if it was not built.
+
+    ggml keeps pointers into these libraries for good, which is safe because ctypes never unloads one.
+    """
     path = next(LIBRARIES.glob(f"_{name}.*"), None)
     if path is None:
         return None
@@ -50,19 +53,23 @@ def _open(name: str) -> ctypes.CDLL | None:
 
 
 def open_backend_library() -> ctypes.CDLL:
+    """Loads the library that holds the backend and the native hooks, or raises `UnavailableError`."""
     if (library := _open("backend")) is None:
         raise UnavailableError(_NOT_BUILT)
     return library
 
 
 class Backend:
-    """The process needs only one. Once registered it stays, and does nothing unless selected."""
+    """The ggml backend, with the kernels of every instruction set that this CPU can run.
+
+    The process needs only one. Once registered it stays registered, and does nothing unless it is selected.
+    """
 
     def __init__(self) -> None:
         library = open_backend_library()
         if (ours := library.e3_api_version()) != (theirs := bindings.backend_api_version()):
             raise UnavailableError(
-                f"ours speak version {ours} of ggml's backend interface, and this engine {theirs}"
+                f"ours speak version {ours} of ggml's backend interface, and this llama.cpp {theirs}"
             )
         library.e3_cpu_runs.restype = c_bool
         names = [name for name in variants_for(platform.machine()) if library.e3_cpu_runs(name.encode())]
@@ -95,20 +102,21 @@ class Backend:
 
 @dataclass(frozen=True)
 class Kernels:
-    """The kernels for one instruction set. The choice holds for the calling thread only."""
+    """The kernels for one instruction set. Selecting them affects only the calling thread."""
 
     backend: Backend
     name: str
-    table: int
-    likeliest: Callable[..., None] = field(compare=False)
+    table: int  # the address of their `struct e3_kernels`
+    likeliest: Callable[..., None] = field(compare=False)  # the top-k function of `src/guesses.c`
 
     @contextmanager
     def selected(
         self, *, loading: Iterable[int] = (), tied_embedding: bool = False, mapped: bool = False
     ) -> Iterator[None]:
-        """Wrap a call that builds or runs a graph; or one that loads a model, naming the types to take.
+        """Selects these kernels around a call that builds or runs a graph, or that loads a model.
 
-        `mapped` says that weights come from a mapped file, whose pages are then released.
+        For a load, `loading` names the weight types to pack, and `tied_embedding` says that the embedding is
+        also the head. `mapped` says that the weights come from a mapped file, whose pages are then released.
         """
         try:
             self.backend.select(self.table, sum(1 << kind for kind in loading), tied_embedding, mapped)
@@ -117,6 +125,6 @@ class Kernels:
             self.backend.select(None, 0, False, False)
 
     def weights_type(self) -> int:
-        """The buffer type of packed weights."""
+        """Returns the ggml buffer type that holds packed weights."""
         with self.selected(loading=TYPES):
             return int(bindings.call("backend_dev_buffer_type", self.backend.device))

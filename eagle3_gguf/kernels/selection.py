@@ -1,4 +1,4 @@
-"""Which kernels to use, and for which weight types, by measuring them on this CPU."""
+"""This module chooses the kernels, and the weight types to use them for, by timing them on this CPU."""
 
 import logging
 import math
@@ -23,10 +23,10 @@ from eagle3_gguf.process.llama_log import logging_call
 from eagle3_gguf.system.memory import available_memory
 
 _ROWS, _COLUMNS = 256, 1024
-_TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prompt
+_TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prefill
 _REPEATS = 8
-_MEMORY_SHARE = 0.8  # the most that packed weights may take of what is available
-_AGREEMENT = 0.05  # of the largest output. The two sides round their inputs differently.
+_MAX_MEMORY_FRACTION = 0.8  # the fraction of the available memory that packed weights may take
+_TOLERANCE = 0.05  # relative to the largest output, since the two sides quantise their inputs differently
 
 _lock = threading.Lock()
 logger = logging.getLogger(__name__)
@@ -34,16 +34,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trial:
-    seconds: NDArray[np.float64]  # for each token count
+    """The times and the results of a few matrix products with one weight type."""
+
+    seconds: NDArray[np.float64]  # one time for each of `_TOKEN_COUNTS`
     output: NDArray[np.float32]
 
 
 @cache
 def trial(kernels: Kernels | None, kind: TensorType) -> Trial:
-    """The best time of one thread for a few products. None is llama.cpp's own kernels."""
+    """Times a few products on one thread, keeping the best of several runs. None selects llama.cpp's kernels."""
     block, block_bytes = GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(0)
-    # Any two of these bytes make an ordinary half, wherever the type keeps its scales.
+    # Any two of these bytes make an ordinary half-precision float, wherever the type keeps its scales.
     blocks = random.integers(0x20, 0x3C, _ROWS * _COLUMNS // block * block_bytes, dtype=np.uint8)
     inputs = [random.normal(0.5, 1, (tokens, _COLUMNS)).astype(np.float32) for tokens in _TOKEN_COUNTS]
     buffer_types = [kernels.weights_type()] if kernels else bindings.cpu_buffer_types()
@@ -74,9 +76,12 @@ def _best_time(bench: Workbench, graph: int) -> float:
 
 
 def _cost(kernels: Kernels, kind: TensorType) -> float:
-    """Relative to llama.cpp. Infinite if the results disagree, as a faulty compiler could make them."""
+    """Returns the kernels' time relative to llama.cpp's.
+
+    It is infinite if the results disagree, which a faulty compiler could cause.
+    """
     ours, stock = trial(kernels, kind), trial(None, kind)
-    agree = np.abs(ours.output - stock.output).max() <= _AGREEMENT * np.abs(stock.output).max()
+    agree = np.abs(ours.output - stock.output).max() <= _TOLERANCE * np.abs(stock.output).max()
     return float(np.mean(ours.seconds / stock.seconds)) if agree else math.inf
 
 
@@ -86,12 +91,13 @@ def _backend() -> Backend:
 
 
 def variants() -> dict[str, Kernels]:
-    """Every instruction set that this machine can run."""
+    """Returns the kernels of every instruction set that this machine can run, by name."""
     with _lock, logging_call():
         return _backend().variants
 
 
 def choose_kernels() -> Kernels:
+    """Returns the fastest kernels, or those that `EAGLE3_GGUF_KERNELS` names. Raises `UnavailableError`."""
     candidates = variants()
     if name := os.environ.get("EAGLE3_GGUF_KERNELS"):
         if name not in candidates:
@@ -107,7 +113,7 @@ def choose_kernels() -> Kernels:
 
 @cache
 def fastest_kernels() -> Kernels | None:
-    """None, after one line that says why, where ours can't be used."""
+    """Returns the kernels to use. If ours are unavailable, it logs the reason once and returns None."""
     try:
         return choose_kernels()
     except UnavailableError as error:
@@ -116,7 +122,10 @@ def fastest_kernels() -> Kernels | None:
 
 
 def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
-    """Of a model's weight types, those that we multiply faster than llama.cpp does, if they fit in memory."""
+    """Returns those of a model's weight types that our kernels multiply faster than llama.cpp's.
+
+    The list is empty if the packed weights would not fit in memory.
+    """
     present = {tensor.type for tensor in tensors}
     costs = {kind: _cost(kernels, kind) for kind in TYPES if kind in present}
     for kind, cost in costs.items():
@@ -124,7 +133,7 @@ def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[Ten
     types = [kind for kind, cost in costs.items() if cost < 1]
     # A mapped file can be larger than memory and still run. Packed weights can't.
     packed = sum(each.end - each.offset for each in tensors if each.type in types and len(each.shape) == 2)
-    if packed > _MEMORY_SHARE * available_memory():
+    if packed > _MAX_MEMORY_FRACTION * available_memory():
         logger.warning("Multiplying with llama.cpp's slower kernels: ours would not have enough memory.")
         return []
     return types

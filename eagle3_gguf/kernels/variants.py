@@ -1,4 +1,4 @@
-"""The kernels' sources and instruction sets. The build reads this file too, so it stands alone."""
+"""This module lists the kernels' sources and instruction sets. The build runs it too, so it stands alone."""
 
 import zlib
 from pathlib import Path
@@ -8,7 +8,8 @@ BACKEND_SOURCES = (
     "weights.c",
 )  # fmt: skip
 KERNEL_SOURCES = ("attention.c", "guesses.c", "product.c")
-# Fusing a multiplication with an addition at the compiler's whim would make results differ between kernels.
+# Contraction is off because results would differ between kernels if the compiler chose where to fuse a
+# multiplication with an addition.
 COMMON_FLAGS = (
     "-std=gnu11",
     "-O3",
@@ -20,7 +21,7 @@ COMMON_FLAGS = (
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-DE3_AVX512")
-# For each kind of machine, a library's name and its flags.
+# For each CPU architecture, this maps each library's name to its compiler flags.
 VARIANTS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "avx2": _AVX2,
@@ -36,10 +37,10 @@ VARIANTS: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def source_stamp(folder: Path) -> int:
-    """A checksum of the C sources in `folder`."""
+    """Returns a checksum of the C sources in `folder`."""
     return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.glob("*.[ch]"))))
 
 
 def variants_for(machine: str) -> dict[str, tuple[str, ...]]:
-    """`machine` as `platform.machine` gives it."""
+    """Returns the libraries to build for `machine`, which is a value of `platform.machine()`."""
     return VARIANTS.get({"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine), {})

@@ -1,1 +1,1 @@
-"""Slow, plain torch models that the converted drafters are checked against."""
+"""This package holds the slow, simple torch models that converted drafters are checked against."""

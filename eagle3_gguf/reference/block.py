@@ -1,4 +1,4 @@
-"""What the float32 block drafters share: the block's rows, what each sees, and the heads.
+"""This module holds what the float32 block drafters have in common: rows, attention masks and heads.
 
 These references follow the models' definitions and share no code with the converter or with llama.cpp, so
 agreeing with them is evidence. Keep it that way: import nothing of the project's from outside this package.
@@ -19,14 +19,16 @@ CONFIDENCE_HEAD = "confidence_head.proj.weight"
 
 @dataclass(frozen=True)
 class BlockDraft:
+    """The drafts of one block."""
+
     logits: Tensor  # [drafts, vocabulary]; -inf where the head has no row
     tokens: list[int]
     confidences: Tensor | None  # [drafts], from 0 to 1
 
 
 @dataclass(frozen=True)
-class Sight:
-    """What a block's rows attend to in one layer."""
+class AttentionRule:
+    """The rule for what a block's rows attend to in one layer."""
 
     window: int | None = None
     # Either each row sees what is less than `window` positions from itself, or all rows see the whole block
@@ -35,7 +37,10 @@ class Sight:
     causal: bool = False
 
     def mask(self, context: int, positions: Tensor) -> Tensor:
-        """For blocks at `positions`, [blocks, rows]: True where a row sees a context position, then a row."""
+        """Returns the attention mask for blocks at `positions`, which is [blocks, rows].
+
+        It is True where a row attends. Its columns are the `context` positions, followed by the blocks' rows.
+        """
         rows = positions.shape[1]
         starts, queries = positions[:, :1].repeat_interleave(rows, dim=0), positions.reshape(-1, 1)
         blocks = torch.arange(len(queries)) // rows
@@ -63,7 +68,7 @@ class BlockReference(ABC):
         block_size: int,
         anchor_row_drafts: bool,
         mask_token: int,
-        sights: Sequence[Sight],
+        sights: Sequence[AttentionRule],
         vocabulary: int,
         eps: float,
     ) -> None:
@@ -71,7 +76,7 @@ class BlockReference(ABC):
         self.block_size = block_size
         self._idle_rows = 0 if anchor_row_drafts else 1
         self.most_drafts = block_size - self._idle_rows
-        # The token of each of the head's rows. d2t holds offsets, not ids.
+        # This is the token of each of the head's rows. d2t holds offsets, not ids.
         self.head_tokens = torch.arange(len(weights[HEAD])) + weights.get("d2t", 0)
         self._weights = dict(weights)
         self._mask_token = mask_token
@@ -82,10 +87,11 @@ class BlockReference(ABC):
     def draft(
         self, features: Tensor, anchor: int, drafts: int | None = None, *, path: Sequence[int] = ()
     ) -> BlockDraft:
-        """Greedy drafts to follow `anchor`, the token at position n, given the taps of positions 0..n-1.
+        """Returns greedy drafts to follow `anchor`, the token at position n.
 
-        `path` dictates the first drafts. With it, a near tie that another implementation settles the other
-        way does not change the Markov bias of the rows after it.
+        `features` holds the target's hidden states at positions 0..n-1. `path` dictates the first drafts.
+        With it, a near tie that another implementation settles the other way does not change the Markov bias
+        of the rows after it.
         """
         drafts = self.most_drafts if drafts is None else drafts
         if not 1 <= drafts <= self.most_drafts:
@@ -95,11 +101,11 @@ class BlockReference(ABC):
         for index, (row, state) in enumerate(zip(logits, states, strict=True)):
             row[self.head_tokens] = self.head_logits(state, torch.tensor(chain[-1]))
             chain.append(path[index] if index < len(path) else int(row.argmax()))
-        odds = self.confidence_logits(states, torch.tensor(chain[:-1]))
-        return BlockDraft(logits, chain[1:], None if odds is None else odds.sigmoid())
+        log_odds = self.confidence_logits(states, torch.tensor(chain[:-1]))
+        return BlockDraft(logits, chain[1:], None if log_odds is None else log_odds.sigmoid())
 
     def states(self, features: Tensor, anchors: Tensor, starts: Tensor, drafts: int) -> Tensor:
-        """The drafting rows before the final norm, [blocks, drafts, width].
+        """Returns the states of the drafting rows before the final norm, as [blocks, drafts, width].
 
         Block b begins with the token anchors[b] at position starts[b]. It sees only the features before that,
         and no other block.
@@ -116,11 +122,12 @@ class BlockReference(ABC):
         return states.reshape(*positions.shape, -1)[:, self._idle_rows :]
 
     def head_logits(self, states: Tensor, previous: Tensor) -> Tensor:
-        """Logits for `head_tokens`. `previous` holds the token before the one that each state drafts."""
+        """Returns logits for `head_tokens`. `previous` holds the token before the one that each state drafts."""
         logits = self._norm("norm", states) @ self._weight(HEAD).T
         return logits + self._markov_bias(previous) if MARKOV_HEAD in self._weights else logits
 
     def confidence_logits(self, states: Tensor, previous: Tensor) -> Tensor | None:
+        """Returns the log-odds that each draft is accepted, or None if there is no confidence head."""
         if CONFIDENCE_HEAD not in self._weights:
             return None
         inputs = self._confidence_state(states)
@@ -130,15 +137,15 @@ class BlockReference(ABC):
 
     @abstractmethod
     def _context(self, features: Tensor) -> Tensor:
-        """What every layer makes the context's keys and values from."""
+        """Returns the states from which every layer computes the context's keys and values."""
 
     @abstractmethod
     def _backbone(self, context: Tensor, x: Tensor, positions: Tensor, masks: Sequence[Tensor]) -> Tensor:
-        """Take the rows `x` through the layers. `positions` are the context's, then the rows'."""
+        """Runs the rows `x` through the layers. `positions` holds the context's, then the rows'."""
 
     @abstractmethod
     def _confidence_state(self, states: Tensor) -> Tensor:
-        """The form in which the confidence head reads a row."""
+        """Returns the rows' states in the form that the confidence head reads."""
 
     def _markov_state(self, previous: Tensor) -> Tensor:
         return self._weights[MARKOV_EMBEDDING][previous].float()

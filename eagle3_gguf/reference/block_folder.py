@@ -1,4 +1,4 @@
-"""Reads a block drafter's Hugging Face folder into the reference for its backbone."""
+"""This module loads a block drafter's Hugging Face folder into the reference for its backbone."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from .qwen3_block import Qwen3BlockReference
 
 
 def _read_tensors(folder: Path, prefix: str = "") -> dict[str, Tensor]:
-    """Opens only the shards that hold names with the prefix, so the others need not be there."""
+    """Reads the tensors whose names have the prefix. Shards that hold none of them need not exist."""
     index, files = folder / "model.safetensors.index.json", {"model.safetensors"}
     if index.exists():
         shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
@@ -27,7 +27,7 @@ def _read_tensors(folder: Path, prefix: str = "") -> dict[str, Tensor]:
 
 
 def load_block_reference(folder: str | os.PathLike[str], embedding: Tensor, head: Tensor) -> BlockReference:
-    """`embedding` and `head` are the target's tables, [vocabulary, width]."""
+    """Loads the drafter in `folder`. `embedding` and `head` are the target's, as [vocabulary, width]."""
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if config["architectures"][0] in (V4, V41):

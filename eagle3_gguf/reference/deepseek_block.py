@@ -1,6 +1,7 @@
-"""Float32 DSpark drafters of DeepSeek-V4 and V4.1, from the `mtp.*` tensors of the model's own checkpoint.
+"""This module holds the float32 DSpark drafters of DeepSeek-V4 and V4.1.
 
-DeepSeek's kernels also round activations and the stored key-value vectors to FP8. That is left out.
+They are read from the `mtp.*` tensors of the model's own checkpoint. DeepSeek's kernels also round
+activations and the stored key-value vectors to FP8, which is left out here.
 """
 
 import math
@@ -15,7 +16,7 @@ from .number_formats import decode_fp8, decode_mxfp4
 
 V4, V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
 
-# The last stage's heads, by the names that BlockReference reads.
+# This maps the names of the last stage's heads to those that `BlockReference` reads.
 _HEAD_NAMES = {
     **{name: name for name in ("norm.weight", MARKOV_EMBEDDING, MARKOV_HEAD, CONFIDENCE_HEAD)},
     "markov_head.embed.weight": MARKOV_EMBEDDING,
@@ -24,7 +25,10 @@ _HEAD_NAMES = {
 
 
 class DeepseekBlockReference(BlockReference):
-    """A row's state is several streams, [copies, width], which each sublayer reads, writes and mixes."""
+    """A block drafter made of DeepSeek layers.
+
+    A row's state is several residual streams, [copies, width], which each sublayer reads, writes and mixes.
+    """
 
     def __init__(
         self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], embedding: Tensor, head: Tensor
@@ -93,7 +97,7 @@ class DeepseekBlockReference(BlockReference):
         return (weights[:, :, None] * streams).sum(dim=1)
 
     def _stream_logits(self, name: str, streams: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-        """One projection of all the streams, in parts that each have a scale."""
+        """Projects all the streams together, and splits the result into parts that each have a scale."""
         projected = self._unit_rms(streams.flatten(1)) @ self._weight(f"{name}_fn").T
         scales = self._weight(f"{name}_scale").repeat_interleave(torch.tensor(sizes))
         return torch.split(projected * scales + self._weight(f"{name}_base"), sizes, dim=-1)
@@ -105,7 +109,7 @@ class DeepseekBlockReference(BlockReference):
         return read.sigmoid() + self._stream_eps, 2 * write.sigmoid(), combine
 
     def _sinkhorn(self, logits: Tensor) -> Tensor:
-        """[rows, from stream, to stream]"""
+        """Makes each row's matrix nearly doubly stochastic. The shape is [rows, from stream, to stream]."""
         matrix = logits.softmax(dim=-1) + self._stream_eps
         # The softmax stands for the first iteration's normalisation of rows.
         for axis in ([-1, -2] * self._sinkhorn_iterations)[1:]:
@@ -127,20 +131,20 @@ class DeepseekBlockReference(BlockReference):
         return self._linear(f"{name}.wo_b", self._project_groups(name, mixed.transpose(0, 1).flatten(1)))
 
     def _queries(self, name: str, x: Tensor) -> Tensor:
-        """[heads, rows, head_dim]"""
+        """Returns the queries as [heads, rows, head_dim]."""
         latent = self._norm(f"{name}.q_norm", self._linear(f"{name}.wq_a", x))
         queries = self._linear(f"{name}.wq_b", latent).reshape(len(x), -1, self._head_dim).transpose(0, 1)
         return self._unit_rms(queries) if self._norms_query_heads else queries
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Turn the trailing channels, in adjacent pairs."""
+        """Applies RoPE to the trailing channels, in adjacent pairs."""
         exponents = torch.arange(0, self._rope_dim, 2) / self._rope_dim
         angles = positions[:, None] / torch.pow(self._rope_theta, exponents)
         cos, sin = angles.cos(), angles.sin()
-        still, turning = x[..., : -self._rope_dim], x[..., -self._rope_dim :]
-        a, b = turning[..., 0::2], turning[..., 1::2]
-        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        return torch.cat([still, turned.flatten(-2)], dim=-1)
+        unrotated, rotating = x[..., : -self._rope_dim], x[..., -self._rope_dim :]
+        a, b = rotating[..., 0::2], rotating[..., 1::2]
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        return torch.cat([unrotated, rotated.flatten(-2)], dim=-1)
 
     def _rotate_back(self, x: Tensor, positions: Tensor) -> Tensor:
         return self._rotate(x, -positions)
@@ -157,24 +161,22 @@ class DeepseekBlockReference(BlockReference):
     def _routed_experts(self, name: str, x: Tensor) -> Tensor:
         scores = self._expert_scores(name, x)
         chosen = self._choose_experts(name, scores)
-        shares = torch.zeros_like(scores).scatter(1, chosen, self._expert_shares(scores, chosen))
+        gates = torch.zeros_like(scores).scatter(1, chosen, self._expert_gates(scores, chosen))
         total = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
-            total = total + shares[:, expert, None] * self._expert(f"{name}.experts.{expert}", x)
+            total = total + gates[:, expert, None] * self._expert(f"{name}.experts.{expert}", x)
         return total
 
     def _expert_scores(self, name: str, x: Tensor) -> Tensor:
-        # Not a plain linear layer: the gate's bias plays no part in the scores.
+        # This is not a plain linear layer: the gate's bias plays no part in the scores.
         return torch.nn.functional.softplus(x @ self._weight(f"{name}.gate.weight").T).sqrt()
 
     def _choose_experts(self, name: str, scores: Tensor) -> Tensor:
         return (scores + self._weight(f"{name}.gate.bias")).topk(self._experts_used).indices
 
-    def _expert_shares(self, scores: Tensor, chosen: Tensor) -> Tensor:
-        shares = scores.gather(1, chosen)
-        return self._route_scale * (
-            shares / shares.sum(dim=1, keepdim=True) if self._norms_shares else shares
-        )
+    def _expert_gates(self, scores: Tensor, chosen: Tensor) -> Tensor:
+        gates = scores.gather(1, chosen)
+        return self._route_scale * (gates / gates.sum(dim=1, keepdim=True) if self._norms_shares else gates)
 
     def _shared_expert(self, name: str, x: Tensor) -> Tensor:
         return self._expert(f"{name}.shared_experts", x)
@@ -187,7 +189,8 @@ class DeepseekBlockReference(BlockReference):
         return torch.nn.functional.silu(gate.clamp(max=self._limit)) * up.clamp(-self._limit, self._limit)
 
     def _weight(self, name: str) -> Tensor:
-        # Decoded at each use: a real checkpoint's experts would not fit in memory as float32.
+        # Weights are decoded at each use, since a real checkpoint's experts would not fit in memory as
+        # float32.
         stored, scales = self._weights[name], self._weights.get(name.removesuffix("weight") + "scale")
         if scales is None:
             return stored.float()

@@ -1,4 +1,4 @@
-"""A float32 EAGLE-3 drafter that runs the original Hugging Face checkpoint.
+"""This module is a float32 EAGLE-3 drafter that runs the original Hugging Face checkpoint.
 
 It follows the model's definition and shares no code with the converter or with llama.cpp, so agreeing with
 it is evidence. Keep it that way: import only the standard library, torch and safetensors.
@@ -24,7 +24,7 @@ def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _yarn_magnitude(rope: Mapping[str, Any]) -> float:
-    """What cosines and sines are multiplied by."""
+    """Returns the factor by which YaRN multiplies the cosines and sines."""
     if (rope.get("rope_type") or rope.get("type")) != "yarn":
         return 1.0
     stretch = 0.1 * math.log(rope["factor"])
@@ -38,14 +38,14 @@ def _yarn_magnitude(rope: Mapping[str, Any]) -> float:
 
 
 def _rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
-    """Radians per position for each of a head's rotating pairs."""
+    """Returns the radians per position for each of a head's rotating pairs."""
     rotated, theta = (
         int(head_dim * rope.get("partial_rotary_factor", 1)),
         float(rope.get("rope_theta", 10000)),
     )
     frequencies = 1 / torch.pow(theta, torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
     kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind in ("default", "mrope"):  # in text, all of mRoPE's axes count alike
+    if kind in ("default", "mrope"):  # For text, all of mRoPE's axes have the same position.
         return frequencies
     if kind == "yarn":
         # Between the pair that turns beta_fast times in the original context and the one that turns beta_slow
@@ -72,7 +72,7 @@ def _rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> Tensor:
 
 
 class Eagle3Reference:
-    """The drafter in a folder holding config.json and model.safetensors.
+    """An EAGLE-3 drafter, loaded from a folder that holds config.json and model.safetensors.
 
     The target's embedding and head are used only where the checkpoint has none of its own.
     """
@@ -118,7 +118,7 @@ class Eagle3Reference:
         }
 
     def fuse(self, features: Tensor) -> Tensor:
-        """Project the concatenated taps, [n, taps*target_hidden], to the drafter's width, [n, hidden]."""
+        """Projects the taps' hidden states, [n, taps*target_hidden], to the drafter's width, [n, hidden]."""
         features = features.float()
         if "input_norm.weight" in self._weights:
             features = self._norm("input_norm", features)
@@ -128,10 +128,10 @@ class Eagle3Reference:
         return self._linear("fc", features)
 
     def rollout(self, tokens: Sequence[int], features: Tensor, path: Sequence[int] = ()) -> Tensor:
-        """Logits over the target's vocabulary, [len(path)+1, vocab_size]; -inf where the head has no row.
+        """Returns logits over the target's vocabulary, as [len(path)+1, vocab_size].
 
-        `tokens` holds n+1 ids and `features` the target's taps at positions 0..n-1. Row 0 predicts the token
-        after tokens[-1], and row i+1 the token after path[i].
+        `tokens` holds n+1 ids, and `features` the target's hidden states at positions 0..n-1. Row 0 predicts
+        the token after tokens[-1], and row i+1 the token after path[i]. Tokens that the head lacks get -inf.
         """
         n = len(features)
         if n == 0 or len(tokens) != n + 1:
@@ -170,8 +170,8 @@ class Eagle3Reference:
         k, v = (t.repeat_interleave(len(q) // len(t), dim=0) for t in (k, v))
         scores = self._rotate(q) @ self._rotate(k).mT / math.sqrt(self._head_dim)
         distances = torch.arange(n)[:, None] - torch.arange(n)
-        hidden = (distances < 0) | (distances >= (self._window or n))
-        mixed = scores.masked_fill(hidden, -math.inf).softmax(dim=-1) @ v
+        masked = (distances < 0) | (distances >= (self._window or n))
+        mixed = scores.masked_fill(masked, -math.inf).softmax(dim=-1) @ v
         return self._linear("self_attn.o_proj", mixed.transpose(0, 1).reshape(n, -1))
 
     def _rotate(self, x: Tensor) -> Tensor:
@@ -179,8 +179,8 @@ class Eagle3Reference:
         cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
         # Hugging Face pairs dimension i with i + pairs, not with its neighbour.
         pairs = len(self._frequencies)
-        a, b, still = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], dim=-1)
+        a, b, unrotated = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, unrotated], dim=-1)
 
     def _norm(self, name: str, x: Tensor) -> Tensor:
         rms = torch.sqrt(x.square().mean(dim=-1, keepdim=True) + self._eps)

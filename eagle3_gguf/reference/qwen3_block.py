@@ -1,4 +1,7 @@
-"""Float32 DFlash and DSpark drafters of Qwen3 layers, in z-lab's, DeepSpec's and speculators' layouts."""
+"""This module holds the float32 DFlash and DSpark drafters that are made of Qwen3 layers.
+
+It reads the layouts of z-lab, DeepSpec and speculators.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,7 @@ from torch import Tensor
 from .block import EMBEDDING, HEAD, BlockReference, Sight
 from .eagle3 import _rope_frequencies, _rope_settings, _yarn_magnitude
 
-# Any other value calls for arithmetic that is not here.
+# Any other value of these settings needs arithmetic that is not implemented here.
 _PLAIN_SETTINGS = {
     "markov_head_type": "vanilla",
     "hidden_act": "silu",
@@ -31,7 +34,10 @@ def _sight(settings: Mapping[str, Any], layer_type: str) -> Sight:
 
 
 class Qwen3BlockReference(BlockReference):
-    """The target's embedding and head are used only where the checkpoint has none of its own."""
+    """A block drafter made of Qwen3 layers.
+
+    The target's embedding and head are used only where the checkpoint has none of its own.
+    """
 
     def __init__(
         self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], embedding: Tensor, head: Tensor
@@ -44,7 +50,7 @@ class Qwen3BlockReference(BlockReference):
         if "transformer_layer_config" in settings:
             taps, anchor_row_drafts = settings["aux_hidden_state_layer_ids"], False
         else:
-            taps = [layer + 1 for layer in settings["target_layer_ids"]]  # these name layers' outputs
+            taps = [layer + 1 for layer in settings["target_layer_ids"]]  # These ids name layers' outputs.
             anchor_row_drafts = "DSpark" in settings["architectures"][0]
         layer_types = settings.get("layer_types") or ["full_attention"] * settings["num_hidden_layers"]
         super().__init__(
@@ -91,7 +97,7 @@ class Qwen3BlockReference(BlockReference):
         return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def _heads(self, name: str, x: Tensor) -> Tensor:
-        """[heads, rows, head_dim]"""
+        """Projects `x`, and returns the result as [heads, rows, head_dim]."""
         return self._linear(name, x).reshape(len(x), -1, self._head_dim).transpose(0, 1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Trains a drafter for a GGUF: collect the target's answers, fit a layer to them, and export it."""
+"""This package trains a drafter for a GGUF: it collects the target's answers, fits a layer, and exports it."""

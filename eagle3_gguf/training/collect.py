@@ -1,4 +1,4 @@
-"""The first stage: fills a folder of shards until the prompts, the time or the disk run out."""
+"""This module is the first stage: it fills a folder of shards until the prompts, time or disk run out."""
 
 import logging
 import math
@@ -16,20 +16,20 @@ from eagle3_gguf.training import questions as prompts
 from eagle3_gguf.training.generation import Answerer
 from eagle3_gguf.training.progress import Ticker, duration
 from eagle3_gguf.training.recipe import Recipe
-from eagle3_gguf.training.samples import Sample, bytes_per_token
+from eagle3_gguf.training.samples import TrainingSample, bytes_per_token
 from eagle3_gguf.training.shards import ShardFolder
 
 SHARD_SECONDS = 60.0
-_MOST_SECONDS_IN_FLIGHT = 180  # of work on unfinished answers, which a kill would lose
+_MAX_SECONDS_IN_FLIGHT = 180  # the work on unfinished answers, which a kill would lose
 _SHARD_BYTES = 128e6
 _ESTIMATE_SECONDS = 5
-_SPARE_DISK = 1e9  # for the fit and its outputs
+_SPARE_DISK = 1e9  # bytes kept free for the fit and its outputs
 
 logger = logging.getLogger(__name__)
 
 
 def _budgets_left(data: ShardFolder, recipe: Recipe, width: int) -> dict[str, float]:
-    """Seconds and bytes, by the flag that sets each."""
+    """Returns the seconds and the bytes that remain, each under the flag that sets its budget."""
     used = data.tokens * bytes_per_token(len(data.origin.taps), width)
     return {
         "--collect-minutes": 60 * recipe.collect_minutes - data.seconds,
@@ -39,7 +39,7 @@ def _budgets_left(data: ShardFolder, recipe: Recipe, width: int) -> dict[str, fl
 
 @dataclass(frozen=True)
 class _Allowance:
-    """What this run may add to the folder."""
+    """The time and the tokens that this run may add to the folder."""
 
     seconds: float
     tokens: float
@@ -57,11 +57,12 @@ class _Allowance:
             room = spare
         return cls(seconds, room / token_bytes, token_bytes)
 
-    def announce(self, speed: float, in_prompts: float) -> None:
+    def announce(self, speed: float, expected_tokens: float) -> None:
+        """Logs the time and the disk space that collecting should take at `speed` tokens a second."""
         limits = {
             "--collect-minutes": self.seconds * speed,
             "--disk-gb": self.tokens,
-            "the prompts": in_prompts,
+            "the prompts": expected_tokens,
         }
         cause, tokens = min(limits.items(), key=lambda limit: limit[1])
         logger.info(
@@ -75,6 +76,7 @@ class _Allowance:
 
 
 def has_room(data: ShardFolder, recipe: Recipe, width: int) -> bool:
+    """Returns whether the budgets allow more collecting, and logs what the folder already holds."""
     left = _budgets_left(data, recipe, width)
     spent = " and ".join(flag for flag, amount in left.items() if amount <= 0)
     if data.shards:
@@ -88,7 +90,7 @@ def has_room(data: ShardFolder, recipe: Recipe, width: int) -> bool:
 def collect(
     model: LlamaModel, cases: Sequence[PromptCase] | None, data: ShardFolder, recipe: Recipe, threads: int
 ) -> None:
-    """With no `cases`, the target writes its own prompts."""
+    """Adds the target's answers to `data`. With no `cases`, the target writes its own prompts."""
     context = min(recipe.ctx_size, model.trained_context)
     if (longest := context - recipe.max_tokens) < 1:
         raise Eagle3Error(f"-n {recipe.max_tokens} leaves no room in a context of {context}. Lower it.")
@@ -102,21 +104,23 @@ def collect(
         model, data.origin.taps, questions, context=context, longest_answer=recipe.max_tokens,
         threads=threads, seed=recipe.seed,
     )  # fmt: skip
-    # Four characters to a token, a template, and answers that mostly run to their limit.
+    # The estimate assumes four characters a token, a template, and answers that mostly reach their limit.
     sizes = (min(len(str(case.prompt)) / 4 + 30, longest) + 0.8 * recipe.max_tokens for case in cases or ())
-    in_prompts = max(sum(sizes) - data.tokens, 1) if cases else math.inf
+    expected_tokens = max(sum(sizes) - data.tokens, 1) if cases else math.inf
     if not answerer.done:
-        _run(answerer, data, _Allowance.of(data, recipe, model.width), in_prompts)
+        _fill_shards(answerer, data, _Allowance.of(data, recipe, model.width), expected_tokens)
 
 
-def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompts: float) -> None:
+def _fill_shards(
+    answerer: Answerer, data: ShardFolder, allowance: _Allowance, expected_tokens: float
+) -> None:
     logger.info(
         "Collecting the target's answers in %s, for at most %s and %s.",
         data.folder, duration(allowance.seconds), describe_size(allowance.tokens * allowance.token_bytes),
     )  # fmt: skip
     before, started = data.tokens, monotonic()
     saved, finished, announced, ticker = started, 0, False, Ticker()
-    waiting: list[Sample] = []
+    waiting: list[TrainingSample] = []
     try:
         while not answerer.done:
             waiting += (ended := answerer.step())
@@ -124,18 +128,18 @@ def _run(answerer: Answerer, data: ShardFolder, allowance: _Allowance, in_prompt
             now, tokens = monotonic(), finished + answerer.tokens_in_flight
             if now - started >= allowance.seconds or tokens + answerer.most_in_a_step > allowance.tokens:
                 break
-            answerer.most_in_flight = _MOST_SECONDS_IN_FLIGHT * tokens / (now - started + 1e-3)
+            answerer.most_in_flight = _MAX_SECONDS_IN_FLIGHT * tokens / (now - started + 1e-3)
             unsaved_bytes = (before + finished - data.tokens) * allowance.token_bytes
             if waiting and (now - saved >= SHARD_SECONDS or unsaved_bytes >= _SHARD_BYTES):
                 full, waiting, seconds, saved = waiting, [], now - saved, now
                 data.add(full, seconds)
             if not announced and now - started >= _ESTIMATE_SECONDS:
                 announced = True
-                allowance.announce(tokens / (now - started), in_prompts)
+                allowance.announce(tokens / (now - started), expected_tokens)
             if ticker.is_due():
                 logger.info(
                     "Collected %s tokens in %s", f"{before + tokens:,}", duration(data.seconds + now - saved)
                 )
-    finally:  # also on Ctrl-C
+    finally:  # This also saves the unfinished answers on Ctrl-C.
         if waiting := waiting + answerer.unfinished():
             data.add(waiting, monotonic() - saved)

@@ -1,4 +1,7 @@
-"""Reads a drafter's GGUF back into a network, to train it further. Any dialect arrives this way."""
+"""This module reads a drafter's GGUF back into a network, to train it further.
+
+A checkpoint in any layout is converted to a GGUF first, so this is the only reader that training needs.
+"""
 
 from pathlib import Path
 
@@ -35,6 +38,8 @@ _CHUNK = 4096
 
 
 class ExistingDrafter:
+    """The EAGLE-3 drafter given as `--init`. Opening it refuses any feature that the trainer lacks."""
+
     def __init__(self, path: Path, target: GgufRows) -> None:
         self.file, self._target = GgufRows(path), target
         header = self.file.header
@@ -60,7 +65,8 @@ class ExistingDrafter:
                 f"The trainer cannot go on from {path.name}, which uses {found[0]}. Drop --init."
             )
         self.taps = list(header.get("eagle3.target_layers"))
-        # Llama 3's scaling slows only channels that hardly turn within a training text, so it is left out.
+        # Llama 3's RoPE scaling slows only channels that hardly rotate within a training text, so it is
+        # ignored.
         self.shape = Shape(
             width,
             len(self.taps) * wiring.target_width,
@@ -75,6 +81,7 @@ class ExistingDrafter:
         )
 
     def network(self) -> Network:
+        """Returns a network that holds the drafter's weights."""
         network, weights = Network(self.shape), {}
         for name, blank in network.state_dict().items():
             values = torch.from_numpy(self.file.read(stored := f"{_GGUF_NAMES[name]}.weight"))
@@ -82,21 +89,23 @@ class ExistingDrafter:
                 raise Eagle3Error(
                     f"{stored} in {self.file.header.name} has the wrong shape. Convert it again."
                 )
-            if name in ("q_proj", "k_proj"):  # llama.cpp keeps the channels that turn together side by side
+            # llama.cpp stores the two channels of each RoPE pair side by side.
+            if name in ("q_proj", "k_proj"):
                 values = values.view(-1, self.shape.head_size // 2, 2, values.shape[1]).transpose(1, 2)
             weights[name] = values.reshape(blank.shape)
         network.load_state_dict(weights)
         return network
 
     def tables(self) -> Tables:
+        """Returns the drafter's embedding and head, taking the target's where it has none of its own."""
         size, tensors = len(header_tokens(self.file.header)), self.file.header.tensors
         tokens = self.file.drafted_tokens(size)
-        embedding = _halves(self.file if EMBEDDING in tensors else self._target, EMBEDDING, size)
+        embedding = _read_float16(self.file if EMBEDDING in tensors else self._target, EMBEDDING, size)
         source, name = (self.file, HEAD) if HEAD in tensors else (self._target, self._target.head)
-        rising, order = torch.from_numpy(tokens).sort()
-        return Tables(embedding, _halves(source, name, len(tokens))[order], rising)
+        sorted_tokens, order = torch.from_numpy(tokens).sort()
+        return Tables(embedding, _read_float16(source, name, len(tokens))[order], sorted_tokens)
 
 
-def _halves(file: GgufRows, name: str, rows: int) -> Tensor:
+def _read_float16(file: GgufRows, name: str, rows: int) -> Tensor:
     parts = (slice(start, min(start + _CHUNK, rows)) for start in range(0, rows, _CHUNK))
     return torch.cat([torch.from_numpy(file.read(name, part)).half() for part in parts])

@@ -1,4 +1,4 @@
-"""Writes a network as a checkpoint in the layout of the speculators library, which vLLM reads."""
+"""This module writes a network as a checkpoint in the layout of the speculators library, which vLLM reads."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from eagle3_gguf.training.objective import DEPTH
 from eagle3_gguf.training.saved_fit import write_tensors
 from eagle3_gguf.training.tables import Tables
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 _OUTSIDE_THE_LAYER = ("fc", "input_norm", "norm")
 
 
@@ -39,7 +39,11 @@ def write_checkpoint(
     context: int,
     window: int,
 ) -> None:
-    """`context` is the target's trained length, and `window` the longest text that the drafter has met."""
+    """Writes the weights and the configuration into `folder`.
+
+    `context` is the target's trained context length, and `window` is the longest text that the drafter was
+    trained on.
+    """
     shape, tokens, vocabulary_size = network.shape, tables.tokens, len(tables.embedding)
     weights = {_checkpoint_name(name): each for name, each in network.state_dict().items()}
     weights |= {"embed_tokens.weight": tables.embedding, "lm_head.weight": tables.head}
@@ -79,5 +83,5 @@ def write_checkpoint(
             "vocab_size": vocabulary_size,
         },
     }
-    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
-    write_json(folder / CONFIG, config)
+    write_tensors(folder / WEIGHTS_FILE, tensors, {"format": "pt"})
+    write_json(folder / CONFIG_FILE, config)

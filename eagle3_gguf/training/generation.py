@@ -13,7 +13,7 @@ from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext, taps_needing_hook
 from eagle3_gguf.system.memory import available_memory
 from eagle3_gguf.training.questions import MAX_QUESTION, Question
-from eagle3_gguf.training.samples import Record, Sample
+from eagle3_gguf.training.samples import TokenRows, TrainingSample
 
 # Warm enough that answers vary and seldom loop, and cool enough to resemble what people get.
 _TEMPERATURE = 0.6
@@ -26,7 +26,7 @@ _CELLS_FOR_A_LANE = 384  # on average
 class _Lane:
     index: int
     tokens: list[int] = field(default_factory=list)
-    parts: list[Record] = field(default_factory=list)
+    parts: list[TokenRows] = field(default_factory=list)
     cached: int = 0
     prompt_length: int = 0
     limit: int = 0  # the cells set aside for it, while it runs
@@ -34,9 +34,9 @@ class _Lane:
     closing: list[int] = field(default_factory=list)  # while the target writes the question
     random: np.random.Generator = field(default_factory=np.random.default_rng)
 
-    def sample(self) -> Sample:
-        self.parts = [Record.join(self.parts)]
-        return Sample(self.parts[0], self.prompt_length, self.key)
+    def sample(self) -> TrainingSample:
+        self.parts = [TokenRows.join(self.parts)]
+        return TrainingSample(self.parts[0], self.prompt_length, self.key)
 
 
 def _largest_context(
@@ -88,13 +88,13 @@ class Answerer:
     def most_in_a_step(self) -> int:
         return self.context.batch_size + sum(lane.cached for lane in self._idle)
 
-    def unfinished(self) -> list[Sample]:
+    def unfinished(self) -> list[TrainingSample]:
         """The answers under way, as far as they have come."""
         return [
             lane.sample() for lane in self._running if lane.cached > lane.prompt_length and not lane.closing
         ]
 
-    def step(self) -> list[Sample]:
+    def step(self) -> list[TrainingSample]:
         """One pass. Returns the answers that it ends."""
         self._admit()
         context, batch = self.context, Batch()
@@ -109,7 +109,7 @@ class Answerer:
         record = self._record(batch)
         return [sample for lane, rows in served if (sample := self._advance(lane, record[rows]))]
 
-    def _record(self, batch: Batch) -> Record:
+    def _record(self, batch: Batch) -> TokenRows:
         context, rows = self.context, range(len(batch))
         features, logits = context.features(rows), [context.logits(row) for row in rows]
         if not (np.isfinite(features).all() and np.isfinite([row.max() for row in logits]).all()):
@@ -117,7 +117,7 @@ class Answerer:
                 f"{context.model.header.name} computes NaN or infinity, so nothing can be learnt from it. "
                 "Download or convert it again."
             )
-        return Record.of(batch.tokens, features, context.model.width, logits)
+        return TokenRows.of(batch.tokens, features, context.model.width, logits)
 
     def _admit(self) -> None:
         while self._next and self._idle:
@@ -150,7 +150,7 @@ class Answerer:
         self.context.truncate(lane.index, length)
         lane.cached, lane.parts = length, [lane.parts[0][:length]] if length else []
 
-    def _advance(self, lane: _Lane, record: Record) -> Sample | None:
+    def _advance(self, lane: _Lane, record: TokenRows) -> TrainingSample | None:
         lane.parts.append(record)
         lane.cached += len(record)
         if lane.cached < len(lane.tokens):

@@ -1,4 +1,4 @@
-"""The EAGLE-3 layer as it is trained: many texts side by side, and drafts several steps deep."""
+"""This module holds the EAGLE-3 layer as it is trained: on many texts at once, and several steps deep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from eagle3_gguf.training.recipe import Shape
 
 @dataclass(frozen=True)
 class Texts:
-    """Texts end to end. Row p pairs the target's taps at p with the token at p + 1."""
+    """Several texts, concatenated. Row p pairs the target's hidden states at p with the token at p + 1."""
 
     features: Tensor
     embeddings: Tensor
@@ -22,11 +22,12 @@ class Texts:
 
 @dataclass(frozen=True)
 class Drafts:
-    """One step of the drafts that start at some rows."""
+    """The state, after one step, of the drafts that start at some rows."""
 
-    rows: Tensor  # in rising order
+    rows: Tensor  # in ascending order
     states: Tensor
-    # Of each draft's own steps after the first, [draft, head, step, channel]. The texts hold the first's.
+    # These are the keys and values of each draft's steps after the first, as [draft, head, step, channel].
+    # Those of the first step belong to the texts.
     keys: Tensor
     values: Tensor
 
@@ -39,7 +40,7 @@ class Drafts:
 
 
 class Network(nn.Module):
-    """The embedding and the head are not trained, so they stay outside."""
+    """The trained weights of an EAGLE-3 layer. The embedding and the head are frozen, and live in `Tables`."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -57,7 +58,7 @@ class Network(nn.Module):
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
             nn.Parameter(torch.ones(width)) for _ in range(4)
         )
-        # Gains that bring every channel of the taps to one size. They are measured, not trained.
+        # These gains bring every channel of the hidden states to one scale. They are measured, not trained.
         self.input_norm: Tensor | None
         self.register_buffer("input_norm", torch.ones(shape.feature_width) if shape.norm_before_fc else None)
 
@@ -65,16 +66,19 @@ class Network(nn.Module):
         return rms_norm(x, x.shape[-1:], gains, self.shape.norm_epsilon)
 
     def scaled(self, features: Tensor) -> Tensor:
-        """What fc reads."""
+        """Returns the input of fc: the features, normalised if the network has an input norm."""
         return features if self.input_norm is None else self.normed(features, self.input_norm)
 
     def outputs(self, drafts: Drafts) -> Tensor:
-        """What the head reads."""
+        """Returns the input of the head: the drafts' states after the final norm."""
         return self.normed(drafts.states, self.norm)
 
 
 class Unrolling:
-    """A network's pass over some texts. Each draft sees its text up to its row, and then itself."""
+    """A network's forward pass over some texts.
+
+    Each draft attends to its text up to the row where it starts, and then to its own steps.
+    """
 
     def __init__(self, network: Network, texts: Texts) -> None:
         self._network, self._texts, shape = network, texts, network.shape
@@ -94,12 +98,13 @@ class Unrolling:
         )
 
     def first(self, rows: Tensor) -> Drafts:
+        """Returns the first step of the drafts that start at `rows`."""
         queries = self._queries[rows]
         nothing = queries.new_zeros(len(rows), queries.shape[1], 0, queries.shape[2])
         return self._finish(Drafts(rows, self._fused[rows], nothing, nothing), queries)
 
     def deeper(self, drafts: Drafts) -> Drafts:
-        """The next step, had each draft guessed its text's token. No draft may run past its text."""
+        """Returns the next step, as if each draft had guessed its text's token. None may run past its text."""
         queries, key, value = self._project(drafts.states, drafts.rows + drafts.depth + 1)
         keys, values = (
             torch.cat([earlier, new[:, :, None]], dim=2)
@@ -134,7 +139,7 @@ class Unrolling:
         return Drafts(drafts.rows, x, drafts.keys, drafts.values)
 
     def _attend(self, drafts: Drafts, queries: Tensor) -> Tensor:
-        """A text at a time. No product gets an empty tensor, which MPS refuses."""
+        """Computes attention one text at a time. No product gets an empty tensor, which MPS refuses."""
         texts = torch.bucketize(drafts.rows, self._ends, right=True)
         counts = torch.bincount(texts, minlength=len(self._ends)).tolist()
         by_draft = (queries, drafts.keys, drafts.values, self._texts.positions[drafts.rows, None])
@@ -144,14 +149,14 @@ class Unrolling:
         ):
             if not len(parts[0]):
                 continue
-            asking, own_keys, own_values, positions = (each.transpose(0, 1) for each in parts)
+            text_queries, own_keys, own_values, positions = (each.transpose(0, 1) for each in parts)
             length = keys.shape[1]
-            ahead = torch.arange(length, device=keys.device) > positions.T
-            scores = torch.baddbmm(torch.where(ahead, -torch.inf, 0.0), asking, keys.mT)
+            is_future = torch.arange(length, device=keys.device) > positions.T
+            scores = torch.baddbmm(torch.where(is_future, -torch.inf, 0.0), text_queries, keys.mT)
             if not drafts.depth:
                 mixed.append(scores.softmax(-1) @ values)
                 continue
-            weights = torch.cat([scores, (asking[:, :, None] * own_keys).sum(-1)], dim=-1).softmax(-1)
+            weights = torch.cat([scores, (text_queries[:, :, None] * own_keys).sum(-1)], dim=-1).softmax(-1)
             on_text, on_own = weights.split([length, drafts.depth], dim=-1)
             mixed.append(on_text @ values + (on_own[..., None] * own_values).sum(2))
         return torch.cat(mixed, dim=1).transpose(0, 1)

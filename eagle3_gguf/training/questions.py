@@ -1,4 +1,4 @@
-"""What the target is asked: the prompts of a file, or questions that it writes for itself."""
+"""This module supplies the prompts for collecting: those of a file, or ones that the target writes itself."""
 
 import itertools
 import logging
@@ -13,7 +13,7 @@ from eagle3_gguf.text.prompter import Prompter, PromptTooLongError
 from eagle3_gguf.text.template import date_variables
 from eagle3_gguf.training.samples import prompt_key
 
-MAX_QUESTION = 96  # tokens that the target may add to an opening
+MAX_QUESTION = 96  # the most tokens that the target may add to an opening
 _MARK = "§§§"
 # Some templates print the date, and a prompt must be the same one when a run resumes the next day.
 _DAY = date(2026, 1, 15)
@@ -31,20 +31,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Question:
-    key: int
+    """A prompt for the target to answer, or the start of one for it to complete."""
+
+    key: int  # a hash that identifies the prompt across runs
     tokens: list[int]
-    # If there is one, the target first finishes the user's turn, and this then opens the assistant's.
+    # If this is not empty, the target first finishes the user's turn, and these tokens then open the
+    # assistant's.
     closing: list[int] = field(default_factory=list)
 
     @property
     def longest(self) -> int:
+        """The most tokens that the finished prompt can have."""
         return len(self.tokens) + (MAX_QUESTION + len(self.closing) if self.closing else 0)
 
 
 def from_cases(
     prompter: Prompter, cases: Sequence[PromptCase], longest: int, seed: int, answered: Container[int]
 ) -> Iterator[Question]:
-    """Shuffled, since a budget may end them early and files are often sorted by subject."""
+    """Yields the distinct prompts that fit in `longest` tokens and whose keys are not in `answered`.
+
+    They are shuffled, since a budget may end them early and files are often sorted by subject.
+    """
     seen: set[int] = set()
     refusals: list[str] = []
     warned = False
@@ -70,7 +77,7 @@ def from_cases(
 
 
 def _fitting_tokens(prompter: Prompter, case: PromptCase, longest: int) -> list[int]:
-    """Of a conversation, as many turns as fit, up to one of the user's. The target writes its own answer."""
+    """Tokenizes as many turns as fit, ending with one of the user's. The target writes its own answer."""
     turns = [{"role": "user", "content": case.prompt}] if isinstance(case.prompt, str) else case.prompt
     ends = [end for end, turn in enumerate(turns, 1) if isinstance(turn, dict) and turn.get("role") == "user"]
     if not ends:
@@ -90,7 +97,10 @@ def _fitting_tokens(prompter: Prompter, case: PromptCase, longest: int) -> list[
 
 
 def invented(prompter: Prompter, longest: int, seed: int, answered: Container[int]) -> Iterator[Question]:
-    """A chat model that is shown the start of a user's turn goes on with a likely question."""
+    """Yields, without end, the starts of user turns for the target to complete.
+
+    A chat model that is shown the start of a user's turn continues it with a likely question.
+    """
     parts = prompter.template.render([{"role": "user", "content": _MARK}], _FIXED_DATE).split(_MARK)
     if len(parts) != 2:
         raise Eagle3Error("This chat template alters or repeats the user's text. Give --prompts.")

@@ -1,4 +1,4 @@
-"""What a training run is asked for, and the shape of the drafter that follows. None of it needs torch."""
+"""This module holds the settings of a training run and the shape of its drafter. It does not import torch."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED, MAX_THREADS, check_op
 
 DEFAULT_WIDTH = 576
 DEFAULT_VOCABULARY = 24576
-MAX_TEXT = 4096  # tokens. Attention's memory grows with the square.
+MAX_TEXT = 4096  # in tokens. Attention's memory grows with the square of the length.
 _MAX_MINUTES = 1e6
 _MAX_WIDTH = 8192
 _WIDTH_STEP = 64
@@ -16,7 +16,11 @@ _WIDTH_STEP = 64
 
 @dataclass(frozen=True)
 class Recipe:
-    """The flags of `train`. The budgets are totals over all runs that resume one another."""
+    """The flags of `train`. The budgets are totals over all runs that resume one another.
+
+    Its `repr` is hashed into the name of an unfinished fit, so renaming the class or changing its fields
+    would orphan saved fits.
+    """
 
     collect_minutes: float = 30.0
     fit_minutes: float = 20.0
@@ -28,7 +32,7 @@ class Recipe:
     vocabulary: int | None = None
     outtype: str = "q4_0"
     seed: int = 0
-    # Of learning, with --init. It is left out of the name under which an unfinished fit is saved.
+    # This is the learning rate with --init. It is left out of the `repr`, and so of a saved fit's name.
     adapting_rate: float = field(default=0.01, repr=False)
 
     def __post_init__(self) -> None:
@@ -48,11 +52,11 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A run may resume on other hardware."""
+    """The hardware settings of a run. They are not part of `Recipe`, so a run may resume on other hardware."""
 
     threads: int | None = None
-    n_gpu_layers: int | None = None  # of the target, while it answers
-    device: str = "auto"  # torch's, for the fit
+    n_gpu_layers: int | None = None  # the target's layers to offload while it answers
+    device: str = "auto"  # the torch device for the fit
 
     def __post_init__(self) -> None:
         check_optional("The thread count (-t)", self.threads, -1, MAX_THREADS)
@@ -61,13 +65,16 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions and the options of a drafter's layer."""
+
     width: int
-    feature_width: int  # of the taps together
+    feature_width: int  # the width of all the taps' hidden states together
     mlp_width: int
     heads: int
     kv_heads: int
     head_size: int
-    # So large that over half of a head's channels hardly turn, and can match a token wherever it stands.
+    # The base is so large that over half of a head's channels hardly rotate, and can match a token at any
+    # distance.
     rope_base: float = 1e8
     norm_epsilon: float = 1e-5
     norm_before_residual: bool = True
@@ -75,7 +82,11 @@ class Shape:
 
     @classmethod
     def new(cls, target_width: int, taps: int, width: int | None) -> "Shape":
-        """Narrow whatever the target's width: with an hour's data, a wider layer only costs more."""
+        """Returns the shape of a new drafter.
+
+        By default it is narrow whatever the target's width: with an hour's data, a wider layer only costs
+        more.
+        """
         if width and width > target_width:
             raise Eagle3Error(
                 f"--width is {width}, and the target's is {target_width}. Give no more than that."
@@ -87,5 +98,8 @@ class Shape:
 
 
 def choose_taps(layers: int) -> list[int]:
-    """Inputs that know the token, its context, and nearly the prediction. llama-server can read no later."""
+    """Returns an early, a late and the last layer, as the taps of a new drafter.
+
+    Their inputs encode the token, its context, and nearly the prediction. llama-server can read no later one.
+    """
     return [min(2, layers - 1), 3 * layers // 4, layers - 1]

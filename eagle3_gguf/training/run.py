@@ -1,4 +1,4 @@
-"""A whole training run: collect, fit, export. Run again after any interruption, it goes on where it was."""
+"""This module runs a whole training: collect, fit, export. After an interruption, a rerun resumes it."""
 
 import hashlib
 import logging
@@ -22,6 +22,7 @@ from eagle3_gguf.llama.model import ALL_LAYERS, LlamaModel
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.models.defaults import target_argument
+from eagle3_gguf.process.torch_state import seed_torch, set_torch_threads
 from eagle3_gguf.system.cpu import choose_threads
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.training import export, plot
@@ -41,28 +42,33 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trained:
+    """The results of a training run."""
+
     target: Source
-    data: Path
+    data: Path  # the folder of shards
     drafter: Path | None  # the GGUF, unless the run only collected
 
 
-def train(
+def run_training(
     model: ModelArgument | None, cases: Sequence[PromptCase] | None, output: Path | None, recipe: Recipe,
     hardware: Hardware, *, init: ModelArgument | None = None, data_folder: Path | None = None,
 ) -> Trained:  # fmt: skip
-    """With no `cases` the target writes its own prompts, and with no minutes to fit it only collects."""
+    """Collects the target's answers, fits a drafter to them, and exports it.
+
+    With no `cases` the target writes its own prompts. If the recipe has no minutes to fit, it only collects.
+    """
     device, job = choose_device(hardware.device), _Job(model, init, recipe)
     origin = Origin(job.target.identity(), job.name, job.taps)
-    asked = _digest(origin.identity, job.taps, recipe.ctx_size, recipe.max_tokens, *(cases or ()))
-    folder = _expanded(data_folder or cache_folder() / "training" / f"{job.name}-{asked}")
-    key = _digest(asked, replace(recipe, outtype=Recipe.outtype), job.start and job.start.file.identity())
+    data_key = _digest(origin.identity, job.taps, recipe.ctx_size, recipe.max_tokens, *(cases or ()))
+    folder = _expanded(data_folder or cache_folder() / "training" / f"{job.name}-{data_key}")
+    key = _digest(data_key, replace(recipe, outtype=Recipe.outtype), job.start and job.start.file.identity())
     saved = SavedFit(folder, key)
     results = OutputFolder(_expanded(output or Path(f"{job.name}-eagle3")), key)
     if recipe.fit_minutes:
         results.check(is_resuming=saved.exists())
 
     threads = choose_threads(hardware.threads)
-    with _holding(folder):
+    with _locked(folder):
         data = ShardFolder(folder, origin)
         if not saved.exists() and has_room(data, recipe, job.facts.width):
             layers = ALL_LAYERS if hardware.n_gpu_layers is None else hardware.n_gpu_layers
@@ -70,8 +76,8 @@ def train(
                 collect(loaded, cases, data, recipe, threads)
         if not recipe.fit_minutes:
             return Trained(job.source, folder, None)
-        torch.set_num_threads(threads)
-        with _memory_explained():
+        set_torch_threads(threads)
+        with _explaining_out_of_memory():
             fit = job.fit(Corpus(data.shards), saved, device)
         drafter = job.export(fit, data, results)
         saved.delete()
@@ -79,7 +85,7 @@ def train(
 
 
 class _Job:
-    """A target and the drafter that it is to get. What is wrong with either shows here, before any work."""
+    """A target and the drafter to train for it. The constructor checks both, before any work is done."""
 
     def __init__(self, model: ModelArgument | None, init: ModelArgument | None, recipe: Recipe) -> None:
         if init and (recipe.width or recipe.vocabulary):
@@ -119,7 +125,7 @@ class _Job:
         if self.start:
             return TrainingState(self.start.network(), self.start.tables())
         recipe, shape = self._recipe, self._shape
-        torch.manual_seed(recipe.seed)
+        seed_torch(recipe.seed)
         tables = new_tables(self.target, token_weights, shape.width, recipe.vocabulary or DEFAULT_VOCABULARY)
         return TrainingState(prewired(shape, corpus, tables.embedding), tables)
 
@@ -132,11 +138,11 @@ class _Job:
             fit.network,
             fit.tables,
             taps=self.taps,
-            target=_lasting_name(self.source),
+            target=_portable_name(self.source),
             context=self.target.header.count("context_length", recipe.ctx_size),
             window=max(data.longest, limits.DEFAULT_DRAFT_WINDOW),
         )
-        plot.draw(fit.progress.checks, folder / "training.png")
+        plot.plot_accuracy(fit.progress.checks, folder / "training.png")
         drafter = folder / f"{self.name}-eagle3-{recipe.outtype.upper()}.gguf"
         convert_drafter(folder, self.target_file, drafter, recipe.outtype)
         return drafter
@@ -153,8 +159,8 @@ def _expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def _lasting_name(target: Source) -> str:
-    """One that still leads to the target from another working directory."""
+def _portable_name(target: Source) -> str:
+    """Returns a name that still leads to the target from another working directory."""
     return (
         os.path.abspath(_expanded(target.argument))
         if target.local_files()
@@ -163,7 +169,7 @@ def _lasting_name(target: Source) -> str:
 
 
 @contextmanager
-def _holding(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     make_folder(folder, "--data")
     try:
         held = FileLock(folder / ".lock").acquire(timeout=0)
@@ -177,7 +183,7 @@ def _holding(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _memory_explained() -> Iterator[None]:
+def _explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""One prompt and its answer, with what the target computed for each token."""
+"""This module defines a training sample: a prompt and its answer, with the target's outputs for each token."""
 
 import hashlib
 import math
@@ -11,14 +11,17 @@ from numpy.typing import NDArray
 
 from eagle3_gguf.llama.batch import Rows
 
-LABELS = 24  # likeliest next tokens kept for each position
+LABELS = 24  # the number of likeliest next tokens that are kept for each position
 _BLOCK = 32
-_LEAST_LOGIT = -12.0  # below the best. What lies further down holds no probability worth counting.
+_MIN_RELATIVE_LOGIT = -12.0  # Tokens further below the best logit hold no probability worth counting.
 
 
 @dataclass(frozen=True)
-class Record:
-    """A row for each token. Taps are kept as llama.cpp multiplies them: 8 bits, with a scale for a block."""
+class TokenRows:
+    """The target's hidden states and next-token probabilities, with a row for each token.
+
+    Hidden states are stored as llama.cpp multiplies them: as 8-bit codes, with a scale for each block.
+    """
 
     tokens: NDArray[np.int32]
     codes: NDArray[np.int8]
@@ -32,17 +35,17 @@ class Record:
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __getitem__(self, rows: slice) -> "Record":
-        return Record(**{name: array[rows] for name, array in self.arrays().items()})
+    def __getitem__(self, rows: slice) -> "TokenRows":
+        return TokenRows(**{name: array[rows] for name, array in self.arrays().items()})
 
     @classmethod
-    def join(cls, parts: Sequence["Record"]) -> "Record":
+    def join(cls, parts: Sequence["TokenRows"]) -> "TokenRows":
         names = [field.name for field in fields(cls)]
         return cls(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in names})
 
     @classmethod
-    def of(cls, tokens: Sequence[int], features: Rows, width: int, logits: Sequence[Rows]) -> "Record":
-        """`features` holds taps of that `width` side by side."""
+    def of(cls, tokens: Sequence[int], features: Rows, width: int, logits: Sequence[Rows]) -> "TokenRows":
+        """Quantises the outputs of a pass. `features` holds the taps side by side, each `width` wide."""
         blocks = features.reshape(len(features), -1, block_size(width))
         scales = (np.abs(blocks).max(axis=2) / 127).clip(1e-7, 65000).astype(np.float16)
         codes = np.rint(blocks / scales[..., None]).clip(-127, 127).astype(np.int8).reshape(features.shape)
@@ -50,34 +53,40 @@ class Record:
         return cls(np.array(tokens, np.int32), codes, scales, np.stack(labels), np.stack(probabilities))
 
     def features(self) -> Rows:
+        """Returns the hidden states as float32."""
         blocks = self.codes.reshape(*self.scales.shape, -1).astype(np.float32)
         blocks *= self.scales.astype(np.float32)[..., None]
         return blocks.reshape(self.codes.shape)
 
 
 @dataclass(frozen=True)
-class Sample:
-    record: Record
+class TrainingSample:
+    """One prompt and its answer."""
+
+    record: TokenRows
     prompt_length: int
-    key: int  # of the prompt
+    key: int  # the hash of the prompt
 
 
 def prompt_key(tokens: Sequence[int]) -> int:
+    """Returns a 63-bit hash of the tokens, which is the same on every machine."""
     digest = hashlib.sha256(np.array(tokens, "<i4").tobytes()).digest()
     return int.from_bytes(digest[:8], "little") >> 1
 
 
 def bytes_per_token(taps: int, width: int) -> int:
+    """Returns the size of one token's row in a shard."""
     return 4 + taps * (width + 2 * width // block_size(width)) + 6 * LABELS
 
 
 def block_size(width: int) -> int:
+    """Returns how many channels of a hidden state have one scale."""
     return math.gcd(width, _BLOCK)
 
 
 def _likeliest(logits: Rows) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
     peak = logits.max()
-    near = np.flatnonzero(logits >= peak + _LEAST_LOGIT)
+    near = np.flatnonzero(logits >= peak + _MIN_RELATIVE_LOGIT)
     weights = np.exp(logits[near] - peak)
     best = np.argpartition(-weights, LABELS)[:LABELS] if len(near) > LABELS else np.arange(len(near))
     best = best[np.argsort(-weights[best], kind="stable")]

@@ -1,4 +1,7 @@
-"""A folder of samples from one target. Each shard is a safetensors file, written whole or not at all."""
+"""This module stores one target's samples in a folder of shards.
+
+Each shard is a safetensors file, which is written whole or not at all.
+"""
 
 import json
 import secrets
@@ -13,29 +16,29 @@ from safetensors.numpy import save
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import atomic_output
-from eagle3_gguf.training.samples import Record, Sample
+from eagle3_gguf.training.samples import TokenRows, TrainingSample
 
-FORMAT_VERSION = 1
+SHARD_VERSION = 1
 _FORMAT = "eagle3-gguf shard"
 _PATTERN = "shard-*.safetensors"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What made the samples. Only `name` may differ within a folder."""
+    """The target and the taps that produced some samples. Only `name` may differ within a folder."""
 
-    identity: str  # of the target's weights, in the quantisation that ran
+    identity: str  # a digest of the target's weights, in the quantisation that ran
     name: str
     taps: list[int]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Its index. The rows stay on disk."""
+    """The index of one shard. Its rows stay on disk until a sample is read."""
 
     path: Path
     origin: Origin
-    seconds: float  # that collecting it took
+    seconds: float  # the time that collecting it took
     lengths: NDArray[np.int64]
     prompt_lengths: NDArray[np.int64]
     keys: NDArray[np.int64]
@@ -44,31 +47,33 @@ class Shard:
     def open(cls, path: Path) -> "Shard":
         try:
             with safe_open(path, "np") as file:
-                stated = file.metadata() or {}
-                if stated["format"] != _FORMAT:
+                metadata = file.metadata() or {}
+                if metadata["format"] != _FORMAT:
                     raise ValueError("it has another format")
-                if (version := int(stated["version"])) > FORMAT_VERSION:
+                if (version := int(metadata["version"])) > SHARD_VERSION:
                     raise Eagle3Error(
                         f"{path} has format version {version}, which is new. Update eagle3-gguf."
                     )
                 index = [file.get_tensor(name) for name in ("lengths", "prompt_lengths", "keys")]
-                if any(file.get_slice(each.name).get_shape()[0] != index[0].sum() for each in fields(Record)):
+                if any(
+                    file.get_slice(each.name).get_shape()[0] != index[0].sum() for each in fields(TokenRows)
+                ):
                     raise ValueError("its rows and its index disagree")
-                return cls(path, Origin(**json.loads(stated["origin"])), float(stated["seconds"]), *index)
+                return cls(path, Origin(**json.loads(metadata["origin"])), float(metadata["seconds"]), *index)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise Eagle3Error(
                 f"{path} is not a readable shard ({error}). Delete it, and its prompts are answered again."
             ) from error
 
-    def read(self, number: int) -> Sample:
+    def read(self, number: int) -> TrainingSample:
         start = int(self.lengths[:number].sum())
         rows = slice(start, start + int(self.lengths[number]))
         with safe_open(self.path, "np") as file:
-            record = Record(**{each.name: file.get_slice(each.name)[rows] for each in fields(Record)})
-        return Sample(record, int(self.prompt_lengths[number]), int(self.keys[number]))
+            record = TokenRows(**{each.name: file.get_slice(each.name)[rows] for each in fields(TokenRows)})
+        return TrainingSample(record, int(self.prompt_lengths[number]), int(self.keys[number]))
 
     def labels_after(self, opening: int) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
-        """And their probabilities, less those of each sample's first tokens."""
+        """Returns the labels and their probabilities, without those of each sample's first `opening` tokens."""
         kept = np.concatenate([np.arange(length) >= opening for length in self.lengths])
         with safe_open(self.path, "np") as file:
             return file.get_tensor("labels")[kept], file.get_tensor("probabilities")[kept]
@@ -79,6 +84,8 @@ def open_shards(folder: Path) -> list[Shard]:
 
 
 class ShardFolder:
+    """A folder of shards to read and to add to. It refuses shards from another target or other taps."""
+
     def __init__(self, folder: Path, origin: Origin) -> None:
         self.folder, self.origin = folder, origin
         self.shards = open_shards(folder)
@@ -94,16 +101,17 @@ class ShardFolder:
                     "Choose another folder with --data."
                 )
 
-    def add(self, samples: Sequence[Sample], seconds: float) -> None:
+    def add(self, samples: Sequence[TrainingSample], seconds: float) -> None:
+        """Writes the samples as a new shard. `seconds` is the time that collecting them took."""
         index = {
             "lengths": [len(sample.record) for sample in samples],
             "prompt_lengths": [sample.prompt_length for sample in samples],
             "keys": [sample.key for sample in samples],
         }
-        arrays = Record.join([sample.record for sample in samples]).arrays()
+        arrays = TokenRows.join([sample.record for sample in samples]).arrays()
         arrays |= {name: np.array(values, np.int64) for name, values in index.items()}
-        stated = {"version": FORMAT_VERSION, "origin": json.dumps(asdict(self.origin)), "seconds": seconds}
-        data = save(arrays, {"format": _FORMAT} | {key: str(value) for key, value in stated.items()})
+        metadata = {"version": SHARD_VERSION, "origin": json.dumps(asdict(self.origin)), "seconds": seconds}
+        data = save(arrays, {"format": _FORMAT} | {key: str(value) for key, value in metadata.items()})
         # The random part keeps a number from being used twice after a shard is deleted.
         path = self.folder / _PATTERN.replace("*", f"{len(self.shards):05}-{secrets.token_hex(3)}")
         with atomic_output(path, len(data)) as partial:
@@ -120,6 +128,7 @@ class ShardFolder:
 
     @property
     def longest(self) -> int:
+        """The number of tokens in the longest sample."""
         return max(int(shard.lengths.max()) for shard in self.shards)
 
     @property

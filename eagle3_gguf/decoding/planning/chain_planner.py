@@ -1,4 +1,4 @@
-"""The planner that needs no costs: it drafts chains of a fixed depth, or nothing."""
+"""This module holds the planner that needs no costs: it drafts chains of a fixed depth, or nothing."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,12 @@ from eagle3_gguf.drafters.tree import Tree
 
 @dataclass(frozen=True)
 class ChainPlanner:
-    """Drafts to a fixed depth, or with no drafter decodes plainly."""
+    """A `Planner` that drafts to a fixed depth, or decodes plainly if it has no drafter."""
 
     drafter: Drafter | None
     depth: int
     batch_size: int
-    shared_piece: int = MAX_INT32
+    shared_piece: int = MAX_INT32  # see `plan_prefill`
     plain_seconds = 0.0
 
     def prepare(self, sequence: TokenSequence, sharing: int) -> None:

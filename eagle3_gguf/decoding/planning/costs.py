@@ -1,4 +1,4 @@
-"""What verifying and drafting cost on this machine, at each length of context."""
+"""This module tracks what verifying and drafting cost on this machine, at each context length."""
 
 from dataclasses import dataclass, field
 
@@ -6,30 +6,32 @@ from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, RESHAPE, CostCurve
 from eagle3_gguf.decoding.planning.decisions import Costs
 
-_SHORT_CONTEXT = 512  # past this, each doubling of the context is a range with costs of its own
-_UNSEEN_DRAFT = 0.05
-_DRAFT_HALF_LIFE = 2000  # passes
-_BATCH = 8  # timings that are learned together, which costs little more than one
-_LONGEST_WITHOUT_PLAIN = 200  # passes
+_SHORT_CONTEXT = 512  # Past this length, each doubling of the context is a range with its own costs.
+_UNTIMED_DRAFT_COST = 0.05
+_DRAFT_HALF_LIFE = 2000  # in passes; the estimate for an unused drafter halves in this many
+_TIMINGS_PER_UPDATE = 8  # Learning several timings together costs little more than learning one.
+_MAX_BASELINE_INTERVAL = 200  # in passes
 
 
 @dataclass
 class RangeCosts:
-    """In plain passes."""
+    """The costs for one range of context lengths, in units of a pass over one token."""
 
     verify: CostCurve = field(default_factory=CostCurve)
-    draft: list[float] = field(default_factory=list)  # for the depths that have been timed
+    draft: list[float] = field(default_factory=list)  # the cost of each depth that has been timed
     passes: int = 0
-    # Counts of passes.
-    plain_due: int = 0
-    draft_timed: int = 0
+    plain_due: int = 0  # the value of `passes` at which the next baseline pass is due
+    draft_timed: int = 0  # the value of `passes` when a draft was last timed
 
 
 class CostModel:
-    """Timings belong to the context that `costs` was last asked about."""
+    """The costs for every range of context lengths, updated from the timings of real passes.
+
+    A timing is credited to the range that `costs` was last asked about.
+    """
 
     def __init__(self, ranges: dict[int, RangeCosts] | None = None) -> None:
-        self.ranges = ranges or {0: RangeCosts()}  # by the number of doublings past the short context
+        self.ranges = ranges or {0: RangeCosts()}  # keyed by the doublings past `_SHORT_CONTEXT`
         self._index = -1
         self._range = RangeCosts()
         self._timings: list[tuple[int, float, bool]] = []
@@ -38,7 +40,11 @@ class CostModel:
         self._drafts: list[float] = []
 
     def costs(self, context: int, *, may_insist: bool = True) -> Costs:
-        """It may insist on a pass with no drafts, which alone can show that all sizes in use are too dear."""
+        """Returns the costs to plan with at a context of that length.
+
+        If `may_insist` is true and a baseline pass is due, the costs allow only a pass with no drafts.
+        Nothing else can show that all the sizes in use are too expensive.
+        """
         if (index := (context // _SHORT_CONTEXT).bit_length()) != self._index:
             self.catch_up()
             if index not in self.ranges:
@@ -47,58 +53,60 @@ class CostModel:
             self._index, self._range = index, self.ranges[index]
             self._range.verify.pause()
             self.catch_up()
-        insists = may_insist and self._range.passes >= self._range.plain_due
-        prices = self._prices[:2] if insists else self._prices
+        needs_baseline = may_insist and self._range.passes >= self._range.plain_due
+        prices = self._prices[:2] if needs_baseline else self._prices
         return Costs(prices, self._drafts, prices[RESHAPE], self._last_size)
 
     def catch_up(self) -> None:
-        """Learn from the timings that are waiting."""
+        """Learns from the pending timings, and recomputes the estimates that `costs` returns."""
         for timing in self._timings:
             self._range.verify.learn(*timing)
         self._timings.clear()
-        # A drafter priced out of use is never timed, so its price must fall until it is.
-        hope = 0.5 ** ((self._range.passes - self._range.draft_timed) / _DRAFT_HALF_LIFE)
-        timed = self._range.draft or [_UNSEEN_DRAFT]
-        # The first depth has the most to do, so one far dearer than that was timed badly.
-        known = [min(cost, 1.5 * timed[0]) * max(hope, 0.25) for cost in timed]
+        # A drafter that seems too expensive is never timed, so its estimate must fall until it is used.
+        discount = 0.5 ** ((self._range.passes - self._range.draft_timed) / _DRAFT_HALF_LIFE)
+        timed = self._range.draft or [_UNTIMED_DRAFT_COST]
+        # The first depth does the most work, so a depth that seems to cost far more was timed badly.
+        known = [min(cost, 1.5 * timed[0]) * max(discount, 0.25) for cost in timed]
         self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
         self._prices = self._range.verify.prices()
 
     @property
     def plain_seconds(self) -> float | None:
-        """Of a pass over one token, as things stand. None until a pass has been timed at this length."""
+        """The current time of a pass over one token, or None until a pass has been timed at this length."""
         return self._range.verify.seconds
 
     def in_units(self, seconds: float) -> float | None:
+        """Converts seconds to passes over one token. Returns None while that unit is unknown."""
         unit = self.plain_seconds
         return seconds / unit if unit else None
 
     def skip_pass(self) -> None:
-        """For a pass that says nothing about drafts, such as a prompt's."""
+        """Notes a pass whose time says nothing about verification, such as one with prefill."""
         self.catch_up()
         self._range.verify.pause()
         self._last_size = 0
 
     def time_pass(self, size: int, seconds: float) -> None:
+        """Records the time of a target pass over `size` tokens."""
         costs, reshaped, self._last_size = self._range, size != self._last_size, size
         if size == 1 or costs.passes >= costs.plain_due:
-            costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _LONGEST_WITHOUT_PLAIN)
+            costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _MAX_BASELINE_INTERVAL)
         costs.passes += 1
-        # One more plain pass in a row shows only the machine's speed, for which a sample will do.
-        is_routine = size == 1 and not reshaped and costs.passes % _BATCH
+        # Consecutive plain passes show only the machine's speed, so a sample of them is enough.
+        is_routine = size == 1 and not reshaped and costs.passes % _TIMINGS_PER_UPDATE
         if size <= MAX_PASS and seconds > 0 and not is_routine:
             self._timings.append((size, seconds, reshaped))
-        if len(self._timings) >= (_BATCH if costs.passes > 2 * _BATCH else 1):
+        if len(self._timings) >= (_TIMINGS_PER_UPDATE if costs.passes > 2 * _TIMINGS_PER_UPDATE else 1):
             self.catch_up()
 
     def time_draft(self, depth: int, seconds: float) -> None:
-        """`depth` counts from 0."""
+        """Records the time of drafting one depth. `depth` counts from 0."""
         known, cost = self._range.draft, self.in_units(seconds)
         if cost is None or depth > len(known):
             return
         self._range.draft_timed = self._range.passes
         if depth == len(known):
             known.append(cost)
-        # As with the target, far too little time is believed, and far too much is not.
+        # As with the target, a timing far below the estimate is trusted, and one far above it is clipped.
         trust = 0.5 if 2 * cost < known[depth] else 0.1
         known[depth] += trust * (min(cost, 2 * known[depth]) - known[depth])

@@ -1,39 +1,43 @@
-"""The planner's decisions, as pure functions of costs and scores.
+"""This module holds the planner's decisions, as pure functions of costs and scores.
 
-A node's score is the chance that its whole path is accepted, so a tree is expected to give one token plus the
-sum of its scores. The best tree of any size is therefore that many of the highest scores.
+A node's score is the probability that its whole path is accepted, so a tree is expected to yield one token
+plus the sum of its scores. The best tree of any size therefore consists of that many of the highest scores.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_LOOKAHEAD = 3  # depths. Where a pass over four tokens costs what two do, one more depth alone may not pay.
+# This many further depths are considered. Where a pass over four tokens costs the same as one over two, a
+# single further depth may not be worth its cost although two are.
+_LOOKAHEAD = 3
 
 
 class Costs(NamedTuple):
-    """Times, all in one unit."""
+    """The times that a round is planned with, all in one unit."""
 
-    verify: Sequence[float]  # of a pass over that many tokens. No pass with drafts is larger.
-    draft: Sequence[float]  # of drafting each further depth. No tree is drafted deeper.
-    reshape: float = 0.0  # on top, for a pass whose size is not the last one's
-    last_size: int = 0
+    verify: Sequence[float]  # the time of a pass, by its size. No pass with drafts is larger.
+    draft: Sequence[float]  # the time to draft each further depth. No tree is drafted deeper.
+    reshape: float = 0.0  # the extra time of a pass whose size differs from the previous one's
+    last_size: int = 0  # the size of the previous pass
 
 
 class Round(NamedTuple):
-    """What a round has before any draft is chosen."""
+    """The state of a round before any draft token is chosen."""
 
-    roots: int = 1  # each gives a token for certain
-    fixed: int = 1  # tokens that the pass must hold, the roots among them
-    depth: int = 0  # drafted so far, and paid for
+    roots: int = 1  # the number of trees, each of which yields one token for certain
+    fixed: int = 1  # the tokens that the pass must hold, including the roots
+    depth: int = 0  # the depth drafted so far, whose cost is already spent
 
 
 class Choice(NamedTuple):
+    """A number of draft tokens to verify, and the throughput that is expected of it."""
+
     drafts: int
-    rate: float  # expected tokens for each unit of time
+    rate: float  # expected tokens per unit of time
 
 
 def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
-    """How many of `scores`, which fall, to verify."""
+    """Chooses how many of `scores`, which are in descending order, to verify for the highest throughput."""
     verify, draft, reshape, last_size = costs
     if round.fixed >= len(verify):
         return Choice(0, 0.0)
@@ -48,7 +52,10 @@ def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
 
 
 def padding_for(costs: Costs, size: int) -> int:
-    """The tokens that would bring a pass up to the last one's size, if a new graph costs far more."""
+    """Returns how many tokens to add so that a pass has the previous one's size and reuses its graph.
+
+    The result is 0 unless a new graph would cost far more than the padding.
+    """
     verify, _, reshape, last_size = costs
     is_cheap = size < last_size < len(verify) and 0 < reshape > 2 * (verify[last_size] - verify[size])
     return last_size - size if is_cheap else 0
@@ -57,13 +64,15 @@ def padding_for(costs: Costs, size: int) -> int:
 def pays_to_deepen(
     costs: Costs, scores: Sequence[float], round: Round, rate: float, hoped: Sequence[float], onward: float
 ) -> bool:
-    """Whether more drafting should beat `rate`, the best that `scores` give now.
+    """Returns whether more drafting is expected to beat `rate`, the best throughput that `scores` give now.
 
-    `hoped` are the scores that the next depth is expected to add. Each depth after it keeps `onward` of them.
+    `hoped` holds the scores that the next depth is expected to add. Each later depth is expected to add
+    `onward` times the scores of the depth before it.
     """
     for depth in range(round.depth, min(round.depth + _LOOKAHEAD, len(costs.draft))):
-        pays_for_the_next = depth + 1 < len(costs.draft) and 4 * costs.draft[depth + 1] < costs.draft[depth]
-        if sum(hoped) <= rate * costs.draft[depth] and not pays_for_the_next:  # even if verifying were free
+        next_is_cheap = depth + 1 < len(costs.draft) and 4 * costs.draft[depth + 1] < costs.draft[depth]
+        # Such a depth would not be worth its cost even if verification were free.
+        if sum(hoped) <= rate * costs.draft[depth] and not next_is_cheap:
             return False
         scores = sorted((*scores, *hoped), reverse=True)
         if choose_size(costs, scores, Round(round.roots, round.fixed, depth + 1)).rate > rate:

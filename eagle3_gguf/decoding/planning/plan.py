@@ -1,4 +1,4 @@
-"""What each sequence puts into the next pass, and the planner that needs no costs to decide it."""
+"""This module defines what each sequence puts into the next target pass, and the `Planner` protocol."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,14 +6,15 @@ from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.drafters.tree import Tree
 
-# Past this many tokens to read again, a pass has no drafts, or a run of rejections could pile them up.
+# A sequence with more tokens than this to decode again gets no drafts. Otherwise a run of rejections could
+# pile such tokens up.
 MAX_UNCOMPUTED = 8
 
 
 def max_drafts(sequence: TokenSequence, limit: int, sharing: int) -> int:
-    """For one of so many sequences in a pass."""
+    """Returns how deep a sequence may draft, up to `limit`, when `sharing` sequences are in the pass."""
     # llama.cpp splits a recurrent pass wherever lengths differ, and a later part moves the states of an
-    # earlier one without the copies that would take its drafts back.
+    # earlier one without the snapshots that rolling back its drafts would need.
     if sequence.unread > MAX_UNCOMPUTED or (sharing > 1 and sequence.is_recurrent):
         return 0
     # A round always emits one token beyond its accepted drafts, and that one needs room too.
@@ -21,10 +22,12 @@ def max_drafts(sequence: TokenSequence, limit: int, sharing: int) -> int:
 
 
 class Plan(NamedTuple):
+    """One sequence's part of the next target pass."""
+
     sequence: TokenSequence
-    reading: int  # known tokens, ahead of the tree
-    tree: Tree | None  # None while more of the prompt remains
-    first_guess: int | None = None  # the drafter's, if it was asked. The tree may leave it out.
+    reading: int  # the number of known tokens to decode ahead of the tree
+    tree: Tree | None  # None while the prefill is unfinished
+    first_guess: int | None = None  # the drafter's best guess, if it ran. The tree may leave it out.
 
     @property
     def size(self) -> int:
@@ -32,27 +35,36 @@ class Plan(NamedTuple):
 
 
 class Planner(Protocol):
-    def prepare(self, sequence: TokenSequence, sharing: int) -> None:
-        """Do the work on a prompt that the first draft would wait for. So many sequences share the passes."""
+    """Decides what goes into each target pass."""
 
-    def plan(self, sequences: list[TokenSequence]) -> list[Plan]: ...
+    def prepare(self, sequence: TokenSequence, sharing: int) -> None:
+        """Does the drafter's prefill, which the first draft would otherwise wait for.
+
+        `sharing` is the number of sequences that are decoded together.
+        """
+
+    def plan(self, sequences: list[TokenSequence]) -> list[Plan]:
+        """Drafts as needed, and returns the plans for the next pass."""
 
     def timed(self, seconds: float) -> None:
-        """How long the target took over the last plans."""
+        """Records how long the target took over the last plans."""
 
     @property
     def plain_seconds(self) -> float:
-        """What a pass over one token would take now. 0 if it has no idea."""
+        """The time that a pass over one token would take now, or 0 if it is unknown."""
 
 
 def plan_prefill(sequences: list[TokenSequence], free: int, shared_piece: int = MAX_INT32) -> list[Plan]:
-    """Fill the rest of a pass with pieces of prompts, the shortest first. While another sequence waits for a
-    token from the pass, they take at most `shared_piece` of it."""
-    reading = sorted((each for each in sequences if not each.running), key=lambda each: each.unread)
-    if len(reading) < len(sequences):
+    """Fills the `free` tokens of a pass with chunks of prefill, shortest prompt first.
+
+    While another sequence is waiting for a token from the pass, the chunks take at most `shared_piece`
+    tokens.
+    """
+    prefilling = sorted((each for each in sequences if not each.running), key=lambda each: each.unread)
+    if len(prefilling) < len(sequences):
         free = min(free, shared_piece)
     plans = []
-    for sequence in reading:
+    for sequence in prefilling:
         if free > 0 and sequence.cached < sequence.pause:
             plans.append(Plan(sequence, min(sequence.pause - sequence.cached, free), None))
             free -= plans[-1].reading

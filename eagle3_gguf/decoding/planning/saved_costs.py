@@ -1,4 +1,4 @@
-"""Times the target once for each model and device, and keeps what has been learned since."""
+"""This module times the target once for each model and device, and saves what has been learned since."""
 
 import hashlib
 import json
@@ -7,62 +7,88 @@ import math
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import parse_json_object, read_text
 from eagle3_convert.files.outputs import atomic_output
+from eagle3_convert.files.text import valid_text
 from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, CostCurve
 from eagle3_gguf.decoding.planning.costs import CostModel, RangeCosts
-from eagle3_gguf.decoding.verify import Target
 
 BUDGET_SECONDS = 0.7
 _FORMAT = 1
-# The sizes that tell most come first, since a large model has time for only a few. The repeats show what a
+# The most informative sizes come first, since a large model has time for only a few. The repeats show what a
 # change of size costs.
-_SMALL = (1, 4, 2, 8, 3, 5)
-_ORDER = (*_SMALL, 16, *_SMALL, 32, 6, 9, 12, 1, 1, 4, 4, 2, 2, 3, 7, 24, 17)
-_QUICK_SECONDS = 0.1  # beside a longer pass, setting up is too little to matter
+_SMALL_SIZES = (1, 4, 2, 8, 3, 5)
+_MEASURING_ORDER = (*_SMALL_SIZES, 16, *_SMALL_SIZES, 32, 6, 9, 12, 1, 1, 4, 4, 2, 2, 3, 7, 24, 17)
+_QUICK_SECONDS = 0.1  # In a longer pass than this, the time to set up buffers is negligible.
 _SAVE_SECONDS = 60
-_LEAST_DOUBT = 0.04  # of a saved cost
+_MIN_DEVIATION = 0.04  # the smallest standard deviation that a loaded cost is given
 
 logger = logging.getLogger(__name__)
 
 
+class _TimedContext(Protocol):
+    """A context that has timed its first pass."""
+
+    @property
+    def first_pass_seconds(self) -> float: ...
+
+
+class _TimedTarget(Protocol):
+    """The part of the decoder's `Target` that measuring needs."""
+
+    @property
+    def context(self) -> _TimedContext: ...
+
+    def time_pass(self, size: int) -> float:
+        """Runs a pass over `size` tokens, and returns its time in seconds."""
+
+
 def measure(run_pass: Callable[[int], float], first_guess: float) -> CostCurve:
-    """`run_pass` gives the seconds for a pass of some size, and `first_guess` is at least those of size 1."""
-    curve, left, last_size = CostCurve(), BUDGET_SECONDS, 0
+    """Times passes of several sizes within `BUDGET_SECONDS`, and returns their curve.
+
+    `run_pass` runs a pass of some size and returns its seconds. `first_guess` is an upper bound on the
+    seconds of size 1.
+    """
+    curve, seconds_left, last_size = CostCurve(), BUDGET_SECONDS, 0
     fastest: dict[int, float] = {}
-    for size in _ORDER:
+    for size in _MEASURING_ORDER:
         # At worst, a pass takes as long as the same tokens would in smaller ones.
         at_most = min(
             (each * max(size / known, 1) for known, each in fastest.items()), default=first_guess * size
         )
-        if size not in fastest and at_most < min(_QUICK_SECONDS, left / 2):
-            left, last_size = left - run_pass(size), size  # the first of a size also sets up its buffers
-        if at_most <= left:
+        if size not in fastest and at_most < min(_QUICK_SECONDS, seconds_left / 2):
+            # The first pass of a size also sets up its buffers, so its time is not learned.
+            seconds_left, last_size = seconds_left - run_pass(size), size
+        if at_most <= seconds_left:
             curve.learn(size, seconds := max(run_pass(size), 1e-9), reshaped=size != last_size)
             last_size = size
-            fastest[size], left = min(seconds, fastest.get(size, math.inf)), left - seconds
+            fastest[size], seconds_left = min(seconds, fastest.get(size, math.inf)), seconds_left - seconds
     return curve
 
 
 class SavedCosts:
-    """A cost model and its file. One that can't be read or written costs a measurement, and nothing else."""
+    """A cost model and the file that it is saved in.
+
+    `identity` describes the model and the hardware. If the file cannot be read or written, the only
+    consequence is another measurement.
+    """
 
     def __init__(self, folder: Path, identity: str) -> None:
-        digest = hashlib.sha256(f"{_FORMAT}\n{identity}".encode(errors="replace")).hexdigest()[:16]
+        digest = hashlib.sha256(valid_text(f"{_FORMAT}\n{identity}").encode()).hexdigest()[:16]
         self.path = folder / f"{digest}.json"
         self.model = CostModel()
         self._saved_at = -math.inf
 
-    def load_or_measure(self, target: Target) -> None:
+    def load_or_measure(self, target: _TimedTarget) -> None:
         try:
             saved = parse_json_object(read_text(self.path), str(self.path))
             ranges = {int(index): _parse(costs) for index, costs in saved.items()}
         except (Eagle3Error, ValueError, TypeError, KeyError) as error:
-            logger.debug("Measuring the cost of a pass, for want of a saved one: %s", error)
+            logger.debug("Measuring the cost of a pass, because no saved cost could be read: %s", error)
             ranges = {}
         self.model.ranges = ranges or {
             0: RangeCosts(measure(target.time_pass, target.context.first_pass_seconds))
@@ -72,7 +98,7 @@ class SavedCosts:
         self._saved_at = time.monotonic()
         self.model.catch_up()
         saved = {
-            index: {"verify": costs.verify.costs(), "doubts": costs.verify.doubts(), "draft": costs.draft}
+            index: {"verify": costs.verify.costs(), "doubts": costs.verify.deviations(), "draft": costs.draft}
             for index, costs in self.model.ranges.items()
         }
         try:
@@ -83,15 +109,19 @@ class SavedCosts:
             logger.debug("The costs are not saved: %s", error)
 
     def save_now_and_then(self) -> None:
-        """For programs that never close their engine."""
+        """Saves at most once a minute, for the sake of programs that never close their engine."""
         if time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self.save()
 
 
 def _parse(saved: dict[str, Any]) -> RangeCosts:
-    verify, doubts, draft = saved["verify"], saved["doubts"], saved["draft"][:MAX_DEPTH]
-    in_range = all(1e-6 < cost < 1000 for cost in verify + draft) and all(0 <= doubt < 10 for doubt in doubts)
-    if not (in_range and len(verify) == len(doubts) == MAX_PASS + 1):
+    verify, deviations, draft = saved["verify"], saved["doubts"], saved["draft"][:MAX_DEPTH]
+    in_range = all(1e-6 < cost < 1000 for cost in verify + draft) and all(
+        0 <= deviation < 10 for deviation in deviations
+    )
+    if not (in_range and len(verify) == len(deviations) == MAX_PASS + 1):
         raise ValueError("its numbers are out of range")
-    doubts = [0.0 if size == 1 else max(doubt, _LEAST_DOUBT) for size, doubt in enumerate(doubts)]
-    return RangeCosts(CostCurve(verify, doubts), draft)
+    deviations = [
+        0.0 if size == 1 else max(deviation, _MIN_DEVIATION) for size, deviation in enumerate(deviations)
+    ]
+    return RangeCosts(CostCurve(verify, deviations), draft)

@@ -1,4 +1,4 @@
-"""Grows each sequence's tree for as long as that pays, and verifies the part of it that pays best."""
+"""This module holds the planner that sizes each round's trees from measured costs and acceptance."""
 
 import math
 import time
@@ -17,26 +17,32 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.drafters.lookup import Lookup
 from eagle3_gguf.drafters.protocol import Drafter, DraftLimits
 
-_PAYBACK_ROUNDS = 32  # over which catching up must earn its cost
-_LONGEST_CHARGED_LAG = 128  # or a drafter that waits would only ever get dearer
-_USUAL_LAG = 4  # a draft that reads more first is no guide to the cost of the next
-_ROW_OF_A_BLOCK = 0.02  # of its pass: the cost of picking one more depth's guesses
+_PAYBACK_ROUNDS = 32  # The cost of the drafter's catching up is spread over this many rounds.
+_MAX_CHARGED_LAG = 128  # Without this cap, an idle drafter would only ever get more expensive.
+_TYPICAL_LAG = 4  # A draft that must first catch up on more positions is no guide to the next one's cost.
+# The cost of picking one more depth's guesses from a block, as a fraction of the block's pass.
+_BLOCK_ROW_COST = 0.02
 
-_Ranked = tuple[float, int, int]  # minus a score, a slot, and a node
+_Ranked = tuple[float, int, int]  # a negated score, a slot and a node
 
 
 @dataclass
-class _Follower:
-    """What the planner knows of one sequence."""
+class _SequenceState:
+    """The planner's state for one sequence."""
 
     lookup: Lookup | None
     confidence: Confidence
-    candidates: Candidates | None = None  # of the last round
-    length: int = 0  # of the sequence then
+    candidates: Candidates | None = None  # the last round's candidates
+    length: int = 0  # the sequence's length in that round
 
 
 class TreePlanner:
-    """`leaves` bounds each tree. With a `run`, no tree branches across a multiple of that many positions."""
+    """A `Planner` that grows trees while that raises the expected throughput, and keeps their best nodes.
+
+    `leaves` bounds the leaves of each tree. If `run` is given, no tree branches across a multiple of that
+    many positions. `shared_piece` bounds the prefill in a pass, as in `plan_prefill`, and `reach` holds the
+    drafter's own limits.
+    """
 
     def __init__(
         self, drafter: Drafter | None, costs: CostModel, *, lookup: bool, leaves: int, batch_size: int,
@@ -44,49 +50,56 @@ class TreePlanner:
         reach: DraftLimits | None = None,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
-        self._lookup, self._leaves, self._batch_size, self._run = lookup, leaves, batch_size, run
-        self._shared_piece, self._max_depth = shared_piece, max_depth
-        self._reach = reach or DraftLimits()
-        self._followers: WeakKeyDictionary[TokenSequence, _Follower] = WeakKeyDictionary()
-        self._latest = {greedy: Confidence.untrained() for greedy in (False, True)}
-        self._rest = Backoff(drafter, costs) if drafter else None
+        self._lookup, self._leaves, self._batch_size, self._chunk_size = lookup, leaves, batch_size, run
+        self._max_prefill_chunk, self._max_depth = shared_piece, max_depth
+        self._draft_limits = reach or DraftLimits()
+        self._states: WeakKeyDictionary[TokenSequence, _SequenceState] = WeakKeyDictionary()
+        self._latest_confidence = {greedy: Confidence.untrained() for greedy in (False, True)}
+        self._backoff = Backoff(drafter, costs) if drafter else None
         self._drafter_tried = False
-        self._plain_seconds = 0.0  # the last known, since a new length of context starts with none
-        self._lag_seconds = 0.0  # to catch up by one position
-        self._size: int | None = None  # of the planned pass, unless it has a prompt in it
+        self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
+        self._lag_seconds = 0.0  # the drafter's time to catch up by one position
+        self._size: int | None = None  # the size of the planned pass, or None if it includes prefill
 
-    def _follow(self, sequence: TokenSequence) -> _Follower:
-        """Brought up to date."""
-        if (follower := self._followers.get(sequence)) is None:
-            confidence = self._latest[sequence.greedy] = self._latest[sequence.greedy].for_new_text()
-            follower = self._followers[sequence] = _Follower(Lookup() if self._lookup else None, confidence)
-            if self._rest:
-                self._rest.meet_new_text()
-        new = sequence.tokens[follower.length :]
-        if follower.candidates and new:
-            follower.candidates.learn(new)
-        if follower.lookup:
-            follower.lookup.extend(new)
-        follower.candidates, follower.length = None, len(sequence.tokens)
-        return follower
+    def _updated_state(self, sequence: TokenSequence) -> _SequenceState:
+        """Returns the sequence's state, after learning from the tokens that it gained since the last round."""
+        if (state := self._states.get(sequence)) is None:
+            confidence = self._latest_confidence[sequence.greedy] = self._latest_confidence[
+                sequence.greedy
+            ].for_new_text()
+            state = self._states[sequence] = _SequenceState(Lookup() if self._lookup else None, confidence)
+            if self._backoff:
+                self._backoff.note_new_sequence()
+        new = sequence.tokens[state.length :]
+        if state.candidates and new:
+            state.candidates.learn(new)
+        if state.lookup:
+            state.lookup.extend(new)
+        state.candidates, state.length = None, len(sequence.tokens)
+        return state
 
-    def _costs_at(self, context: int, *, may_insist: bool = True) -> Costs:
-        costs = self._costs.costs(context, may_insist=may_insist)
-        if not self._reach.in_one_pass:
+    def _costs_at(self, context: int, *, allow_baseline: bool = True) -> Costs:
+        """Returns the costs at a context length. A block drafter pays nearly all of its cost at depth 1."""
+        costs = self._costs.costs(context, may_insist=allow_baseline)
+        if not self._draft_limits.in_one_pass:
             return costs
         first, second, *_ = costs.draft
-        row = (
-            second if 2 * second < first else _ROW_OF_A_BLOCK * first
-        )  # until timed, it is priced as the first
-        return costs._replace(draft=[first, *[row] * (self._reach.depth - 1)])
+        # Until the second depth has been timed, the cost model gives it the cost of the first.
+        row = second if 2 * second < first else _BLOCK_ROW_COST * first
+        return costs._replace(draft=[first, *[row] * (self._draft_limits.depth - 1)])
 
     def prepare(self, sequence: TokenSequence, sharing: int) -> None:
-        outlook = self._follow(sequence).confidence.outlook
-        costs = self._costs_at(sequence.cached, may_insist=False)._replace(reshape=0.0)
-        should_pay = sharing < MAX_PASS and pays_to_deepen(
-            costs, [], Round(sharing, sharing), sharing / costs.verify[sharing], [outlook] * sharing, outlook
+        acceptance = self._updated_state(sequence).confidence.outlook
+        costs = self._costs_at(sequence.cached, allow_baseline=False)._replace(reshape=0.0)
+        is_worth_drafting = sharing < MAX_PASS and pays_to_deepen(
+            costs,
+            [],
+            Round(sharing, sharing),
+            sharing / costs.verify[sharing],
+            [acceptance] * sharing,
+            acceptance,
         )
-        if self._drafter and (should_pay or not self._drafter_tried):
+        if self._drafter and (is_worth_drafting or not self._drafter_tried):
             started, lag = time.perf_counter(), self._drafter.lag(sequence.slot)
             self._drafter.catch_up(sequence.slot)
             self._time_catching_up(lag, time.perf_counter() - started)
@@ -103,7 +116,7 @@ class TreePlanner:
             self._size = size
             return plans
         self._size = None
-        return plans + plan_prefill(sequences, self._batch_size - size, self._shared_piece)
+        return plans + plan_prefill(sequences, self._batch_size - size, self._max_prefill_chunk)
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
@@ -116,19 +129,18 @@ class TreePlanner:
         self._plain_seconds = self._costs.plain_seconds or self._plain_seconds
         return self._plain_seconds
 
-    def _plan_trees(self, running: list[TokenSequence], sharing: int) -> list[Plan]:
+    def _plan_trees(self, running: list[TokenSequence], sequence_count: int) -> list[Plan]:
+        """Builds each running sequence's candidates, grows them together, and keeps the chosen nodes."""
         trees, context, fixed, drafts = {}, 0, 0, 0
         for sequence in running:
-            follower = self._follow(sequence)
-            depth = max_drafts(sequence, self._max_depth, sharing)
-            candidates = Candidates(sequence.tokens[-1], follower.lookup, follower.confidence, depth)
-            trees[sequence.slot] = follower.candidates = candidates
+            state = self._updated_state(sequence)
+            depth = max_drafts(sequence, self._max_depth, sequence_count)
+            candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth)
+            trees[sequence.slot] = state.candidates = candidates
             context, fixed = max(context, sequence.cached), fixed + sequence.unread + 1
             drafts += len(candidates.tree.tokens) - 1
-        costs, drafter = (
-            self._costs_at(context),
-            self._drafter if self._rest and self._rest.is_awake else None,
-        )
+        costs = self._costs_at(context)
+        drafter = self._drafter if self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (
             self._grow(drafter, costs, Round(len(running), fixed), trees) if drafter or drafts else ([], 0)
         )
@@ -139,19 +151,22 @@ class TreePlanner:
             tree = candidates.tree
             if len(tree.tokens) > 1:
                 tree = tree.part([node for _, slot, node in chosen if slot == sequence.slot])
-                if self._run and (len(sequence.tokens) - 1) % self._run + len(tree) > self._run:
+                if (
+                    self._chunk_size
+                    and (len(sequence.tokens) - 1) % self._chunk_size + len(tree) > self._chunk_size
+                ):
                     tree = tree.part(range(1, tree.spine))
             plans.append(Plan(sequence, sequence.unread, tree, candidates.first_guess))
-            if self._rest and depth:
-                self._rest.end()
-            elif self._rest and not chosen and len(costs.verify) > fixed + 1:
-                self._rest.go_on(sequence, candidates.confidence)
-        if chosen and not self._run and sharing == len(plans):
+            if self._backoff and depth:
+                self._backoff.note_drafted()
+            elif self._backoff and not chosen and len(costs.verify) > fixed + 1:
+                self._backoff.note_idle_round(sequence, candidates.confidence)
+        if chosen and not self._chunk_size and sequence_count == len(plans):
             self._pad(plans, padding_for(costs, sum(plan.size for plan in plans)))
         return plans
 
     def _pad(self, plans: list[Plan], count: int) -> None:
-        """With a chain after a leaf, which takes no further lane."""
+        """Adds `count` filler tokens to one tree, as a chain below a leaf, which needs no further lane."""
         for plan in plans:
             tree = plan.tree
             if tree and 0 < count <= max_drafts(plan.sequence, self._max_depth, len(plans)) - tree.depths[-1]:
@@ -162,13 +177,13 @@ class TreePlanner:
     def _grow(
         self, drafter: Drafter | None, costs: Costs, round: Round, trees: dict[int, Candidates]
     ) -> tuple[list[_Ranked], int]:
-        """The nodes to verify, and how deep the drafter went."""
-        # One draft is verified whatever it promises, so that every engine times its drafter anew.
-        on_trial = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
+        """Drafts a depth at a time while that pays. Returns the nodes to verify, and the depth drafted."""
+        # The first draft is always verified, so that every engine times its drafter afresh.
+        is_first_draft = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
         lag = max(map(drafter.lag, trees)) if drafter else 0
-        if lag > _USUAL_LAG:
+        if lag > _TYPICAL_LAG:
             first, *later = costs.draft
-            catching_up = self._costs.in_units(min(lag, _LONGEST_CHARGED_LAG) * self._lag_seconds) or 0.0
+            catching_up = self._costs.in_units(min(lag, _MAX_CHARGED_LAG) * self._lag_seconds) or 0.0
             costs = costs._replace(draft=[first + catching_up / _PAYBACK_ROUNDS, *later])
         growing = trees
         while True:
@@ -182,20 +197,23 @@ class TreePlanner:
             count, rate = choose_size(costs, scores, round)
             if drafter is None:
                 break
-            hoped, least, outlook = [], scores[count - 1] if count else 1.0, 0.0
+            expected_scores, min_score, acceptance = [], scores[count - 1] if count else 1.0, 0.0
             growing, last = {}, growing
             for slot, each in last.items():
-                if prospects := each.prospects(drafter.width, least):
-                    growing[slot], outlook = each, max(outlook, each.confidence.outlook)
-                    hoped += prospects
-            must = on_trial and not round.depth
-            if not growing or not (must or pays_to_deepen(costs, scores, round, rate, hoped, outlook)):
+                if gains := each.select_frontier(drafter.width, min_score):
+                    growing[slot], acceptance = each, max(acceptance, each.confidence.outlook)
+                    expected_scores += gains
+            must_draft = is_first_draft and not round.depth
+            if not growing or not (
+                must_draft or pays_to_deepen(costs, scores, round, rate, expected_scores, acceptance)
+            ):
                 break
             self._draft(drafter, growing, round.depth, lag)
             round = Round(round.roots, round.fixed, round.depth + 1)
-        return ranked[: max(count, on_trial and round.depth > 0)], round.depth
+        return ranked[: max(count, is_first_draft and round.depth > 0)], round.depth
 
     def _draft(self, drafter: Drafter, growing: dict[int, Candidates], depth: int, lag: int) -> None:
+        """Runs the drafter for one more depth of the growing trees, and records its time."""
         started, self._drafter_tried = time.perf_counter(), True
         if depth:
             guesses = drafter.deepen({slot: each.steps() for slot, each in growing.items()})
@@ -204,8 +222,8 @@ class TreePlanner:
         for slot, each in growing.items():
             each.add_guesses(guesses[slot])
         seconds = time.perf_counter() - started
-        # A block's pass dwarfs its catching up, and it is often longer than the usual lag.
-        if depth or lag <= (MAX_PASS if self._reach.in_one_pass else _USUAL_LAG):
+        # A block drafter's pass dwarfs its catching up, and a block is often longer than the typical lag.
+        if depth or lag <= (MAX_PASS if self._draft_limits.in_one_pass else _TYPICAL_LAG):
             self._costs.time_draft(depth, seconds)
         else:
             self._time_catching_up(lag, seconds)
