@@ -7,13 +7,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-from llama_source import fetch_sources
-from process_memory import wait_for_peak
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support.llama_source import fetch_sources
+from tests.support.process_memory import wait_for_peak
 
 
 def measure(arguments: list[str]) -> tuple[float, float]:
-    """Seconds and peak megabytes of one Python process."""
+    """Runs Python with these arguments, and returns its seconds and its peak megabytes."""
     started = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

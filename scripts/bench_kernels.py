@@ -1,4 +1,4 @@
-"""What a pass costs with our CPU kernels and with llama.cpp's, side by side.
+"""Times a pass with our CPU kernels and with llama.cpp's, side by side.
 
 "Stock" is the faster of flash attention on and off, for each figure. The contenders take turns, and each
 figure is a median. Run nothing else meanwhile.
@@ -9,6 +9,7 @@ import ctypes
 import json
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -24,7 +25,10 @@ from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.system.cpu import default_threads
-from process_memory import resident_bytes
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support.process_memory import resident_bytes
 
 SHORT, LONG, PROMPT = 256, 4096, 512
 CURVE = range(1, 17)
@@ -36,7 +40,7 @@ MODELS = [
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes a second, of all threads reading arrays far larger than any cache."""
+    """Returns the bytes a second that all threads read from arrays far larger than any CPU cache."""
     arrays = [np.ones((1 << 30) // threads, np.uint8) for _ in range(threads)]
     seconds = []
     with ThreadPoolExecutor(threads) as pool:
@@ -60,7 +64,7 @@ def timed_pass(context: TargetContext, count: int, *, outputs: bool = True, keep
 
 
 def lengthen(context: TargetContext, length: int) -> None:
-    """Fill the cache with copies of what it holds. Attention costs the same, and it saves many minutes."""
+    """Fills the KV cache with copies of itself. Attention costs the same, and this saves a long prefill."""
     held, pointer = context.cached(0), context.pointer
     state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(pointer, 0))()
     lib.llama_state_seq_get_data(pointer, state, len(state), 0)
@@ -76,7 +80,7 @@ def lengthen(context: TargetContext, length: int) -> None:
 def race(
     contexts: dict[str, TargetContext], counts: Sequence[int], repeats: int, outputs: bool = True
 ) -> dict[str, Any]:
-    """Milliseconds for ours and for stock, by token count."""
+    """Returns the milliseconds of a pass on our kernels and on stock ones, by token count."""
     seconds: dict[tuple[str, int], list[float]] = {(name, count): [] for count in counts for name in contexts}
     for _ in range(repeats):
         for (name, count), seen in seconds.items():
@@ -91,7 +95,7 @@ def race(
 
 
 def load_once(path: Path, stock: bool) -> tuple[float, float]:
-    """Seconds to load, and resident megabytes after one pass. For a process of its own."""
+    """Returns the seconds to load, and the resident megabytes after one pass. It needs a fresh process."""
     started = time.perf_counter()
     with LlamaModel(path, 0, stock_kernels=stock) as model:
         seconds = time.perf_counter() - started
@@ -151,11 +155,11 @@ def describe(result: dict[str, Any]) -> str:
         return f"{ours:8.1f} ms, stock {stock:8.1f}: {stock / ours:.2f}x"
 
     short, ours, stock = result["short"]["ours"], result["loading"]["ours"], result["loading"]["stock"]
-    share = result["bytes"] / (short[1] / 1000) / result["bandwidth"]
+    fraction = result["bytes"] / (short[1] / 1000) / result["bandwidth"]
     rate = result["bandwidth"] / 1e9
     extra = (ours["seconds"] - stock["seconds"]) / (result["bytes"] / 1e9)
     return f"""{result["model"]}
-  1 token,  {SHORT:4} of context {against("short", 1)}; weights at {share:.0%} of {rate:.1f} GB/s
+  1 token,  {SHORT:4} of context {against("short", 1)}; weights at {fraction:.0%} of {rate:.1f} GB/s
   4 tokens, {SHORT:4} of context {against("short", 4)}; {short[4] / short[1]:.2f} times our 1 token
   1 token,  {LONG:4} of context {against("long", 1)}
   4 tokens, {LONG:4} of context {against("long", 4)}

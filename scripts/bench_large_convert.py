@@ -1,21 +1,26 @@
 """Converts synthetic drafters of the sizes used for Llama 3's 1B, 8B and 70B. It needs 5 GB of disk."""
 
+import argparse
 import json
 import math
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-import tiny_models
 from bench_convert import measure
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import tiny_models
 
 VOCABULARY, DRAFT_VOCABULARY = 128256, 32000
 SIZES = {"1B": (2048, 8192), "8B": (4096, 14336), "70B": (8192, 28672)}  # the widths of the state and the MLP
 
 
 def write_drafter(folder: Path, width: int, mlp: int) -> int:
-    """In BF16, a block at a time. Returns the number of weights."""
+    """Writes a BF16 checkpoint a block at a time, and returns the number of weights."""
     layer = {
         "self_attn.q_proj": [width, 2 * width],
         "self_attn.o_proj": [width, width],
@@ -45,6 +50,7 @@ def write_drafter(folder: Path, width: int, mlp: int) -> int:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for name, (width, mlp) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             target = tiny_models.target()

@@ -1,9 +1,10 @@
 """Times drafting against plain decoding with the target spread over RPC workers, as latency is added.
 
-Needs `python scripts/llama_source.py --server` and an engine with RPC.
+Needs `python scripts/llama_source.py --server` and llama-cpp-python built with RPC.
 """
 
 import argparse
+import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,10 @@ from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.models.defaults import DEFAULT_TARGET
 from eagle3_gguf.system.cpu import default_threads
 from eagle3_gguf.text.prompt_files import read_prompts
-from rpc_workers import Relay, start_worker
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support.rpc_workers import Relay, start_worker
 
 
 def main() -> None:

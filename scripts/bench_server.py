@@ -3,6 +3,7 @@
 import argparse
 import logging
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import llama_source
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.contenders import SEED, Contender, Flags, TimedAnswer, drafter_arguments
 from eagle3_gguf.bench.peer import start_peer
@@ -21,7 +21,11 @@ from eagle3_gguf.bench.tuning import fastest
 from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.models.defaults import NO_DRAFTER
 from eagle3_gguf.text.prompt_files import read_prompts
-from serving import CHAT, Client, start_server
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import llama_source
+from tests.support.serving import CHAT, Client, start_server
 
 CONTEXT = 4096
 WARM_UP = {"messages": [{"role": "user", "content": "Count to thirty."}], "max_tokens": 64}
@@ -39,6 +43,8 @@ _DRAFTS = (
 
 @dataclass(frozen=True)
 class Timed:
+    """One answer, as a client saw it."""
+
     text: str
     tokens: int
     first: float  # seconds until the first text

@@ -1,4 +1,4 @@
-"""Times a pass with taps from the evaluation callback, against one with llama.cpp's own taps."""
+"""Times a pass whose hidden states come from the evaluation callback, against llama.cpp's own extraction."""
 
 import argparse
 import statistics
@@ -14,7 +14,7 @@ from eagle3_gguf.system.cpu import default_threads
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", help="a target that has taps of its own")
+    parser.add_argument("-m", "--model", help="a target whose hidden states llama.cpp can extract")
     parser.add_argument("--stock-kernels", action="store_true")
     given = parser.parse_args()
     path = ModelSources.locate(given.model, None, no_draft=True).target_file()
@@ -28,9 +28,9 @@ def main() -> None:
 
         native = target()
         with patch("eagle3_gguf.llama.target_context.TAPPED_ARCHITECTURES", ()):
-            caught = target()
+            hooked = target()
         for size, pairs in ((1, 400), (4, 400), (128, 30)):
-            ratios = [caught.time_pass(size) / native.time_pass(size) for _ in range(pairs)]
+            ratios = [hooked.time_pass(size) / native.time_pass(size) for _ in range(pairs)]
             print(
                 f"{size} tokens: {statistics.median(ratios):.3f} of the time, in the median of {pairs} pairs"
             )

@@ -1,4 +1,4 @@
-"""Acceptance length of fixed chains for the same questions, alone and at the end of a long conversation."""
+"""Measures the acceptance length of the same questions, alone and at the end of a long conversation."""
 
 import argparse
 from itertools import cycle

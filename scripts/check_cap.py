@@ -1,7 +1,7 @@
-"""Serves the default model under a cap on its memory, fills its cache from four clients, and prints its peak.
+"""Serves the default model under a memory cap, fills its KV cache from four clients, and prints its peak.
 
-For Linux. The cap is `ulimit -d`, which needs no privileges. It counts memory that is reserved but never
-used, and leaves out mapped files, so the peak resident memory is checked against it too.
+It runs on Linux. The cap is `ulimit -d`, which needs no privileges. It counts memory that is reserved but
+never used, and leaves out mapped files, so the peak resident memory is checked against it too.
 """
 
 import argparse
@@ -9,9 +9,13 @@ import random
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from eagle3_gguf.system.memory import peak_memory
-from serving import COMPLETIONS, start_server
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support.serving import COMPLETIONS, start_server
 
 _CLIENTS, _ANSWER = 4, 64
 

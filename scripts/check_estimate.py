@@ -1,6 +1,6 @@
 """Compares the memory that an engine was estimated to take with what it takes once its context is full.
 
-On a CPU, one engine to a process: the measure is the growth of the peak resident memory.
+It runs one engine on the CPU, and measures how much the peak resident memory of this process grows.
 """
 
 import argparse
@@ -21,7 +21,9 @@ _ANSWER = 48
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("arguments", type=json.loads, help="""Engine's, as JSON: '{"ctx_size": 2048}'""")
+    parser.add_argument(
+        "arguments", type=json.loads, help="""Engine's arguments, as JSON: '{"ctx_size": 2048}'"""
+    )
     arguments = parser.parse_args().arguments
     ModelSources.locate(arguments.get("model"), arguments.get("draft"), no_draft=False).target_file()
     before = psutil.Process().memory_info().rss

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-# Run rather than imported, since importing the package needs its dependencies.
+# The table is run rather than imported, since importing the package needs its dependencies.
 _TABLE = runpy.run_path(str(Path(__file__).parents[1] / "eagle3_gguf/kernels/variants.py"))
 
 

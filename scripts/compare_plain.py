@@ -23,7 +23,9 @@ from eagle3_gguf.text.prompt_files import read_prompts
 
 @dataclass(frozen=True)
 class Comparison:
-    same_tokens: int  # from the start
+    """How two answers to one prompt differ. The module's docstring explains `gap` and `variation`."""
+
+    same_tokens: int  # the length of their common prefix
     parted: bool
     rounding: float  # the largest difference of any logit, up to and at the parting
     gap: float = 0.0

@@ -17,9 +17,6 @@ from unittest.mock import patch
 
 import numpy as np
 
-import block_drafters
-import tiny_models
-from draft_trace import errors_by_depth, relative_error, trace_drafts
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.sampling import Sampling
@@ -30,15 +27,21 @@ from eagle3_gguf.llama.device_top_k import DeviceTopK
 from eagle3_gguf.llama.devices import Device
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
-from eagle3_gguf.loading.decoder import Blueprint
 from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
 from eagle3_gguf.loading.pair import ModelFiles, open_pair
 from eagle3_gguf.reference.eagle3 import Eagle3Reference
-from traffic import GpuCosts
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import block_drafters, tiny_models
+from tests.support.decoders import build_default_decoder
+from tests.support.draft_trace import errors_by_depth, relative_error, trace_drafts
+from tests.support.gpu_costs import GpuCosts
 
 TAPS = (2, 4, 5)
 PROMPT = list(range(10, 110))  # longer than the drafter's batch
-# In standard deviations of the logits. GPUs multiply in half precision; a miswired drafter is off by over 1.
+# This is in standard deviations of the logits. GPUs multiply in half precision, and a miswired drafter is
+# off by over 1.
 TOLERANCE = 0.1
 _ON_CPU = DeviceLayout(0, 0)
 _BLOCKS = ("dflash", "dspark", "v4.1")
@@ -47,7 +50,7 @@ Results = Iterator[tuple[str, float]]  # the name and the error of each check
 
 
 def flags_to_try(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
-    """Flags, by what they try. Most drafters here borrow the target's embedding and head."""
+    """Returns the flags of each placement. Most drafters here borrow the target's embedding and head."""
     found: dict[str, dict[str, Any]] = {"CPU": {"n_gpu_layers": 0}}
     if devices:
         both = {"device": devices[0].name, "device_draft": devices[0].name}
@@ -78,7 +81,7 @@ def _run_target(path: Path, tokens: list[int], layout: DeviceLayout) -> tuple[Ro
 
 
 def _shortfall(tokens: list[int], logits: Rows) -> float:
-    """How far the worst token of an answer is from the CPU's first choice: nothing, or a near-tie."""
+    """Returns how far an answer's worst token is from the CPU's first choice. Only a near tie may differ."""
     answer = enumerate(tokens[len(PROMPT) :], len(PROMPT) - 1)
     return float(max(logits[row].max() - logits[row, token] for row, token in answer) / logits.std())
 
@@ -86,10 +89,10 @@ def _shortfall(tokens: list[int], logits: Rows) -> float:
 def _answer_with_trees(
     files: ModelFiles, layout: DeviceLayout, sampling: Sampling
 ) -> tuple[list[int], float]:
-    """And an infinite error unless trees branched and were partly accepted."""
+    """Returns the tokens, and an error that is infinite unless trees branched and were partly accepted."""
     with ExitStack() as stack:
         pair = open_pair(files, layout, stack)
-        decoder = Blueprint(1).build(pair, 256, GpuCosts())
+        decoder = build_default_decoder(pair, 256, GpuCosts())
         sequence = TokenSequence(pair.target, PROMPT, sampling, StoppingText(), len(PROMPT) + 24)
         with patch.object(decoder.target, "verify", wraps=decoder.target.verify) as verify:
             while not sequence.ended:
@@ -171,7 +174,7 @@ def _measure_family(folder: Path, family: str, layouts: dict[str, DeviceLayout])
 
 
 def measure(folder: Path, placements: Mapping[str, DeviceLayout | int]) -> Results:
-    """A number is so many layers of each model on the default GPUs."""
+    """Runs every check in each placement. A number offloads that many layers of each model."""
     layouts = {
         place: DeviceLayout(each, each) if isinstance(each, int) else each
         for place, each in placements.items()

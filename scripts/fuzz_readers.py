@@ -10,6 +10,7 @@ import json
 import logging
 import random
 import struct
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -18,16 +19,19 @@ from typing import Any
 
 import numpy as np
 
-import tiny_models
 from eagle3_convert import Eagle3Error, Overrides, convert_drafter, convert_target
 from eagle3_convert.inspection import inspect
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
-from process_memory import peak_memory
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import tiny_models
+from tests.support.process_memory import peak_memory
 
 _SECONDS_FOR_ONE = 60
-_MOST_BYTES = 1e9
+_MAX_BYTES = 1e9
 _NUMBERS = (
     0,
     1,
@@ -97,7 +101,7 @@ def _damage_json(value: dict[str, Any], chance: random.Random) -> dict[str, Any]
 
 def _save_drafter(kind: str, model: tiny_models.Checkpoint, folder: Path) -> Path:
     if kind != "eagle3":
-        import tiny_blocks  # which loads torch
+        from tests.support import tiny_blocks  # which loads torch
 
         block = (
             tiny_blocks.dspark(model, speculators=True, window=8)
@@ -115,6 +119,8 @@ def _save_drafter(kind: str, model: tiny_models.Checkpoint, folder: Path) -> Pat
 
 
 class Fuzzer:
+    """Keeps a tiny drafter's checkpoint and GGUF, and writes damaged copies of them."""
+
     def __init__(self, folder: Path, drafter: str = "eagle3") -> None:
         model = tiny_models.target()
         self._folder, self._target, self._path = folder, folder / "target.gguf", folder / "damaged.gguf"
@@ -126,7 +132,7 @@ class Fuzzer:
         )
         self._gguf, self._weights = self._path.read_bytes(), self._shard.read_bytes()
         end = min(tensor.offset for tensor in read_header(self._path).tensors.values())
-        # Every byte of the header, and more often those where a value starts.
+        # Any byte of the header may be damaged, and those where a value starts are picked more often.
         keys = [key.encode() for key in read_header(self._path).metadata]
         self._places = [*range(end), *[self._gguf.index(key) + len(key) + 4 for key in keys] * 200]
         self._places += [
@@ -142,7 +148,7 @@ class Fuzzer:
         self._run()
 
     def steps(self, chance: random.Random) -> list[Callable[[], object]]:
-        """Damages one file. Returns what to try on it."""
+        """Damages one file, and returns the operations to try on it."""
         kind, source = chance.choice(["gguf", "gguf", "config", "weights"]), self._folder / "drafter"
         if kind == "gguf":
             self._path.write_bytes(_damage_bytes(self._gguf, self._places, chance))
@@ -181,7 +187,7 @@ def main() -> None:
                     outcomes["worked"] += 1
                 except Eagle3Error:
                     outcomes["refused"] += 1
-            if peak_memory() > _MOST_BYTES:
+            if peak_memory() > _MAX_BYTES:
                 raise MemoryError(f"{peak_memory() / 1e6:.0f} MB")
     print(f"\n{json.dumps(outcomes)}")
 

@@ -2,23 +2,27 @@
 
 python scripts/make_block_drafter.py TARGET.gguf SHARDS OUT.gguf
 
-SHARDS is the --data folder of `eagle3-gguf train` for that target. The result is no drafter to publish.
+SHARDS is the --data folder of `eagle3-gguf train` for that target. The result is too weak to publish.
 """
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
-import tiny_blocks
 from eagle3_convert import convert_drafter
 from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.training.corpus import Corpus
 from eagle3_gguf.training.shards import open_shards
-from fit_block import fit
-from tiny_models import Checkpoint
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import tiny_blocks
+from tests.support.fit_block import fit
+from tests.support.tiny_models import Checkpoint
 
 _ANSWER_TOKENS = 120_000  # all of which are held in memory
 

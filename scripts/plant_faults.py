@@ -1,5 +1,6 @@
 """Plants each usual fault in the bundled drafter, and shows what `eagle3-gguf check` says."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -47,6 +48,7 @@ def check(name: str, *arguments: object) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name, fault in FAULTS.items():
             rewire(BUNDLED_DRAFTER, planted := Path(folder, "planted.gguf"), fault)

@@ -1,5 +1,7 @@
-"""Sends a server mixed requests, disconnects and bad bodies. Fails on a wrong answer, a stuck slot, or growth
-in memory."""
+"""Sends a server mixed requests, disconnects and bad bodies.
+
+It fails on a wrong answer, a stuck slot, or growth in memory.
+"""
 
 import argparse
 import json
@@ -11,13 +13,17 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.text.prompt_files import read_prompts
-from process_memory import resident_bytes
-from serving import CHAT, COMPLETIONS, Client, Server, start_server
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support.process_memory import resident_bytes
+from tests.support.serving import CHAT, COMPLETIONS, Client, Server, start_server
 
 CLIENTS = 6
 MAX_GROWTH = 0.05
@@ -33,13 +39,15 @@ _BAD_BODIES: tuple[Any, ...] = (
 
 
 class Case(NamedTuple):
+    """A chat request, and the answer that it must get."""
+
     body: dict[str, Any]
-    tokens: list[int]  # of its prompt
-    text: str  # that plain decoding gives
+    tokens: list[int]  # the prompt's tokens
+    text: str  # plain decoding's answer
 
 
 def make_cases(plain: Engine) -> list[Case]:
-    """First turns and follow-ups, greedy and seeded."""
+    """Returns first turns and follow-ups, half of them greedy and half seeded."""
     cases = []
     for number, case in enumerate(read_prompts(BUNDLED_PROMPTS)):
         messages = [{"role": "user", "content": str(case.prompt)[:300]}]
@@ -123,7 +131,7 @@ def _send(client: Client, cases: list[Case], seed: int) -> str:
 
 
 def send_all(client: Client, cases: list[Case], seeds: Iterable[int]) -> Counter[str]:
-    """How many of each kind went right, and how many of any went "wrong"."""
+    """Returns how many requests of each kind went right. All failures are counted under "wrong"."""
     with ThreadPoolExecutor(CLIENTS) as pool:
         return Counter(pool.map(partial(_send, client, cases), seeds))
 

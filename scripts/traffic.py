@@ -2,55 +2,39 @@
 
 The device is an RPC worker behind a relay, which sees every copy and every wait that llama.cpp asks of a
 backend. The models are generated, and the planner is given a GPU's costs. Needs
-`python scripts/llama_source.py --server` and an engine with RPC.
+`python scripts/llama_source.py --server` and llama-cpp-python built with RPC.
 """
 
 import argparse
-import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 from unittest.mock import patch
 
-import tiny_models
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf.config.device_flags import DeviceFlags
-from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.loop import Decoder
-from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
-from eagle3_gguf.decoding.planning.costs import CostModel
-from eagle3_gguf.decoding.planning.decisions import Costs
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
-from eagle3_gguf.loading.decoder import Blueprint
 from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.loading.pair import ModelFiles, open_pair
-from rpc_workers import Relay, start_worker
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
+
+from tests.support import tiny_models
+from tests.support.decoders import build_default_decoder
+from tests.support.gpu_costs import GpuCosts
+from tests.support.rpc_workers import Relay, start_worker
 
 VOCABULARY = 151_936
 _PROMPT = list(range(10, 110))
-
-
-class GpuCosts(CostModel):
-    """Assumed, not measured: a pass costs nearly the same at any size, and a new graph adds a tenth."""
-
-    last_size = 0
-
-    def costs(self, context: int, *, may_insist: bool = True) -> Costs:
-        verify = [math.inf, *(1 + 0.004 * more for more in range(MAX_PASS))]
-        return Costs(verify, [0.05] * MAX_DEPTH, 0.1, self.last_size)
-
-    def in_units(self, seconds: float) -> None:
-        return None
-
-    def time_pass(self, size: int, seconds: float) -> None:
-        self.last_size = size
 
 
 def make_files(folder: Path) -> ModelFiles:
@@ -65,17 +49,17 @@ def make_files(folder: Path) -> ModelFiles:
 
 
 @contextmanager
-def behind_a_relay(files: ModelFiles, **settings: Any) -> Iterator[tuple[Decoder, Relay]]:
-    """Both models on one device."""
+def behind_a_relay(files: ModelFiles) -> Iterator[tuple[Decoder, Relay]]:
+    """Builds a decoder with both models on one RPC worker, and yields it with the relay to that worker."""
     with start_worker() as worker, closing(Relay(worker)) as relay, ExitStack() as stack:
         layout = choose_layout(DeviceFlags.parse(rpc=str(relay)), stack)
         names = layout.placement.devices[0].name if layout.placement.devices else None
         layout = choose_layout(DeviceFlags.parse(rpc=str(relay), device=names, device_draft=names), stack)
-        yield Blueprint(1, **settings).build(open_pair(files, layout, stack), 512, GpuCosts()), relay
+        yield build_default_decoder(open_pair(files, layout, stack), 512, GpuCosts()), relay
 
 
 def count(decoder: Decoder, relay: Relay, rounds: int) -> dict[str, float]:
-    """The mean of a round, and the most bytes in any one."""
+    """Returns the relay's counts for the mean round, and the most bytes that any one round moved."""
     context = decoder.target.context
     sequence = TokenSequence(context.model, _PROMPT, Sampling(temperature=0), StoppingText(), 512)
     while not sequence.tally.rounds:

@@ -35,17 +35,19 @@ from eagle3_gguf.training.run import train
 from eagle3_gguf.training.shards import open_shards
 from eagle3_gguf.training.tables import Tables, TargetTable
 
-# For two cores of a Zen 3.
+# These times suit two cores of a Zen 3.
 RECIPES = {
     "135M": Recipe(collect_minutes=21, fit_minutes=16),
     "360M": Recipe(collect_minutes=25, fit_minutes=10),
     "1.7B": Recipe(collect_minutes=43, epochs=3, adapting_rate=0.003),
 }
 STARTS_FROM = {"360M": "135M", "1.7B": "360M"}
-_PAIRED_TOKENS = 16_000  # of answers
+_PAIRED_TOKENS = 16_000  # answer tokens
 
 
 class Job:
+    """The target of one size, and the folders in which its drafter is trained."""
+
     def __init__(self, size: str) -> None:
         self.model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         self.target_file = ModelSources.locate(self.model, None, no_draft=True).target_file()
@@ -55,7 +57,7 @@ class Job:
 
 
 def _paired_features(source: Job, taps: list[int], corpus: Corpus) -> tuple[torch.Tensor, torch.Tensor]:
-    """The source model's taps for some of the corpus's texts, and the corpus's own."""
+    """Returns the source model's hidden states for some of the corpus's texts, and the corpus's own."""
     pairs, size = [], Recipe.ctx_size
     with LlamaModel(source.target_file) as model:
         context = TargetContext(model, cells=size, batch_size=size, taps=taps, threads=default_threads())

@@ -1,26 +1,31 @@
+"""These fixtures give every test the same tiny models, engines and servers, and keep timings out of them."""
+
 import os
 import signal
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import openai
 import pytest
 
-import llama_source
-import rpc_workers
-import tiny_models
-import with_fixed_costs
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
+from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.llama.devices import backend_names
+from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.models.defaults import DEFAULT_TARGET
-from serving import start_server
-from support import FixedCosts
+from tests.support import llama_source, rpc_workers, tiny_models, with_fixed_costs
+from tests.support.architectures import make_target
+from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_head
+from tests.support.block_drafters import BUILDERS, converted
+from tests.support.fixed_costs import FixedCosts
+from tests.support.serving import start_server
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Conversions are made afresh by the code under test, and the user's own are left alone."""
+    """Gives the tests their own download cache, so that they convert afresh and leave the user's alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -28,7 +33,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def every_type_wins():
-    """What the tests cover must not hang on a timing."""
+    """Puts every type on our kernels, whatever the clock says. kernels/test_selection.py undoes this."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("eagle3_gguf.llama.model.types_to_take", lambda *_: list(TYPES))
         yield
@@ -36,7 +41,7 @@ def every_type_wins():
 
 @pytest.fixture(scope="session", autouse=True)
 def fixed_costs():
-    """Nor must what the planner chooses. Commands that run in a process of their own measure as usual."""
+    """Gives the planner fixed costs. Commands that run in a process of their own measure as usual."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("eagle3_gguf.decoding.planning.saved_costs.CostModel", FixedCosts)
         patch.setattr("eagle3_gguf.decoding.planning.saved_costs.BUDGET_SECONDS", 0)
@@ -45,7 +50,7 @@ def fixed_costs():
 
 @pytest.fixture(scope="session", autouse=True)
 def ordinary_signals():
-    """A run in the background ignores these, and its children would too."""
+    """Restores SIGINT and SIGHUP, which a run in the background ignores, as its children then would."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -53,7 +58,7 @@ def ordinary_signals():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A target with a drafter that is often right and one that is random. Tests must not change them."""
+    """Gives a target, a drafter that is often right and one that is random. Tests must not change them."""
     folder = tmp_path_factory.mktemp("tiny")
     model = tiny_models.target()
     paths = SimpleNamespace(model=model, folder=model.save(folder / "target"), target=folder / "target.gguf")
@@ -79,7 +84,7 @@ def planned(tiny):
 
 @pytest.fixture(scope="session", params=["drafting", "planned"])
 def speculating(request):
-    """With chains, and with trees and the lookup."""
+    """Gives an engine that drafts chains, and then one that drafts trees and uses the lookup."""
     return request.getfixturevalue(request.param)
 
 
@@ -91,7 +96,7 @@ def plain(tiny):
 
 @pytest.fixture(scope="session")
 def smollm():
-    """The 135M model, with the drafter that it gets by default."""
+    """Gives an engine for the 135M model, with the drafter that it gets by default."""
     with Engine(DEFAULT_TARGET, ctx_size=2048, chain=3) as engine:
         yield engine
 
@@ -129,13 +134,58 @@ def llama_server():
 def start_worker():
     if not (llama_source.WORKER.exists() and "RPC" in backend_names()):
         if os.environ.get("CI"):
-            pytest.fail("the RPC worker has not been built, or the engine was built without RPC")
-        pytest.skip("needs an engine with RPC, and python scripts/llama_source.py --server")
+            pytest.fail("the RPC worker has not been built, or llama.cpp was built without RPC")
+        pytest.skip("needs llama.cpp with RPC, and python scripts/llama_source.py --server")
     return rpc_workers.start_worker
 
 
 @pytest.fixture(scope="module")
 def workers(start_worker):
-    """For --rpc. They are also the only devices with memory of their own that every machine has."""
+    """Gives two addresses for --rpc. No other device with memory of its own exists on every machine."""
     with start_worker() as first, start_worker() as second:
         yield [str(first), str(second)]
+
+
+@pytest.fixture(scope="module")
+def worker_names(workers):
+    """Gives llama.cpp's device name for each of the two workers."""
+    with ExitStack() as stack:
+        yield [
+            device.name
+            for device in choose_layout(DeviceFlags.parse(rpc=workers), stack).placement.devices[:2]
+        ]
+
+
+@pytest.fixture
+def on_workers(tiny, workers, worker_names):
+    """Gives a function that starts an engine, by default on the first worker. It closes after the test."""
+    with ExitStack() as stack:
+
+        def on_workers(target=tiny.target, **flags):
+            flags = {"rpc": workers, "device": worker_names[0], "threads": 1} | flags
+            return stack.enter_context(Engine(target, tiny.good, **flags))
+
+        yield on_workers
+
+
+@pytest.fixture(scope="session")
+def small_models(tiny, tmp_path_factory):
+    """Gives draft models that have the tiny target's embedding and head, and so often agree with it."""
+    folder = tmp_path_factory.mktemp("small")
+    return {name: make_target(name, tiny, folder) for name in ("qwen2", "gemma3", "qwen35", "mamba")}
+
+
+@pytest.fixture(scope="session")
+def targets_with_heads(tiny, tmp_path_factory):
+    """Gives a target with an MTP head for each architecture whose head we use."""
+    folder = tmp_path_factory.mktemp("heads")
+    return {name: make_target_with_head(name, tiny, folder) for name in WITH_HEADS}
+
+
+@pytest.fixture(scope="session")
+def block_files(tiny, tmp_path_factory):
+    """Gives the checkpoint folder and the GGUF of each kind of block drafter. Tests must not change them."""
+    return {
+        kind: converted(build(tiny.model), tiny.target, tmp_path_factory.mktemp("block"))
+        for kind, build in BUILDERS.items()
+    }

@@ -31,8 +31,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/huggingface/hub
-          key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/known.py') }}
+          path: |
+            ~/.cache/huggingface/hub
+            ~/.cache/eagle3-gguf-dev/*/models
+          key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/models/known.py', 'eagle3_gguf/process/pin.py', 'tests/project/test_real_models.py') }}
       - name: Install micromamba, with which .ci/run fetches actionlint
         uses: mamba-org/setup-micromamba@v2
         with:
@@ -61,11 +63,16 @@ jobs:
           python-version: "3.13"
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/huggingface/hub
-          key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/known.py') }}
+          path: |
+            ~/.cache/huggingface/hub
+            ~/.cache/eagle3-gguf-dev/*/models
+          key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/models/known.py', 'eagle3_gguf/process/pin.py', 'tests/project/test_real_models.py') }}
       - run: python -m pip install --editable '.[test]'
       - run: python scripts/llama_source.py --server
-      - run: python -m pytest --numprocesses 2 --dist loadfile
+      - name: Run the first tier of tests
+        run: python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+      - name: Run the second tier
+        run: python -m pytest --numprocesses 2 --dist loadfile -m slow
 
   metal:
     runs-on: macos-15

@@ -47,7 +47,7 @@ jobs:
         run: |
           python -m pip install wheelhouse/*.whl
           # -I keeps the checkout off the path.
-          python -I -c 'from eagle3_gguf.kernels.choice import fastest_kernels; assert fastest_kernels()'
+          python -I -c 'from eagle3_gguf.kernels.selection import fastest_kernels; assert fastest_kernels()'
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.name }}

@@ -1,0 +1,56 @@
+"""`check` gives its verdict on a drafter, and prints a command that mends a faulty one."""
+
+import json
+import shlex
+
+import pytest
+
+from eagle3_convert import Overrides
+from eagle3_convert.rewiring import rewire
+from eagle3_gguf import Engine
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.check.run import evaluate_pair
+from eagle3_gguf.text.prompt_files import read_prompts
+from tests.support.commands import assert_refused, run_cli
+
+
+@pytest.fixture
+def few_prompts(tmp_path):
+    (path := tmp_path / "prompts.txt").write_bytes(
+        "\r\n\r\n".join(f"Question {n}?" for n in range(6)).encode("utf-16")
+    )
+    return ["--prompts", path, "-t", 1]
+
+
+def test_the_printed_command_mends_the_fault_and_the_status_says_so(tiny, tmp_path, few_prompts):
+    rewire(tiny.good, faulty := tmp_path / "my drafter.gguf", Overrides(norm_before_residual=False))
+    done = run_cli("check", "-m", tiny.target, "-md", faulty, *few_prompts)
+    assert done.returncode == 3, done.stderr
+    assert "is off, and should be on." in done.stdout
+    (command,) = [shlex.split(line) for line in done.stdout.splitlines() if "eagle3-gguf convert" in line]
+    assert run_cli(*command[1:], cwd=tmp_path).returncode == 0
+    mended = tmp_path / "my drafter-fixed.gguf"
+
+    again = run_cli("check", "-m", tiny.target, "-md", mended, "--json", *few_prompts)
+    report = json.loads(again.stdout)
+    assert (again.returncode, report["verdict"], report["faults"], report["fix"]) == (0, "sound", [], None)
+    assert f"raises the acceptance length to {report['acceptance_length']:.2f}" in done.stdout
+    assert report["acceptance_by_depth"] == sorted(report["acceptance_by_depth"], reverse=True)
+    assert report["speedup"] == report["tokens_per_second"] / report["plain_tokens_per_second"]
+
+
+def test_a_drafter_for_another_model_fails_and_none_is_an_error(tiny, few_prompts):
+    done = run_cli("check", "-m", tiny.target, "-md", tiny.random, *few_prompts)
+    assert (done.returncode, "almost never right" in done.stdout) == (3, True)
+    assert_refused(run_cli("check", "-m", tiny.target), "no drafter", "-md")
+    few_prompts[1].write_text("Only one")
+    assert_refused(
+        run_cli("check", "-m", tiny.target, "-md", tiny.good, *few_prompts), "too few", "--prompts"
+    )
+
+
+def test_it_scores_a_draft_model_and_an_mtp_head(tiny, small_models, targets_with_heads):
+    for files in ((tiny.target, small_models["qwen2"]), (targets_with_heads["glm4moe"],)):
+        with Engine(*files, threads=1, ctx_size=2048) as engine:
+            findings = evaluate_pair(engine, read_prompts(BUNDLED_PROMPTS)[:3])
+        assert findings.verdict == "sound"

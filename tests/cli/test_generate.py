@@ -1,0 +1,111 @@
+"""`generate` prints what the engine gives, and stops quietly when it is told to."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from tests.support import tiny_models
+from tests.support.commands import COMMAND
+from tests.support.systems import WINDOWS, needs_posix, sends_signals
+
+
+def test_text_goes_to_stdout_and_one_line_to_stderr(generate, plain):
+    done = generate("Hello", "--temp", 0, "--stock-kernels", "--chain", 3)
+    assert done.stdout == plain.generate("Hello", temperature=0, max_tokens=30).text + "\n"
+    (summary,) = done.stderr.splitlines()
+    assert "30 tokens" in summary
+    assert "by depth" in summary
+
+
+def test_show_drafts_colours_accepted_drafts_and_changes_nothing_else(generate, drafting):
+    done = generate("Hello", "--temp", 0, "--chain", 4, "--show-drafts")
+    pieces = list(drafting.stream("Hello", temperature=0, max_tokens=30))
+    green = re.compile("\x1b\\[32m(.*?)\x1b\\[0m", re.DOTALL)
+    assert (
+        green.findall(done.stdout)
+        == [p.text[: p.drafted_characters] for p in pieces if p.drafted_characters]
+        != []
+    )
+    assert green.sub(r"\1", done.stdout) == pieces[-1].result.text + "\n"
+
+
+def test_json_and_the_sampling_flags(generate, plain):
+    options = {"temperature": 1.5, "top_k": 9, "top_p": 0.8, "min_p": 0.2, "repeat_penalty": 1.2, "seed": 7}
+    flags = [part for key, value in options.items() for part in ("--" + key.replace("_", "-"), value)]
+    reply = json.loads(generate("Hello", *flags, "--system", "Be brief.", "--chain", 2, "--json").stdout)
+    expected = plain.generate("Hello", max_tokens=30, system="Be brief.", **options)
+    assert (reply["text"], reply["tokens"], reply["finish_reason"]) == (
+        expected.text,
+        expected.tokens,
+        "length",
+    )
+    assert reply["prompt_tokens"] == expected.prompt_tokens
+    stats = reply["stats"]
+    assert len(stats["acceptance_by_depth"]) == 2
+    assert stats["acceptance_length"] == 1 + stats["draft_n_accepted"] / stats["rounds"]
+    assert min(stats["tokens_per_second"], stats["prompt_tokens_per_second"], stats["draft_n"]) > 0
+    assert json.loads(generate("Hello", "--no-draft", "--json").stdout)["stats"]["draft_n"] == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_from_a_file_or_stdin(generate, plain, tmp_path, encoding):
+    expected = plain.generate("Héllo\n\nthere", raw=True, temperature=0, max_tokens=30)
+    (tmp_path / "my prompt.txt").write_bytes(data := "Héllo\r\n\r\nthere\r\n".encode(encoding))
+    for arguments, stdin in ((["-f", tmp_path / "my prompt.txt"], b""), ([], data)):
+        reply = json.loads(generate(*arguments, "--raw", "--temp", 0, "--json", stdin=stdin).stdout)
+        assert (reply["prompt_tokens"], reply["tokens"]) == (expected.prompt_tokens, expected.tokens)
+
+
+def test_a_template_file_and_a_stop_string(generate, plain, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfQ: {{ messages[0].content }}\r\nA:\r\n")
+    text = plain.generate("Q: Hi\nA:", raw=True, temperature=0, max_tokens=30).text
+    stop = next(character for character in text[5:] if character.isalpha())
+    done = generate("Hi", "--chat-template-file", tmp_path / "chat.jinja", "--temp", 0, "--stop", stop)
+    assert done.stdout == text[: text.index(stop)] + "\n"
+
+
+def test_a_gguf_is_known_by_its_magic(tiny, generate, tmp_path):
+    model, draft = (
+        shutil.copy(tiny.target, tmp_path / "sha256-0a1b"),
+        shutil.copy(tiny.good, tmp_path / ("sha256-2c3d" if WINDOWS else "sha256:2c3d")),
+    )
+    assert json.loads(generate("Hi", "--json", model=model, draft=draft).stdout)["stats"]["draft_n"] > 0
+
+
+def test_a_changed_folder_is_converted_again(generate, tmp_path):
+    replies = []
+    for seed in (0, 5):
+        folder = tiny_models.target(seed=seed).save(tmp_path / "target")
+        replies.append(json.loads(generate("Hi", "--temp", 0, "--json", model=folder).stdout)["tokens"])
+    assert replies[0] != replies[1]
+    (folder / "training.log").write_text("not part of the checkpoint")
+    assert "Converting" not in generate("Hi", model=folder).stderr
+
+
+@pytest.fixture
+def endless(tiny):
+    arguments = ["generate", "Hi", "-m", tiny.target, "-md", tiny.good, "-c", 100_000, "-t", 1, "--temp", 0]
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.stdout.read(20)
+        yield process
+        process.kill()
+
+
+@sends_signals
+def test_ctrl_c_stops_generation_quietly(endless):
+    endless.send_signal(signal.SIGINT)
+    assert b"Traceback" not in endless.communicate(timeout=60)[1]
+    assert endless.returncode == 130
+
+
+@needs_posix("EPIPE, so a closed pipe looks like any failed write")
+def test_a_closed_pipe_stops_generation_quietly(endless):
+    endless.stdout.close()
+    assert b"Error" not in endless.stderr.read()
+    assert endless.wait(60) == 1

@@ -1,0 +1,55 @@
+"""`doctor` describes this machine, and advises on GPUs that llama.cpp does not use."""
+
+import json
+
+import pytest
+
+from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.doctor import findings
+from eagle3_gguf.doctor.gpus import SystemGpu
+from eagle3_gguf.doctor.report import as_text
+from eagle3_gguf.process.pin import PINNED_VERSION
+from tests.support.commands import assert_refused, run_cli
+
+
+def test_it_shows_the_engine_the_kernels_the_caches_and_what_a_model_takes(tiny, planned, tmp_path):
+    (tmp_path / "old.gguf").write_bytes(bytes(1234))
+    flags = ["-m", tiny.target, "-md", tiny.good, "--json"]
+    found = json.loads(run_cli("doctor", *flags, env={"EAGLE3_GGUF_CACHE": tmp_path}).stdout)
+    assert (found["engine"]["version"], "CPU" in found["engine"]["backends"]) == (PINNED_VERSION, True)
+    assert planned.kernels in (*found["kernels"]["available"], found["kernels"]["in_use"])
+    assert found["caches"]["ours"] == {"path": str(tmp_path), "bytes": 1234, "writable": True}
+    host = found["memory"]["devices"]["CPU"]
+    assert sum(host.values()) - host["room"] == pytest.approx(sum(planned.fit.footprint.values()), rel=0.01)
+    text = as_text(found)
+    assert all(each in text for each in (PINNED_VERSION, str(tmp_path), "Memory, with -c 2048"))
+
+
+def test_a_missing_model():
+    assert_refused(run_cli("doctor", "-m", "./absent.gguf"), "absent.gguf")
+
+
+def test_it_lists_workers(workers):
+    devices = findings.examine(DeviceFlags.parse(rpc=workers))["devices"]
+    assert [device["description"] for device in devices[1:3]] == workers
+
+
+@pytest.mark.parametrize(
+    ("makers", "backends", "advice"),
+    [
+        (["NVIDIA", "Intel"], ["CPU"], '"-DGGML_CUDA=ON"'),
+        (["NVIDIA"], ["RPC", "CPU"], '"-DGGML_CUDA=ON -DGGML_RPC=ON"'),
+        (["AMD"], ["CPU"], '"-DGGML_VULKAN=ON"'),
+        (["Apple"], ["CPU"], '"-DGGML_METAL=ON"'),
+        (["NVIDIA"], ["CUDA", "CPU"], "Check its driver"),
+        ([], ["CPU"], None),
+    ],
+)
+def test_advice_for_a_card_that_the_engine_does_not_use(monkeypatch, makers, backends, advice):
+    monkeypatch.setattr(findings, "find_gpus", lambda: [SystemGpu(maker, "a card") for maker in makers])
+    monkeypatch.setattr(findings, "backend_names", lambda: backends)
+    monkeypatch.setattr(findings, "local_gpus", list)
+    found = findings.examine(DeviceFlags())
+    assert len(found["advice"]) == bool(advice)
+    assert advice is None or advice in as_text(found)
+    assert ("--force-reinstall" in as_text(found)) == ("GGML" in str(advice))

@@ -1,0 +1,84 @@
+"""The kernels compute rightly and are batch-invariant, with every instruction set that this machine has."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as TensorType
+
+from eagle3_gguf.ggml.workbench import workbench
+from eagle3_gguf.kernels.backend import TYPES
+from eagle3_gguf.kernels.selection import variants
+from tests.support.kernel_cases import Attention, Product
+from tests.support.systems import require_kernels
+
+require_kernels()
+
+each_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
+
+
+@pytest.fixture(params=variants())
+def kernels(request):
+    return variants()[request.param]
+
+
+def assert_independent_of_company(case, kernels, together):
+    for threads in (2, 3, 5):
+        assert np.array_equal(case.run(kernels, threads), together)
+    random = np.random.default_rng(0)
+    for count in {min(count, len(together)) for count in (1, 2, 3, 4, 9)}:
+        tokens = random.choice(len(together), count, replace=False)
+        assert np.array_equal(case.only(tokens).run(kernels), together[tokens])
+
+
+@each_type
+def test_products_match_float64_for_1_to_70_tokens(kernels, kind):
+    for seed in range(140):
+        case = Product.random(kind, seed)
+        case.check(case.run(kernels))
+
+
+@each_type
+def test_a_tokens_product_is_the_same_in_any_batch_on_any_threads(kernels, kind):
+    for seed in (4, 10, 69):
+        case = Product.random(kind, seed)
+        assert_independent_of_company(case, kernels, case.run(kernels))
+
+
+@each_type
+def test_a_product_large_enough_to_be_cut_up_both_ways(kernels, kind):
+    small = Product.random(kind, 1, tokens=130)
+    wider = 4096 // small.inputs.shape[1]
+    case = Product(
+        kind, np.tile(small.blocks, (700 // len(small.blocks), wider)), np.tile(small.inputs, wider)
+    )
+    case.check(together := case.run(kernels))
+    assert_independent_of_company(case, kernels, together)
+
+
+@each_type
+def test_packed_weights_still_give_their_rows_and_bytes(kernels, kind):
+    case = Product.random(kind, 2)
+    ids = np.random.default_rng(0).integers(0, len(case.blocks), 9, dtype=np.int32)
+    weights_type = kernels.weights_type()
+    with kernels.selected(), workbench(kernels.backend.device, 2) as bench:
+        table = bench.fill(bench.tensor(kind, case.weights.shape, weights_type), case.blocks)
+        node = bench.operation("get_rows", table, bench.fill(bench.tensor(TensorType.I32, ids.shape), ids))
+        bench.run(bench.graph(node))
+        np.testing.assert_allclose(bench.read(node).view(np.float32), case.weights[ids].ravel(), rtol=1e-5)
+        assert np.array_equal(bench.read(table), case.blocks.ravel())
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_attention_matches_float64_with_tree_masks_in_any_batch(kernels, seed):
+    case = Attention.random(seed)
+    case.check(together := case.run(kernels))
+    assert_independent_of_company(case, kernels, together)
+
+
+def test_the_checks_can_fail(kernels):
+    product, attention = Product.random(TensorType.Q4_K, 1), Attention.random(1)
+    for case, other in (
+        (product, product.only([1, 0])),
+        (attention, attention.only([0] * len(attention.mask))),
+    ):
+        with pytest.raises(AssertionError):
+            case.check(other.run(kernels))

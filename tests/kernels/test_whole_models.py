@@ -1,0 +1,165 @@
+"""Whole models give the same results on our kernels as on llama.cpp's."""
+
+import json
+import math
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as TensorType
+from scipy.special import log_softmax
+
+from eagle3_gguf import Engine
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.drafters.eagle3.context import Eagle3Context
+from eagle3_gguf.kernels import backend, selection
+from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.models.conversion import convert
+from eagle3_gguf.text.prompt_files import read_prompts
+from tests.support import tiny_models
+from tests.support.commands import run_cli
+from tests.support.decoders import open_model
+from tests.support.draft_trace import relative_error, trace_drafts
+from tests.support.generation import decode_all
+from tests.support.packed_models import TOKENS, load_and_measure, logits_of
+from tests.support.prompts import PROMPT
+from tests.support.systems import needs_kernels
+
+pytestmark = needs_kernels
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K_M", "Q5_K_M"])
+def test_at_width_256_every_matrix_is_ours_and_logits_match_stock(quantised, caplog, kind, tied):
+    path = quantised(kind, tied)
+    (stock, nothing), (mapped, taken), (read, also_taken) = (
+        load_and_measure(path, caplog, **options)
+        for options in ({"stock_kernels": True}, {}, {"mmap": False})
+    )
+    matrices = {name: t.end - t.offset for name, t in stock.header.tensors.items() if len(t.shape) == 2}
+    expected = sum(size for name, size in matrices.items() if tied or name != "token_embd.weight")
+    assert nothing == 0
+    assert taken == also_taken == pytest.approx(expected / 2**20, abs=0.015)  # a tied table is held once
+    ours = logits_of(mapped)
+    assert np.array_equal(ours, logits_of(read))
+    assert relative_error(ours, logits_of(stock)) < (0.15 if tied else 0.1)
+
+
+def test_q5_k_m_is_mostly_left_to_llama_cpp_where_256_does_not_divide_the_width(quantised, caplog):
+    """llama.cpp writes Q5_1 for such rows, as it does for SmolLM2's widths of 576 and 960."""
+    path = quantised("Q5_K_M", width=320)
+    loaded, taken = load_and_measure(path, caplog)
+    sizes = Counter()
+    for name, tensor in loaded.header.tensors.items():
+        if len(tensor.shape) == 2 and name != "token_embd.weight":
+            sizes[TensorType(tensor.type)] += (tensor.end - tensor.offset) / 2**20
+    assert sizes.keys() - set(backend.TYPES) == {TensorType.Q5_1}
+    assert taken == pytest.approx(sizes.total() - sizes[TensorType.Q5_1], abs=0.015)
+    assert 0 < taken < sizes[TensorType.Q5_1]
+    assert relative_error(logits_of(loaded), logits_of(LlamaModel(path, stock_kernels=True))) < 0.1
+
+
+def test_other_types_stay_with_llama_cpp(quantised, caplog):
+    mixed, taken = load_and_measure(quantised("IQ4_NL"), caplog)
+    assert 0 < taken < 0.5
+    assert (
+        relative_error(logits_of(mixed), logits_of(LlamaModel(quantised("IQ4_NL"), stock_kernels=True))) < 0.1
+    )
+
+
+def test_attention_that_we_do_not_cover_stays_with_llama_cpp(tmp_path):
+    path = convert(tiny_models.target(head_dim=24).save(tmp_path), None, tmp_path, "f32").output
+    assert relative_error(logits_of(LlamaModel(path)), logits_of(LlamaModel(path, stock_kernels=True))) < 0.01
+
+
+def test_a_tokens_logits_are_the_same_in_any_batch_on_any_threads(smollm):
+    tokens = smollm.tokenize(read_prompts(BUNDLED_PROMPTS)[12].prompt)
+    with LlamaModel(smollm.model_path) as loaded:
+        together = logits_of(loaded, tokens, threads=2)
+        context, start = TargetContext(loaded, cells=256, outputs=64, threads=3), 0
+        for count in (50, 1, 2, 3, 4, 5, 9, 46, 1, 7, 1, 4):  # across the first chunk's end
+            assert np.array_equal(
+                decode_all(context, tokens[start : start + count], start), together[start:][:count]
+            )
+            start += count
+
+
+def test_perplexity_is_within_half_a_percent_of_stock(smollm, llama_sources):
+    text = " ".join((llama_sources / "LICENSE").read_text("utf-8").split()) + (
+        llama_sources / "CONTRIBUTING.md"
+    ).read_text("utf-8")
+    tokens = smollm.tokenize(text, raw=True)[:2048]
+
+    def perplexity(stock_kernels):
+        with LlamaModel(smollm.model_path, stock_kernels=stock_kernels) as loaded:
+            losses = [
+                -log_softmax(logits_of(loaded, piece, smollm.threads), axis=1)[range(255), piece[1:]]
+                for piece in np.reshape(tokens, (-1, 256)).tolist()
+            ]
+        return math.exp(np.mean(losses))
+
+    assert perplexity(False) == pytest.approx(perplexity(True), rel=0.005)
+
+
+def test_a_drafter_borrows_a_packed_embedding_and_tied_head(quantised, tmp_path):
+    checkpoint = tiny_models.Checkpoint({"hidden_size": 256, "vocab_size": 301}, {})
+    drafter = tiny_models.drafter(checkpoint, head=False).save(tmp_path / "drafter")
+    ours, stock = (
+        trace_drafts(quantised("Q4_K_M", True), drafter, PROMPT, stock_kernels=s) for s in (False, True)
+    )
+    assert ours.tokens == stock.tokens
+    for length, logits in ours.drafts.items():
+        assert relative_error(logits[0], stock.drafts[length][0]) < 0.2
+
+
+def test_a_stock_drafter_can_borrow_from_a_target_on_our_kernels(quantised, tmp_path):
+    target = quantised("Q8_0", True)
+    checkpoint = tiny_models.drafter(
+        tiny_models.Checkpoint({"hidden_size": 256, "vocab_size": 301}, {}), head=False
+    )
+    drafter = open_model(
+        convert(checkpoint.save(tmp_path), target, tmp_path, "f32").output, stock_kernels=True
+    )
+
+    def first_draft(stock_kernels):
+        context = Eagle3Context(
+            drafter, TargetContext(LlamaModel(target, stock_kernels=stock_kernels), cells=8), cells=8
+        )
+        context.decode(Batch([40], [0], [[0]], [True]), np.ones((1, 256), np.float32))
+        return context.logits(0)
+
+    assert relative_error(first_draft(False), first_draft(True)) < 0.05
+
+
+def test_stock_models_are_untouched_by_the_backend_in_their_process(quantised):
+    path, options = quantised("Q4_K_M"), {"temperature": 1.0, "seed": 1, "max_tokens": 40}
+    alone = run_cli(
+        "generate", "Hi", "-m", path, "--stock-kernels", "--temp", 1, "--seed", 1, "-n", 40, "--json"
+    )
+    with Engine(path) as ours, Engine(path, stock_kernels=True) as stock:
+        assert (ours.kernels in selection.variants(), stock.kernels) == (True, "stock")
+        ours.generate("Hi", **options)
+        assert stock.generate("Hi", **options).tokens == json.loads(alone.stdout)["tokens"]
+        outsider = llama_cpp.Llama(str(path), n_ctx=128, logits_all=True, flash_attn=True, verbose=False)
+        outsider.eval(TOKENS)
+    assert np.array_equal(outsider.scores[: len(TOKENS)], logits_of(LlamaModel(path, stock_kernels=True)))
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="reads Linux's memory map")
+def test_the_files_pages_are_released_after_packing(smollm, tmp_path):
+    path = shutil.copy(smollm.model_path, tmp_path / "copy.gguf")
+
+    def resident_fraction(**options):
+        with LlamaModel(path, **options) as loaded, TargetContext(loaded, cells=8):
+            sizes = re.findall(
+                rf"{re.escape(str(path))}\n(?:.*\n)*?Rss: +(\d+)", Path("/proc/self/smaps").read_text()
+            )
+        return 1024 * sum(map(int, sizes)) / path.stat().st_size
+
+    assert resident_fraction() < 0.1 < 0.9 < resident_fraction(stock_kernels=True)

@@ -1,0 +1,279 @@
+"""Hugging Face ids are downloaded and converted once, here from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import re
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from eagle3_convert import convert_target
+from eagle3_convert.files.inputs import describe_size
+from eagle3_gguf.models.defaults import DEFAULT_MODEL
+from tests.support import tiny_blocks, tiny_models
+from tests.support.commands import assert_refused, run_cli
+from tests.support.gguf_files import arithmetic_of, edit_gguf, read_gguf
+
+
+def commit_of(files):
+    return hashlib.sha1(b"".join(files.values())).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=None, cut=False):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
+        repo, name = match.groups() if match else (None, None)
+        if repo not in hub.repos:
+            return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        files = hub.repos[repo]
+        if name is None:
+            info = {"id": repo, "sha": commit_of(files), "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info).encode())
+        if repo in hub.gated and self.headers.get("Authorization") != "Bearer hf_test":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        body, status = files[name], 200
+        headers = {"X-Repo-Commit": commit_of(files), "ETag": hashlib.sha1(body).hexdigest()}
+        if hub.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            body, status = body[int(wanted[1]) : int(wanted[2]) + 1], 206
+        if self.command == "GET":
+            hub.sent[name] = hub.sent.get(name, 0) + len(body)
+        self.reply(status, body, headers, cut=name in hub.cut)
+
+    do_HEAD = do_GET
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.repos, self.gated, self.cut, self.sent, self.ranges = {}, set(), set(), {}, True
+        self.cache = home / "converted"
+        self.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": home,
+            "HF_HUB_CACHE": home / "hub",
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "NO_PROXY": "127.0.0.1",
+            "EAGLE3_GGUF_CACHE": self.cache,
+        }
+
+    def handle_error(self, *_):
+        """Clients hang up once they have a header."""
+
+    def publish(self, repo, folder):
+        self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def generate(self, *arguments, **env):
+        return run_cli("generate", "Hi", "-n", 8, "--temp", 0, "--json", *arguments, env=self.env | env)
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    hub = Hub(tmp_path / "home")
+    hub.publish("org/target", tiny.folder)
+    hub.publish("org/drafter", tiny.good_folder)
+    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    yield hub
+    hub.stop()
+
+
+def answer(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_ids_are_converted_once_and_then_work_offline(hub):
+    models = ["-m", "org/target", "-md", "org/drafter"]
+    first = answer(hub.generate(*models))
+    assert first["stats"]["draft_n"] > 0
+    converted = {path: path.stat().st_mtime_ns for path in hub.cache.glob("*.*")}
+    assert [read_gguf(path)[0]["general.file_type"] for path in converted] == [7, 7]  # Q8_0
+    hub.sent.clear()
+    assert answer(hub.generate(*models))["tokens"] == first["tokens"]
+    assert not hub.sent
+    hub.stop()
+    assert answer(hub.generate(*models))["tokens"] == first["tokens"]
+    assert {path: path.stat().st_mtime_ns for path in hub.cache.glob("*.*")} == converted
+
+
+def test_a_new_commit_is_converted_again(hub, tmp_path):
+    before = answer(hub.generate("-m", "org/target"))
+    hub.publish("org/target", tiny_models.target(seed=5).save(tmp_path / "retrained"))
+    assert answer(hub.generate("-m", "org/target"))["tokens"] != before["tokens"]
+
+
+def test_a_k_quant_goes_through_llama_cpps_quantiser(hub, tmp_path):
+    hub.publish(
+        "org/wide", tiny_models.target(hidden_size=256, intermediate_size=256).save(tmp_path / "wide")
+    )
+    assert len(answer(hub.generate("-m", "org/wide:q4_k_m"))["tokens"]) == 8
+    (converted,) = hub.cache.glob("*.*")
+    assert {tensor.tensor_type.name for tensor in read_gguf(converted)[1].values()} == {"F32", "Q4_K", "Q6_K"}
+    assert_refused(hub.generate("-m", "org/wide:Q9"), "Q9", "Q4_K_M")
+
+
+def test_converting_a_drafter_fetches_none_of_the_targets_weights(tiny, hub, tmp_path):
+    done = run_cli(
+        "convert", tiny.good_folder, "--target", "org/target", "-o", tmp_path / "d.gguf", env=hub.env
+    )
+    assert done.returncode == 0, done.stderr
+    assert hub.sent.keys() == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+def test_of_a_deepseek_checkpoint_only_the_drafters_shards_are_fetched(tiny, hub, tmp_path):
+    hub.publish("org/deepseek", tiny_blocks.deepseek(tiny.model).save(tmp_path / "whole"))
+    done = run_cli("convert", "org/deepseek", "-o", tmp_path / "d.gguf", env=hub.env)
+    assert "--spec-type draft-dspark" in done.stdout, done.stderr
+    shards = sorted(name for name in hub.sent if name.endswith(".safetensors"))
+    assert shards == [f"model-0000{number}-of-00004.safetensors" for number in (2, 3, 4)]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_of_a_target_gguf_only_the_header_is_fetched(tiny, hub, tmp_path, ranges):
+    convert_target(
+        tiny_models.target(intermediate_size=2048).save(tmp_path / "t"), tmp_path / "t.gguf", "f32"
+    )
+    long_header = edit_gguf(
+        tmp_path / "t.gguf", tmp_path / "long.gguf", {"general.description": "x" * 1_500_000}
+    )
+    hub.repos["org/t-GGUF"], hub.ranges = {"t-F32.gguf": long_header.read_bytes()}, ranges
+    arguments = [
+        tiny.good_folder,
+        "--target",
+        "org/t-GGUF:F32",
+        "-o",
+        tmp_path / "d.gguf",
+        "--outtype",
+        "f32",
+    ]
+    done = run_cli("convert", *arguments, env=hub.env)
+    assert "llama-server -hf org/t-GGUF:F32 " in done.stdout
+    assert (tmp_path / "d.gguf").read_bytes() == tiny.good.read_bytes()
+    assert not list((tmp_path / "home").rglob("*.gguf"))
+    assert not ranges or hub.sent["t-F32.gguf"] < long_header.stat().st_size / 4
+
+
+def test_a_gguf_repository_gives_just_the_tagged_file_or_its_splits(tiny, hub, tmp_path):
+    (tmp_path / "splits").mkdir()
+    edit_gguf(tiny.target, tmp_path / "splits" / "t-F16.gguf", split_max_tensors=40)
+    splits = {f"F16/{path.name}": path.read_bytes() for path in sorted((tmp_path / "splits").iterdir())}
+    decoys = dict.fromkeys(["mmproj-Q4_K_M.gguf", "t-BF16.gguf", "t-IQ4_K_M.gguf", "t-Q8_0.gguf"], b"decoy")
+    files = {"eagle3-t-Q4_K_M.gguf": tiny.good.read_bytes(), "t.q4_k_m.gguf": tiny.target.read_bytes()}
+    hub.repos["org/t-GGUF"] = {"config.json": b"{}"} | decoys | splits | files
+
+    whole = answer(hub.generate("-m", "org/t-GGUF:Q4_K_M"))
+    assert hub.sent.keys() == {"t.q4_k_m.gguf"}
+    hub.sent.clear()
+    assert answer(hub.generate("-m", "org/t-GGUF", "-md", "org/t-GGUF"))["stats"]["draft_n"] > 0
+    assert hub.sent.keys() == {"eagle3-t-Q4_K_M.gguf"}
+    hub.sent.clear()
+    assert answer(hub.generate("-m", "org/t-GGUF:F16"))["tokens"] == whole["tokens"]
+    assert hub.sent.keys() == splits.keys()
+    assert_refused(hub.generate("-m", "org/t-GGUF:Q4_K"), "no Q4_K file", "t-Q8_0.gguf")
+
+
+def test_a_gated_repository(hub):
+    hub.gated.add("org/target")
+    assert_refused(hub.generate("-m", "org/target"), "gated", "HF_TOKEN", "path of a GGUF file")
+    assert answer(hub.generate("-m", "org/target", HF_TOKEN="hf_test"))["tokens"]
+
+
+def test_a_missing_repository(hub):
+    assert_refused(hub.generate("-m", "org/absent"), "org/absent", "spelling")
+
+
+def test_no_network(hub):
+    assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE")
+    hub.stop()
+    assert_refused(hub.generate("-m", "org/target"), "org/target", "network", "path of a GGUF file")
+
+
+def test_with_no_network_a_partial_download_is_not_taken_for_the_repository(tiny, hub, tmp_path):
+    def fetch_all_but_the_weights():
+        assert run_cli(
+            "convert", tiny.good_folder, "--target", "org/target", "-o", tmp_path, env=hub.env
+        ).stdout
+
+    fetch_all_but_the_weights()
+    assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "Cannot download org/target")
+    complete = answer(hub.generate("-m", "org/target"))
+    hub.repos["org/target"]["README.md"] = b"A newer commit."
+    fetch_all_but_the_weights()
+    assert answer(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"))["tokens"] == complete["tokens"]
+
+
+def test_a_download_that_is_cut_can_be_tried_again(hub):
+    hub.cut.add("model.safetensors")
+    assert_refused(hub.generate("-m", "org/target"), "Cannot download org/target", "try again")
+    assert not list(hub.cache.glob("*.*"))
+    hub.cut.clear()
+    assert answer(hub.generate("-m", "org/target"))["tokens"]
+
+
+def test_a_drafter_in_a_subfolder(hub, tiny, tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny.random_folder.iterdir()}
+    hub.repos["org/one"] = {f"full/{name}": data for name, data in files.items()}
+    hub.repos["org/two"] = hub.repos["org/one"] | {"small/config.json": b"{}"}
+    arguments = ["--target", tiny.target, "--outtype", "f32", "-o", tmp_path]
+    assert_refused(run_cli("convert", "org/two", *arguments, env=hub.env), "org/two/full, org/two/small")
+    assert_refused(run_cli("convert", "org/two/large", *arguments, env=hub.env), "no checkpoint in large/")
+    for source, name in (("org/one", "one-full"), ("org/two/full", "two-full")):
+        assert run_cli("convert", source, *arguments, env=hub.env).returncode == 0
+        assert arithmetic_of(tmp_path / f"{name}-F32.gguf") == arithmetic_of(tiny.random)
+
+
+def test_the_default_models_size_is_announced_before_its_download(hub):
+    hub.repos[DEFAULT_MODEL] = hub.repos["org/target"]
+    size = describe_size(sum(map(len, hub.repos[DEFAULT_MODEL].values())))
+    done = hub.generate()
+    assert answer(done)["tokens"]
+    assert done.stderr.splitlines()[0].endswith(f"{DEFAULT_MODEL}: a download of {size}.")
+    assert "a download of" not in hub.generate().stderr
+
+
+# The command, knowing of one published drafter, for the tiny target.
+KNOWING = """
+from eagle3_gguf.models import known
+known.KNOWN_TARGETS = (known.KnownTarget("org/target", 64, 8, "org/drafter"),)
+from eagle3_gguf.cli.main import main
+main()
+"""
+
+
+def test_a_published_drafter_is_announced_and_fetched_for_its_target_alone(tiny, hub, tmp_path):
+    def generate(model, *flags):
+        arguments = ["generate", "Hi", "-n", 8, "--temp", 0, "--json", "-m", model, *flags]
+        return run_cli(*arguments, env=hub.env, command=[sys.executable, "-c", KNOWING])
+
+    tuned = edit_gguf(tiny.target, tmp_path / "target.gguf", {"general.name": "Target Roleplay"})
+    assert_refused(generate(tuned, "--chain", 2), "--chain needs a drafter")
+    files = hub.repos.pop("org/drafter")
+    without = generate(tiny.target)
+    assert "Warning: The drafter for target is not available" in without.stderr
+    assert not hub.sent
+
+    hub.repos["org/drafter"] = files
+    done = generate(tiny.target, "--chain", 2)
+    assert "published drafter" in done.stderr.splitlines()[0]
+    assert "org/drafter: a download of" in done.stderr.splitlines()[0]
+    assert answer(done)["tokens"] == answer(without)["tokens"]
+    assert answer(generate("org/target", "--chain", 2))["stats"]["draft_n_accepted"] > 0

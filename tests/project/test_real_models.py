@@ -1,0 +1,44 @@
+"""The lookup speeds up published models of a billion parameters and more, and leaves their text alone."""
+
+import pytest
+
+from eagle3_gguf import Engine
+from tests.support.generation import greedy
+from tests.support.real_models import converted_by_llama_cpp
+
+pytestmark = pytest.mark.slow
+
+MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct"]
+PASSAGE = (
+    "The lighthouse keeper climbed the ninety steps every evening, trimmed the wick, polished the great "
+    "lens, and wrote the weather in a green notebook before the first fishing boats came home."
+)
+COPYING = f"Repeat this sentence exactly, and say nothing else:\n\n{PASSAGE}"
+# A mixture of experts is not batch-invariant, so a long answer may part from plain decoding's at a near tie.
+SAME_TOKENS = 16
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def engines(request):
+    """Gives an engine with default drafting, and one with --no-draft."""
+    path = converted_by_llama_cpp(request.param)
+    with Engine(path, ctx_size=512) as drafting, Engine(path, ctx_size=512, no_draft=True) as plain:
+        yield drafting, plain
+
+
+@pytest.mark.parametrize(
+    ("prompt", "phrase"),
+    [(COPYING, "lighthouse"), ("What is the capital of France?", "Paris")],
+    ids=["copy", "question"],
+)
+def test_drafted_greedy_text_starts_as_plain_decodings_does(engines, prompt, phrase):
+    drafted, expected = (greedy(engine, prompt, max_tokens=SAME_TOKENS) for engine in engines)
+    assert drafted.tokens == expected.tokens
+    assert phrase in drafted.text
+    assert drafted.stats.draft_n > 0 == expected.stats.draft_n
+
+
+def test_the_lookup_gets_tokens_accepted_on_a_copying_prompt(engines):
+    result = greedy(engines[0], COPYING, max_tokens=48)
+    assert engines[0].draft_path is None
+    assert result.stats.draft_n_accepted > len(result.tokens) / 2
