@@ -61,7 +61,7 @@ def test_the_context_of_every_slot_must_fit(start, leave_free):
         leave_free(total(asked))
     start(ctx_size=1024, parallel=2).close()
     with pytest.raises(Eagle3Error, match="Lower -c"):
-        start(ctx_size=1024, parallel=16)
+        start(ctx_size=1024, parallel=3)
 
 
 def test_a_benchmark_refuses_a_contender_that_would_read_from_disk(tiny, start, leave_free, monkeypatch):
