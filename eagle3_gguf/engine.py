@@ -13,8 +13,7 @@ from eagle3_convert.files.inputs import read_text
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
 from eagle3_gguf.config import limits
-from eagle3_gguf.config.device_flags import DeviceFlags
-from eagle3_gguf.config.device_flags import ListArgument
+from eagle3_gguf.config.device_flags import DeviceFlags, ListArgument
 from eagle3_gguf.config.limits import check_optional
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.scheduler import Scheduler
@@ -22,8 +21,8 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.loading.decoder import Blueprint
-from eagle3_gguf.loading.load import saved_costs
 from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.load import saved_costs
 from eagle3_gguf.loading.memory_fit import fit_memory
 from eagle3_gguf.loading.pair import ModelFiles, open_pair
 from eagle3_gguf.loading.sources import ModelSources

@@ -71,7 +71,7 @@ def flags_to_try(devices: tuple[Device, ...]) -> dict[str, dict[str, Any]]:
 
 
 def _run_target(path: Path, tokens: list[int], layout: DeviceLayout) -> tuple[Rows, Rows]:
-    with LlamaModel(path, layout.gpu_layers, placement=layout.whole_placement) as model:
+    with LlamaModel(path, layout.gpu_layers, placement=layout.target_placement) as model:
         context = TargetContext(model, cells=len(tokens), outputs=len(tokens), taps=TAPS)
         batch = Batch()
         batch.extend(tokens, 0, [0], output=True)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from eagle3_convert.drafters.changes import can_change_rope_base
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import read_header
-from eagle3_convert.rewiring import can_change_rope_base, rewire
+from eagle3_convert.rewiring import rewire
 from eagle3_gguf.check.recording import ANSWER_TOKENS, PARALLEL_ANSWERS, RecordedAnswer, Recorder
 from eagle3_gguf.check.scoring import SCORED_DEPTH, AcceptanceScore, Scorer
 from eagle3_gguf.check.suspects import Suspect, search, suspects_of

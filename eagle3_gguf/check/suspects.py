@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from eagle3_convert.drafters.changes import can_change_rope_base
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.taps import usual_taps
 from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_convert.formats import DRAFTER_ARCHITECTURES
 from eagle3_convert.readers.gguf_header import GgufHeader
-from eagle3_convert.rewiring import can_change_rope_base
-from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
 from eagle3_convert.transformer.rope import DEFAULT_BASE
 from eagle3_gguf.check.scoring import AcceptanceScore
 from eagle3_gguf.drafters.registry import kind_of_file

@@ -39,13 +39,13 @@ class Decoder:
         """One pass of the target, shared by unfinished sequences in different slots."""
         for sequence in sequences:
             # Not at the end of its prompt, which would hold its first token up.
-            if sequence.running and not sequence.tally.rounds:
+            if sequence.is_decoding and not sequence.tally.rounds:
                 started = time.perf_counter()
                 self.planner.prepare(sequence, len(sequences))
                 sequence.tally.prompt_seconds += time.perf_counter() - started
         clock = self.target.context.clock
         started, clock.seconds = time.perf_counter(), 0.0
-        answering = [sequence.answering for sequence in sequences]
+        answering = [sequence.has_output for sequence in sequences]
         plans = self.planner.plan(sequences)
         planned, reused = time.perf_counter(), self.target.context.graphs_reused
         shares = self.target.verify(plans)
@@ -63,20 +63,20 @@ class Decoder:
 
     def _advance(self, verified: Verified) -> None:
         sequence, tree = verified.plan.sequence, verified.plan.tree
-        start, was_answering = sequence.cached, sequence.answering
+        start, was_answering = sequence.cached, sequence.has_output
         try:
             path = accept(verified)
         except Exception as error:  # from its grammar or its caller's hooks, so the others may go on
             sequence.error = error
             return
         sequence.cached += self.target.settle(verified, path)
-        if tree is None and sequence.cached == sequence.pause:
+        if tree is None and sequence.cached == sequence.snapshot_at:
             self.target.mark(sequence.slot)
-        seen, sequence.settled = sequence.settled, start + verified.plan.reading + len(path)
+        seen, sequence.committed = sequence.committed, start + verified.plan.reading + len(path)
         if self.drafter:
             if not seen and isinstance(self.drafter, ReadsFirstToken):
                 self.drafter.open(sequence.slot, sequence.tokens[0])
-            following = sequence.tokens[seen + 1 : sequence.settled + 1]
+            following = sequence.tokens[seen + 1 : sequence.committed + 1]
             self.drafter.observe(sequence.slot, following, verified.features(path)[seen - start :])
         if tree is not None and was_answering:
             sequence.tally.count_round(tree, accepted=len(path) - 1)
@@ -90,7 +90,7 @@ class Decoder:
         """How many of the positions in the slot of `previous` would serve `sequence`."""
         # One less: the drafter pairs each position with the token after it, and the last needs logits. A
         # sequence that is answering would draft at once, for which the drafter needs one more to read.
-        shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.answering
+        shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.has_output
         return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
     def restart(self, sequence: TokenSequence, previous: TokenSequence | None = None) -> None:
@@ -101,16 +101,16 @@ class Decoder:
             if self.drafter:
                 self.drafter.copy(previous.slot, sequence.slot)
         if sequence.cache_prompt and sequence.is_recurrent:
-            sequence.pause = max(sequence.prompt_length - _REWRITTEN, 0)
-        if not sequence.answering:
+            sequence.snapshot_at = max(sequence.prompt_length - _REWRITTEN, 0)
+        if not sequence.has_output:
             sequence.tally.cached_tokens = kept
-        sequence.cached = sequence.settled = kept
+        sequence.cached = sequence.committed = kept
         self.clear(sequence.slot, kept)
 
     def cut_back(self, sequence: TokenSequence, length: int) -> None:
         """Free its cells past `length`, or all if it must be. It can still go on, by reading again."""
         kept = self.target.nearest(sequence.slot, length)
-        sequence.cached = sequence.settled = kept
+        sequence.cached = sequence.committed = kept
         self.clear(sequence.slot, kept)
 
     def clear(self, slot: int, kept: int = 0) -> None:

@@ -38,8 +38,8 @@ class TokenSequence:
         self.prompt_length = len(prompt)
         self.slot = slot  # which share of the caches is its own
         self.cached = 0  # how many tokens the target's cache holds
-        self.settled = 0  # how many it has read: more, after a branch that it did not keep
-        self.pause = 0  # where a piece of its prompt must end, for a recurrent state to be saved
+        self.committed = 0  # how many it has read: more, after a branch that it did not keep
+        self.snapshot_at = 0  # where a piece of its prompt must end, for a recurrent state to be saved
         self.is_recurrent = not model.can_roll_back
         self.greedy = sampling.temperature == 0
         self.cache_prompt = cache_prompt  # whether it may start from another's cache
@@ -55,7 +55,7 @@ class TokenSequence:
         self._delivered = 0
 
     @property
-    def unread(self) -> int:
+    def uncomputed(self) -> int:
         """Tokens that the target must read before the last one, which is the root of the next tree."""
         return len(self.tokens) - 1 - self.cached
 
@@ -64,22 +64,22 @@ class TokenSequence:
         return self._limit - len(self.tokens)
 
     @property
-    def answering(self) -> bool:
+    def has_output(self) -> bool:
         return len(self.tokens) > self.prompt_length
 
     @property
-    def running(self) -> bool:
+    def is_decoding(self) -> bool:
         """Ready for a draft."""
-        return self.prompt_length <= self.settled == len(self.tokens) - 1
+        return self.prompt_length <= self.committed == len(self.tokens) - 1
 
     @property
     def ended(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
     @property
-    def needs(self) -> int:
+    def top_k_needed(self) -> int:
         """How many of the likeliest tokens decide a draw. With 0 it takes all the logits."""
-        return 0 if self._steering and self._steering.needs_logits else self.sampler.needs
+        return 0 if self._steering and self._steering.needs_logits else self.sampler.top_k_needed
 
     def draw(self, context: Context, row: int) -> int:
         if self._steering:

@@ -121,7 +121,7 @@ class Target:
         root_position = sequence.cached + plan.reading
         # Tokens read again have outputs too, so that the graph of any pass of that size serves.
         if reading := sequence.tokens[sequence.cached : root_position]:
-            batch.extend(reading, sequence.cached, lanes, output=sequence.running)
+            batch.extend(reading, sequence.cached, lanes, output=sequence.is_decoding)
         root_row = len(batch)
         node_lanes: list[Sequence[int]] = []
         if tree is not None and tree.is_chain:

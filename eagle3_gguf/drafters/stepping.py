@@ -8,9 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from eagle3_gguf.drafters.kind import SPARE_POSITIONS, DrafterSizes
-from eagle3_gguf.drafters.protocol import Guesses
-from eagle3_gguf.drafters.protocol import Step
-from eagle3_gguf.drafters.protocol import draft_chains
+from eagle3_gguf.drafters.protocol import Guesses, Step, draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.draft_context import LlamaDraftContext

@@ -83,7 +83,10 @@ class Context(KvCache, PassLogits):
     def _estimate_footprint(self, log: list[str]) -> footprint.Footprint:
         """Returns what llama.cpp logged that it would allocate, plus what it does not log."""
         logged = footprint.of_context(log, {device.buffer_name: device.name for device in self._devices})
-        cells, logits = lib.llama_n_ctx(self.pointer), self._written_output_rows() * self.model.vocabulary_size
+        cells, logits = (
+            lib.llama_n_ctx(self.pointer),
+            self._written_output_rows() * self.model.vocabulary_size,
+        )
         return logged + footprint.of_bookkeeping(cells, logits)
 
     def _written_output_rows(self) -> int:

@@ -8,18 +8,17 @@ from functools import cached_property
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.formats import DRAFTER_ARCHITECTURES
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
-from eagle3_convert.targets.facts import DRAFTER_ARCHITECTURES
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.drafters.block import checks
 from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
-from eagle3_gguf.llama import footprint, load_settings, preflight
+from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
-from eagle3_gguf.llama import stored_graphs
 from eagle3_gguf.process.deep_stack import call_with_stack_for
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error

@@ -18,8 +18,8 @@ import psutil
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.ggml import bindings
-from eagle3_gguf.llama.devices import Device, backend_names
 from eagle3_gguf.llama import stored_graphs
+from eagle3_gguf.llama.devices import Device, backend_names
 from eagle3_gguf.process.library import reinstall_command
 from eagle3_gguf.process.llama_log import logging_call, take_error
 from eagle3_gguf.process.pin import PINNED_VERSION

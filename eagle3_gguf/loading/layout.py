@@ -25,7 +25,7 @@ class DeviceLayout:
     cpu_expert_layers: int = 0  # the first so many keep their experts on the CPU
 
     @property
-    def whole_placement(self) -> Placement:
+    def target_placement(self) -> Placement:
         """The target's, with its experts."""
         layers = range(self.cpu_expert_layers if self.placement.devices_for(self.gpu_layers) else 0)
         groups = ("|".join(map(str, layers[first : first + 64])) for first in layers[::64])

@@ -164,7 +164,9 @@ class _Fitter:
                 return found
         if self._may_shorten and (found := _first(_shorter(plan, _MIN_CONTEXT), self._fits_devices)):
             return found
-        full = next(each.name for each in self._devices if self._needs(plan, each.name) > self.room[each.name])
+        full = next(
+            each.name for each in self._devices if self._needs(plan, each.name) > self.room[each.name]
+        )
         remedies = []
         if found := _first(_shorter(plan, _CONTEXT_STEP), self._fits_devices):
             remedies.append(f"-c to {found.context_size}")

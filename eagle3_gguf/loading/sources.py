@@ -8,8 +8,9 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import describe_size
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.readers.sources import Checkpoint, Gguf, ModelArgument, Source, locate
+from eagle3_convert.roles import check_roles, holds_a_drafter
 from eagle3_convert.targets.conversion import is_convertible
-from eagle3_convert.targets.facts import TargetFacts, check_roles, holds_a_drafter
+from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.drafters.registry import drafts_for_itself, kind_of_file
 from eagle3_gguf.models.cache import cached_bundled_drafter, cached_drafter, cached_model
 from eagle3_gguf.models.defaults import NO_DRAFTER, target_argument

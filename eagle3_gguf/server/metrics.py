@@ -12,7 +12,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
     "llamacpp:prompt_tokens": (
         "Prompt tokens read.",
-        lambda each: max(min(each.settled, each.prompt_length) - each.tally.cached_tokens, 0),
+        lambda each: max(min(each.committed, each.prompt_length) - each.tally.cached_tokens, 0),
     ),
     "llamacpp:prompt_seconds": ("Time spent on prompts.", lambda each: each.tally.prompt_seconds),
     "llamacpp:tokens_predicted": ("Tokens generated.", lambda each: len(each.tokens) - each.prompt_length),

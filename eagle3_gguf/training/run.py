@@ -16,7 +16,8 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import remove_partial_files
 from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
 from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate
-from eagle3_convert.targets.facts import TargetFacts, check_roles
+from eagle3_convert.roles import check_roles
+from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.config import limits
 from eagle3_gguf.llama.model import ALL_LAYERS, LlamaModel
 from eagle3_gguf.loading.sources import ModelSources

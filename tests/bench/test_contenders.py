@@ -1,6 +1,6 @@
 """Contenders take turns, and their ratios come from their totals."""
 
-from eagle3_gguf.bench.contenders import TimedAnswer, race
+from eagle3_gguf.bench.contenders import TimedAnswer, run_contenders
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.report import summarise
 from eagle3_gguf.text.prompt_files import read_prompts
@@ -15,7 +15,9 @@ def test_contenders_take_turns_and_ratios_come_from_totals(drafting):
         )
 
     contenders = {"plain": contender("p", 2, 0), "ours": contender("o", 1, 5), "peer": contender("s", 4, 4)}
-    report = summarise(drafting, race(drafting, contenders, read_prompts(BUNDLED_PROMPTS)[1:4], 11), 11)
+    report = summarise(
+        drafting, run_contenders(drafting, contenders, read_prompts(BUNDLED_PROMPTS)[1:4], 11), 11
+    )
     assert "".join(order) == "pos" + "pos" + "osp" + "spo"  # the first turn warms up
     overall = report["overall"]
     assert (overall["speed_over_plain"], overall["speed_over_peer"], overall["accepted_over_peer"]) == (

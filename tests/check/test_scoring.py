@@ -3,7 +3,7 @@
 import numpy as np
 
 from eagle3_gguf.check.recording import Recorder
-from eagle3_gguf.check.scoring import DEPTH, Score, Scorer
+from eagle3_gguf.check.scoring import SCORED_DEPTH, AcceptanceScore, Scorer
 from tests.support.prompts import PROMPT
 
 
@@ -29,8 +29,11 @@ def test_chance_differences_are_not_findings():
     for _ in range(300):
         # Runs of luck, as in real text.
         one, other = (
-            Score([random.integers(0, DEPTH + 1, 30).repeat(3) for _ in range(8)]) for _ in range(2)
+            AcceptanceScore([random.integers(0, SCORED_DEPTH + 1, 30).repeat(3) for _ in range(8)])
+            for _ in range(2)
         )
         false_alarms += one.beats(other)
     assert false_alarms <= 1
-    assert Score([np.minimum(each + (random.random(90) < 0.2), DEPTH) for each in one.accepted]).beats(one)
+    assert AcceptanceScore(
+        [np.minimum(each + (random.random(90) < 0.2), SCORED_DEPTH) for each in one.accepted]
+    ).beats(one)

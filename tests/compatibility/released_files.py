@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import gguf
+from eagle3_gguf.prompt_files import read_prompts
 
 from eagle3_gguf import Engine
-from eagle3_gguf.prompt_files import read_prompts
 from eagle3_gguf.training.recipe import Hardware, Recipe
 from eagle3_gguf.training.run import train
 from eagle3_gguf.training.shards import open_shards

@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 import released_files
+from eagle3_convert.gguf_rows import GgufRows
+from eagle3_convert.packing import Pack
 from released_interface import RELEASES
 
 from eagle3_convert import convert_drafter
-from eagle3_convert.gguf_rows import GgufRows
-from eagle3_convert.packing import Pack
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)

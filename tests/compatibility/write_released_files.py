@@ -18,17 +18,17 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
+import fit_block
 import numpy as np
 import released_files
-import torch
-
-import fit_block
 import tiny_blocks
 import tiny_models
-from eagle3_convert import convert_drafter, convert_target
+import torch
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.packing import Pack, pack
 from eagle3_gguf.training.saving import SavedFit
+
+from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf.training.shards import open_shards
 
 SMALL = {"intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}

@@ -45,8 +45,8 @@ def test_a_long_prompt_is_read_in_pieces_while_others_go_on(shared, monkeypatch)
     shared.advance([running])
     plans = watch_plans(monkeypatch)
     shared.advance([running, long, short])
-    assert short.answering
-    while not long.answering:
+    assert short.has_output
+    while not long.has_output:
         before = len(running.tokens)
         shared.advance([running, long])
         assert len(running.tokens) > before

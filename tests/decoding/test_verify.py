@@ -52,7 +52,7 @@ def test_a_tree_is_verified_as_its_paths_alone_and_rolls_back_to_any_of_them(mod
     decode_all(alone, sequence.tokens)
     for _ in range(6):
         tree, start = shaped_tree(random, sequence.tokens[-1], shape), len(sequence.tokens) - 1
-        (verified,) = target.verify([Plan(sequence, sequence.unread, tree)])
+        (verified,) = target.verify([Plan(sequence, sequence.uncomputed, tree)])
         for node in random.permutation(len(tree)).tolist():
             path = path_to(tree, node)
             tokens = [tree.tokens[step] for step in path]
@@ -106,5 +106,5 @@ def test_acceptance_follows_the_branch_that_matches(model, plain):
     leaf = tree.add(right, second, 0.1)
     sequence = greedy_sequence(model, PROMPT)
     target = Target(TargetContext(model, cells=64, lanes=3, outputs=8), slots=1)
-    assert accept(*target.verify([Plan(sequence, sequence.unread, tree)])) == [ROOT, right, leaf]
+    assert accept(*target.verify([Plan(sequence, sequence.uncomputed, tree)])) == [ROOT, right, leaf]
     assert sequence.tokens == [*PROMPT, first, second, third]

@@ -7,7 +7,7 @@ import pytest
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.doctor import findings
 from eagle3_gguf.doctor.gpus import SystemGpu
-from eagle3_gguf.doctor.report import as_text
+from eagle3_gguf.doctor.report import format_findings
 from eagle3_gguf.process.pin import PINNED_VERSION
 from tests.support.commands import assert_refused, run_cli
 
@@ -21,7 +21,7 @@ def test_it_shows_the_engine_the_kernels_the_caches_and_what_a_model_takes(tiny,
     assert found["caches"]["ours"] == {"path": str(tmp_path), "bytes": 1234, "writable": True}
     host = found["memory"]["devices"]["CPU"]
     assert sum(host.values()) - host["room"] == pytest.approx(sum(planned.fit.footprint.values()), rel=0.01)
-    text = as_text(found)
+    text = format_findings(found)
     assert all(each in text for each in (PINNED_VERSION, str(tmp_path), "Memory, with -c 2048"))
 
 
@@ -51,5 +51,5 @@ def test_advice_for_a_card_that_the_engine_does_not_use(monkeypatch, makers, bac
     monkeypatch.setattr(findings, "local_gpus", list)
     found = findings.examine(DeviceFlags())
     assert len(found["advice"]) == bool(advice)
-    assert advice is None or advice in as_text(found)
-    assert ("--force-reinstall" in as_text(found)) == ("GGML" in str(advice))
+    assert advice is None or advice in format_findings(found)
+    assert ("--force-reinstall" in format_findings(found)) == ("GGML" in str(advice))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from eagle3_gguf import Engine
-from eagle3_gguf.bench.contenders import GREEDY, ask_engine, drafting_flags, enter_peer
+from eagle3_gguf.bench.contenders import GREEDY, ask_engine, drafting_flags, start_peer_contender
 from eagle3_gguf.drafters.stepping import WholeTextDrafter
 from tests.support.crowds import text_of
 
@@ -15,7 +15,9 @@ def counts_beside_the_peer(engine, llama_server):
     for prompt in (text_of(seed, 3) for seed in range(12)):
         # A new server each time, since it pairs a text's first token with the last state of the text before.
         with ExitStack() as stack:
-            theirs.append(enter_peer(llama_server, engine, GREEDY, drafting_flags(engine), stack)(prompt, 24))
+            theirs.append(
+                start_peer_contender(llama_server, engine, GREEDY, drafting_flags(engine), stack)(prompt, 24)
+            )
         ours.append(ask_engine(engine, GREEDY, prompt, 24))
     return [[(each.tokens, each.drafted, each.accepted) for each in side] for side in (ours, theirs)]
 

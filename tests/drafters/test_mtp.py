@@ -1,10 +1,10 @@
 """A target's own MTP head drafts for it."""
 
 import pytest
+from eagle3_gguf.drafters.mtp.drafter import ARCHITECTURES
 
 from eagle3_convert.inspection import inspect
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.drafters.mtp.drafter import ARCHITECTURES
 from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_head
 from tests.support.commands import assert_refused, run_cli
 from tests.support.crowds import assert_as_alone, crowd, text_of

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as TensorType
 from gguf import quantize
 
 from eagle3_convert.readers.gguf_rows import GgufRows
-from eagle3_convert.writers.copying import Encoded, write_encoded
+from eagle3_convert.writers.copying import EncodedTensor, write_encoded
 from eagle3_convert.writers.metadata import text
 from eagle3_gguf import Engine
 from eagle3_gguf.loading.sources import ModelSources
@@ -25,7 +25,7 @@ def drafter_for(model):
 
 def changed(source, path, fields=None, tensors=None):
     file = GgufRows(source)
-    copies = {name: Encoded.copied(file, name) for name in file.header.tensors}
+    copies = {name: EncodedTensor.copied(file, name) for name in file.header.tensors}
     write_encoded(path, "llama", file.header.metadata | (fields or {}), copies | (tensors or {}))
     return path
 
@@ -64,7 +64,7 @@ def test_a_fine_tune_of_the_same_shape_and_name_is_not(smollm, tmp_path):
         weights = file.read(name)
         change = random.normal(size=(weights.shape[0], 8)) @ random.normal(size=(8, weights.shape[1]))
         weights += 0.04 * weights.std() / change.std() * change
-        tensors[name] = Encoded(weights.shape, TensorType.Q8_0, [quantize(weights, TensorType.Q8_0)])
+        tensors[name] = EncodedTensor(weights.shape, TensorType.Q8_0, [quantize(weights, TensorType.Q8_0)])
     assert drafter_for(changed(smollm.model_path, tmp_path / "copy.gguf"))
     assert drafter_for(changed(smollm.model_path, tmp_path / "tuned.gguf", None, tensors)) is None
 

@@ -40,7 +40,7 @@ def test_a_request_that_breaks_the_pass_harms_no_other(tiny, plain, monkeypatch,
     verify = Target.verify
 
     def fail_on_poison(target, plans):
-        if any(plan.sequence.tokens[0] == 66 and plan.sequence.answering for plan in plans):
+        if any(plan.sequence.tokens[0] == 66 and plan.sequence.has_output for plan in plans):
             raise RuntimeError("private words")
         return verify(target, plans)
 

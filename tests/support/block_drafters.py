@@ -69,7 +69,7 @@ def opened(
     layout = layout or DeviceLayout()
     with (
         LlamaModel(
-            target, layout.gpu_layers, placement=layout.whole_placement, stock_kernels=stock_kernels
+            target, layout.gpu_layers, placement=layout.target_placement, stock_kernels=stock_kernels
         ) as lender,
         open_model(
             path, layout.draft_gpu_layers, placement=layout.draft_placement, stock_kernels=stock_kernels

@@ -2,8 +2,9 @@
 
 import math
 
+from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
-from eagle3_gguf.decoding.planning.costs import MAX_DEPTH, CostModel
+from eagle3_gguf.decoding.planning.costs import CostModel
 from eagle3_gguf.decoding.planning.decisions import Costs
 
 # Each curve gives the cost of a pass over n tokens.

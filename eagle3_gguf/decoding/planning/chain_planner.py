@@ -24,13 +24,13 @@ class ChainPlanner:
             self.drafter.catch_up(sequence.slot)
 
     def plan(self, sequences: list[TokenSequence]) -> list[Plan]:
-        running = [sequence for sequence in sequences if sequence.running]
+        running = [sequence for sequence in sequences if sequence.is_decoding]
         depths = {sequence.slot: max_drafts(sequence, self.depth, len(sequences)) for sequence in running}
         wanted = {slot: depth for slot, depth in depths.items() if depth > 0}
         drafts = self.drafter.propose(wanted) if self.drafter and wanted else {}
         trees = [drafts.get(sequence.slot, Tree(sequence.tokens[-1:])) for sequence in running]
         plans = [
-            Plan(sequence, sequence.unread, tree, tree.tokens[1] if len(tree) > 1 else None)
+            Plan(sequence, sequence.uncomputed, tree, tree.tokens[1] if len(tree) > 1 else None)
             for sequence, tree in zip(running, trees, strict=True)
         ]
         return plans + plan_prefill(

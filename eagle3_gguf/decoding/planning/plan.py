@@ -15,7 +15,7 @@ def max_drafts(sequence: TokenSequence, limit: int, sharing: int) -> int:
     """Returns how deep a sequence may draft, up to `limit`, when `sharing` sequences are in the pass."""
     # llama.cpp splits a recurrent pass wherever lengths differ, and a later part moves the states of an
     # earlier one without the snapshots that rolling back its drafts would need.
-    if sequence.unread > MAX_UNCOMPUTED or (sharing > 1 and sequence.is_recurrent):
+    if sequence.uncomputed > MAX_UNCOMPUTED or (sharing > 1 and sequence.is_recurrent):
         return 0
     # A round always emits one token beyond its accepted drafts, and that one needs room too.
     return min(limit, sequence.room - 1)
@@ -60,16 +60,18 @@ def plan_prefill(sequences: list[TokenSequence], free: int, shared_piece: int = 
     While another sequence is waiting for a token from the pass, the chunks take at most `shared_piece`
     tokens.
     """
-    prefilling = sorted((each for each in sequences if not each.running), key=lambda each: each.unread)
+    prefilling = sorted(
+        (each for each in sequences if not each.is_decoding), key=lambda each: each.uncomputed
+    )
     if len(prefilling) < len(sequences):
         free = min(free, shared_piece)
     plans = []
     for sequence in prefilling:
-        if free > 0 and sequence.cached < sequence.pause:
-            plans.append(Plan(sequence, min(sequence.pause - sequence.cached, free), None))
+        if free > 0 and sequence.cached < sequence.snapshot_at:
+            plans.append(Plan(sequence, min(sequence.snapshot_at - sequence.cached, free), None))
             free -= plans[-1].reading
         elif free > 0:
-            tree = Tree(sequence.tokens[-1:]) if sequence.unread < free else None
-            plans.append(Plan(sequence, min(sequence.unread, free), tree))
-            free = min(free, shared_piece) - sequence.unread - 1
+            tree = Tree(sequence.tokens[-1:]) if sequence.uncomputed < free else None
+            plans.append(Plan(sequence, min(sequence.uncomputed, free), tree))
+            free = min(free, shared_piece) - sequence.uncomputed - 1
     return plans

@@ -109,7 +109,7 @@ class TreePlanner:
             self._lag_seconds = min(seconds / lag, 1.5 * self._lag_seconds or math.inf)
 
     def plan(self, sequences: list[TokenSequence]) -> list[Plan]:
-        running = [sequence for sequence in sequences if sequence.running]
+        running = [sequence for sequence in sequences if sequence.is_decoding]
         plans = self._plan_trees(running, len(sequences)) if running else []
         size = sum([plan.size for plan in plans])
         if len(running) == len(sequences):
@@ -137,7 +137,7 @@ class TreePlanner:
             depth = max_drafts(sequence, self._max_depth, sequence_count)
             candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth)
             trees[sequence.slot] = state.candidates = candidates
-            context, fixed = max(context, sequence.cached), fixed + sequence.unread + 1
+            context, fixed = max(context, sequence.cached), fixed + sequence.uncomputed + 1
             drafts += len(candidates.tree.tokens) - 1
         costs = self._costs_at(context)
         drafter = self._drafter if self._backoff and self._backoff.allows_drafting else None
@@ -156,7 +156,7 @@ class TreePlanner:
                     and (len(sequence.tokens) - 1) % self._chunk_size + len(tree) > self._chunk_size
                 ):
                     tree = tree.part(range(1, tree.spine))
-            plans.append(Plan(sequence, sequence.unread, tree, candidates.first_guess))
+            plans.append(Plan(sequence, sequence.uncomputed, tree, candidates.first_guess))
             if self._backoff and depth:
                 self._backoff.note_drafted()
             elif self._backoff and not chosen and len(costs.verify) > fixed + 1:

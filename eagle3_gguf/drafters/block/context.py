@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 from eagle3_convert.block.facts import BlockFacts
 from eagle3_gguf.drafters.block import checks
-from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.batch_memory import FeatureMemory
-from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import Context
-from eagle3_gguf.llama.output_arrays import floats_at
 from eagle3_gguf.llama.draft_context import LlamaDraftContext
-from eagle3_gguf.llama.output_arrays import states_at
 from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.output_arrays import floats_at, states_at
 from eagle3_gguf.process.library import lib
 
 

@@ -10,10 +10,7 @@ from eagle3_convert.block.facts import BlockFacts
 from eagle3_gguf.drafters.block import checks
 from eagle3_gguf.drafters.block.context import BlockContext
 from eagle3_gguf.drafters.kind import LONG_WINDOW, SPARE_POSITIONS, DrafterKind, DrafterSizes
-from eagle3_gguf.drafters.protocol import DraftLimits
-from eagle3_gguf.drafters.protocol import Guesses
-from eagle3_gguf.drafters.protocol import Step
-from eagle3_gguf.drafters.protocol import draft_chains
+from eagle3_gguf.drafters.protocol import DraftLimits, Guesses, Step, draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.model import LlamaModel

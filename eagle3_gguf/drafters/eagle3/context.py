@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from eagle3_convert.readers.dialects import TAP_COUNT
+from eagle3_convert.eagle3.dialects import TAP_COUNT
 from eagle3_gguf.drafters.eagle3.checks import check_eagle3_pair
 from eagle3_gguf.drafters.eagle3.cpu_operations import CpuOperations
 from eagle3_gguf.llama.batch import Batch, Rows

@@ -5,8 +5,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
+from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
-from eagle3_gguf.decoding.planning.costs import MAX_DEPTH
 from eagle3_gguf.decoding.planning.decisions import Round, choose_size, padding_for, pays_to_deepen
 from eagle3_gguf.drafters.tree import ROOT
 from tests.support.fixed_costs import CURVES, costs_of
