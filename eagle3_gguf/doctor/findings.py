@@ -13,6 +13,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.limits import MAX_CONTEXT, check_optional
 from eagle3_gguf.doctor.gpus import BACKENDS, BUILD_NEEDS, find_gpus
 from eagle3_gguf.ggml import bindings
@@ -21,11 +22,8 @@ from eagle3_gguf.kernels.selection import choose_kernels, variants
 from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
 from eagle3_gguf.llama.rpc_workers import connect
-from eagle3_gguf.loading.decoder import Blueprint
-from eagle3_gguf.loading.layout import choose_layout
-from eagle3_gguf.loading.memory_fit import MemoryFit, fit_memory
-from eagle3_gguf.loading.pair import ModelFiles
-from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.loading.load import plan_load
+from eagle3_gguf.loading.memory_fit import MemoryFit
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.process.library import reinstall_command
 from eagle3_gguf.process.pin import PINNED_VERSION
@@ -115,9 +113,15 @@ def examine(
             "advice": list(_advice(backends, gpus)),
         }
         if model is not None or draft is not None:
-            files = ModelFiles.of(ModelSources.locate(model, draft, no_draft=no_draft))
-            blueprint = Blueprint(default_threads(), no_draft=no_draft, parallel=parallel)
-            found["memory"] = _memory(
-                fit_memory(files, blueprint, choose_layout(flags, stack), flags, ctx_size)
+            config = EngineConfig(
+                model=model,
+                draft=draft,
+                ctx_size=ctx_size,
+                no_draft=no_draft,
+                parallel=parallel,
+                threads=default_threads(),
+                devices=flags,
             )
+            _, fit = plan_load(config, stack)
+            found["memory"] = _memory(fit)
     return found

@@ -71,4 +71,4 @@ def find_gpus() -> list[SystemGpu]:
         for name in _output_lines("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     ]
     others = [gpu for gpu in _gpus_from_system() if not (named and gpu.maker == "NVIDIA")]
-    return sorted(named + others, key=lambda card: list(BACKENDS).index(gpu.maker))
+    return sorted(named + others, key=lambda gpu: list(BACKENDS).index(gpu.maker))
