@@ -69,7 +69,7 @@ def summarise(
     sampling: Sampling = GREEDY,
     tuned: Flags | None = None,
 ) -> dict[str, Any]:
-    """Returns the report as a JSON object. `tuned` holds the flags of the contender `peer_tuned`, if it ran."""
+    """Returns the report as a JSON object. `tuned` holds the flags that `peer_tuned` ran with, if any."""
     tasks = dict.fromkeys(run.task for run in runs)
     report: dict[str, Any] = {
         "settings": {

@@ -41,7 +41,7 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
 
 
 def _pinned_arguments(ours: "Engine") -> dict[str, Any]:
-    """Returns arguments that give later engines the placement of `ours`, although less memory is then free."""
+    """Returns arguments that give later engines the placement of `ours`, although less memory is free."""
     arguments = {"model": ours.model_path, "draft": ours.draft_path or NO_DRAFTER, "ctx_size": ours.ctx_size}
     if not (layout := ours.layout).placement.devices:
         return arguments

@@ -8,11 +8,12 @@ from typing import cast
 import numpy as np
 
 from eagle3_gguf.config.sampling import Sampling
-from eagle3_gguf.decoding.scheduler import Scheduler
+from eagle3_gguf.decoding.scheduler import Capacity, Scheduler
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.target_context import TargetContext
-from eagle3_gguf.loading.decoder import make_decoder
+from eagle3_gguf.loading.decoder import build_chain_decoder
 from eagle3_gguf.loading.pair import ModelPair
+from eagle3_gguf.loading.sizing import DecoderSizes, chain_shape
 from eagle3_gguf.results import Result
 from eagle3_gguf.text.prompter import Prompter
 
@@ -40,9 +41,12 @@ class Recorder:
 
     def __init__(self, prompter: Prompter, taps: Iterable[int], threads: int) -> None:
         self._prompter, model, cells = prompter, prompter.model, prompter.context_size
-        sizes = {"slots": PARALLEL_ANSWERS, "contexts": 1}
-        decoder = make_decoder(ModelPair(model, None), context_size=cells, depth=0, threads=threads, **sizes)
-        self._plain = Scheduler(decoder, PARALLEL_ANSWERS, cells)
+        pair = ModelPair(model, None)
+        capacity = Capacity(parallel=PARALLEL_ANSWERS, slots=PARALLEL_ANSWERS, contexts=1)
+        sizes = DecoderSizes(
+            context_size=cells, threads=threads, capacity=capacity, shape=chain_shape(pair, 0)
+        )
+        self._plain = Scheduler(build_chain_decoder(pair, sizes), PARALLEL_ANSWERS, cells)
         self.context = TargetContext(
             model, cells=cells, batch_size=_CHUNK_TOKENS, threads=threads, taps=sorted(taps)
         )

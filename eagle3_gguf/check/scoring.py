@@ -5,7 +5,7 @@ costs a pass of the target.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_gguf.check.recording import RecordedAnswer
-from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
+from eagle3_gguf.drafters.kind import DrafterSizes
+from eagle3_gguf.drafters.protocol import Drafter, DraftModel, ReadsFirstToken
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.drafters.tree import ROOT
 from eagle3_gguf.llama.devices import Placement
-from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
-from eagle3_gguf.loading.decoder import make_drafter
+from eagle3_gguf.loading.pair import open_drafter
+from eagle3_gguf.loading.sizing import DRAFTER_BATCH
 
 SCORED_DEPTH = 4
 _SLOTS = 8  # the number of answers that are scored in one batch
@@ -51,7 +52,7 @@ class AcceptanceScore:
         return 1 + sum(self.by_depth)
 
     def beats(self, other: "AcceptanceScore", *, same_answers: bool = True) -> bool:
-        """Returns whether this score is higher than `other` by a margin that is both useful and significant."""
+        """Returns whether this score exceeds `other` by a margin that is both useful and significant."""
         pairs = list(zip(self.accepted, other.accepted, strict=False))
         if same_answers:
             gains = [
@@ -82,24 +83,24 @@ class Scorer:
     ) -> AcceptanceScore:
         """Scores the drafter at `path`. If `taps` are given, they replace the drafter's own."""
         target = self.target.model
-        is_target_file = path == target.path
-        with (
-            nullcontext(target)
-            if is_target_file
-            else LlamaModel(
-                path, self.gpu_layers, stock_kernels=target.kernels is None, placement=self.placement
-            )
-        ) as model:
+        with ExitStack() as stack:
+            model: DraftModel = target
+            if path != target.path:
+                model = open_drafter(
+                    path, self.gpu_layers, stock_kernels=target.kernels is None, placement=self.placement
+                )
+                stack.callback(model.close)
             kind = kind_of(model)
-            drafter = make_drafter(
-                model,
-                self.target,
+            sizes = DrafterSizes(
                 slots=_SLOTS,
-                positions=self.window,
-                drafts=min(SCORED_DEPTH, kind.reach(model).depth),
+                positions=_SLOTS * self.window,
                 window=self.window,
                 threads=self.threads,
+                batch_size=DRAFTER_BATCH,
+                width=1,
+                depth=min(SCORED_DEPTH, kind.reach(model).depth),
             )
+            drafter = kind.make(model, self.target, sizes)
             taps = taps or kind.taps(model.header)
             accepted = []
             for first in range(0, len(samples), _SLOTS):

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from eagle3_convert.drafters.changes import can_change_rope_base
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.taps import usual_taps
-from eagle3_convert.eagle3.wiring import Wiring
-from eagle3_convert.formats import DRAFTER_ARCHITECTURES
+from eagle3_convert.formats import DRAFTER_FORMATS
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.transformer.rope import DEFAULT_BASE
 from eagle3_gguf.check.scoring import AcceptanceScore
@@ -44,20 +43,16 @@ def suspects_of(drafter: GgufHeader, target: LlamaModel) -> list[Suspect]:
 
     A draft model and an MTP head have none, because no converter had to guess how they connect to the target.
     """
-    if drafter.architecture not in DRAFTER_ARCHITECTURES:
+    if (drafter_format := DRAFTER_FORMATS.get(drafter.architecture)) is None:
         return []
     own = tuple(kind_of_file(drafter).taps(drafter))
-    # That architecture does not expose its last layer's output.
+    # DeepSeek-V4.1 does not expose its last layer's output.
     last = target.layers - (target.header.architecture == "deepseek41")
     reachable = {*range(1, last + 1), *own}  # Not every target offers tap 0.
     others = dict.fromkeys(_other_taps(own, target.layers))
     suspects = [Suspect("taps", own, taps) for taps in others if taps != own and reachable.issuperset(taps)]
-    if drafter.architecture == "eagle3":
-        residual, output = drafter.get("eagle3.norm_before_residual", False), Wiring.read(drafter).norm_output
-        suspects += [
-            Suspect("norm_before_residual", residual, not residual),
-            Suspect("norm_output", output, not output),
-        ]
+    switches = drafter_format.norm_switches(drafter)
+    suspects += [Suspect(setting, value, not value) for setting, value in switches.items()]
     if can_change_rope_base(drafter):
         base = drafter.get(f"{drafter.architecture}.rope.freq_base", DEFAULT_BASE)
         target_base = target.header.get(f"{target.header.architecture}.rope.freq_base", DEFAULT_BASE)

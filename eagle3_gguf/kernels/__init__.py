@@ -1,1 +1,1 @@
-"""This package is a ggml backend whose CPU kernels make a pass over a few tokens cost little more than one."""
+"""This package is a ggml CPU backend on which a pass over a few tokens costs little more than over one."""

@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
+from eagle3_gguf.process.ggml_hooks import register_backend
 
 TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
 ATTENTION_CHUNK = 128  # in KV cells. A token's result is the same wherever it lies within its chunk.
@@ -96,7 +97,7 @@ class Backend:
         registry = connect(
             (c_void_p * len(_FUNCTIONS))(*map(bindings.address, _FUNCTIONS)), bindings.cpu_device()
         )
-        bindings.call("backend_register", registry)
+        register_backend(registry)
         self.device: int = bindings.call("backend_reg_dev_get", registry, 0)
 
 

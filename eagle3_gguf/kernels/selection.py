@@ -42,7 +42,7 @@ class Trial:
 
 @cache
 def trial(kernels: Kernels | None, kind: TensorType) -> Trial:
-    """Times a few products on one thread, keeping the best of several runs. None selects llama.cpp's kernels."""
+    """Returns the best times of a few products on one thread. None selects llama.cpp's kernels."""
     block, block_bytes = GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(0)
     # Any two of these bytes make an ordinary half-precision float, wherever the type keeps its scales.

@@ -122,7 +122,7 @@ class BlockReference(ABC):
         return states.reshape(*positions.shape, -1)[:, self._idle_rows :]
 
     def head_logits(self, states: Tensor, previous: Tensor) -> Tensor:
-        """Returns logits for `head_tokens`. `previous` holds the token before the one that each state drafts."""
+        """Returns logits for `head_tokens`. `previous` holds the token that precedes each state's draft."""
         logits = self._norm("norm", states) @ self._weight(HEAD).T
         return logits + self._markov_bias(previous) if MARKOV_HEAD in self._weights else logits
 

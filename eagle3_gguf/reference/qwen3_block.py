@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .block import EMBEDDING, HEAD, BlockReference, Sight
-from .eagle3 import _rope_frequencies, _rope_settings, _yarn_magnitude
+from .rope import rope_frequencies, rope_settings, yarn_magnitude
 
 # Any other value of these settings needs arithmetic that is not implemented here.
 _PLAIN_SETTINGS = {
@@ -65,9 +65,9 @@ class Qwen3BlockReference(BlockReference):
         )
         self._head_dim = len(tensors["layers.0.self_attn.q_norm.weight"])
         # Qwen3 rotates whole heads, whatever fraction a config has inherited from its target.
-        rope = _rope_settings(settings) | {"partial_rotary_factor": 1}
-        self._frequencies = _rope_frequencies(rope, self._head_dim)
-        self._magnitude = _yarn_magnitude(rope)
+        rope = rope_settings(settings) | {"partial_rotary_factor": 1}
+        self._frequencies = rope_frequencies(rope, self._head_dim)
+        self._magnitude = yarn_magnitude(rope)
 
     def _context(self, features: Tensor) -> Tensor:
         return self._norm("hidden_norm", self._linear("fc", features))

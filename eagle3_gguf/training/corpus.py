@@ -105,7 +105,7 @@ class Corpus:
         return _grouped(iter(self._held_out), size)
 
     def batches(self, size: int, seed: int, skipped: int = 0) -> Iterator[list[TrainingSample]]:
-        """Yields shuffled batches of about `size` answer tokens for ever, after the first `skipped` samples."""
+        """Yields endless shuffled batches of about `size` answer tokens, after `skipped` samples."""
 
         def entries() -> Iterator[_Entry]:
             epoch, start = divmod(skipped, len(self))

@@ -14,6 +14,8 @@ from eagle3_convert.readers.gguf_rows import EMBEDDING, HEAD, GgufRows
 from eagle3_convert.targets.facts import header_tokens
 from eagle3_convert.transformer.rope import DEFAULT_BASE
 from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file, check_eagle3_pair
+from eagle3_gguf.drafters.eagle3.kind import EAGLE3
+from eagle3_gguf.drafters.registry import kind_of_file
 from eagle3_gguf.llama import preflight
 from eagle3_gguf.training.network import Network
 from eagle3_gguf.training.recipe import Shape
@@ -43,7 +45,7 @@ class ExistingDrafter:
     def __init__(self, path: Path, target: GgufRows) -> None:
         self.file, self._target = GgufRows(path), target
         header = self.file.header
-        if header.architecture != "eagle3":
+        if kind_of_file(header) is not EAGLE3:
             raise Eagle3Error(f"{path} is a {header.architecture} drafter. Give an EAGLE-3 one as --init.")
         preflight.check_model(header)
         check_eagle3_file(header, path)

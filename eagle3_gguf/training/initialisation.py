@@ -31,7 +31,7 @@ def regress(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 def measure_features(network: Network, features: Tensor) -> Tensor:
-    """Sets the gains that bring each channel to unit scale, and returns the features as fc then reads them."""
+    """Sets the gains that bring each channel to unit scale, and returns the features as fc reads them."""
     sizes = network.normed(features).square().mean(0).sqrt()
     # Next to a huge channel, quantisation has rounded the others to zero. That must not give them a huge
     # gain.

@@ -40,7 +40,7 @@ class Drafts:
 
 
 class Network(nn.Module):
-    """The trained weights of an EAGLE-3 layer. The embedding and the head are frozen, and live in `Tables`."""
+    """The trained weights of an EAGLE-3 layer. The embedding and the head are frozen, and are in `Tables`."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class Unrolling:
         return self._finish(Drafts(rows, self._fused[rows], nothing, nothing), queries)
 
     def deeper(self, drafts: Drafts) -> Drafts:
-        """Returns the next step, as if each draft had guessed its text's token. None may run past its text."""
+        """Returns the next step, as if each draft had been right. None may run past its text."""
         queries, key, value = self._project(drafts.states, drafts.rows + drafts.depth + 1)
         keys, values = (
             torch.cat([earlier, new[:, :, None]], dim=2)

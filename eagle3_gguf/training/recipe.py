@@ -52,7 +52,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The hardware settings of a run. They are not part of `Recipe`, so a run may resume on other hardware."""
+    """The hardware settings of a run. They are not in `Recipe`, so a run may resume on other hardware."""
 
     threads: int | None = None
     n_gpu_layers: int | None = None  # the target's layers to offload while it answers

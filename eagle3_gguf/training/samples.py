@@ -1,4 +1,4 @@
-"""This module defines a training sample: a prompt and its answer, with the target's outputs for each token."""
+"""This module defines a training sample: a prompt and its answer, with the target's outputs for both."""
 
 import hashlib
 import math

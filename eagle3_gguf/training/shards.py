@@ -73,7 +73,7 @@ class Shard:
         return TrainingSample(record, int(self.prompt_lengths[number]), int(self.keys[number]))
 
     def labels_after(self, opening: int) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
-        """Returns the labels and their probabilities, without those of each sample's first `opening` tokens."""
+        """Returns the labels and their probabilities, except for each sample's first `opening` tokens."""
         kept = np.concatenate([np.arange(length) >= opening for length in self.lengths])
         with safe_open(self.path, "np") as file:
             return file.get_tensor("labels")[kept], file.get_tensor("probabilities")[kept]

@@ -55,7 +55,7 @@ class TargetTable:
         return total
 
     def main_directions(self, width: int) -> Tensor:
-        """Returns the projection onto the first `width` principal components, scaled to unit mean variance."""
+        """Returns the projection onto the first `width` principal components, with unit mean variance."""
         variances, directions = (each[..., -width:] for each in torch.linalg.eigh(self.covariance))
         gains = (variances.clamp(min=0) + 0.05 * variances.mean()) ** -_WHITENING
         projection: Tensor = directions * gains / (variances * gains**2).mean().sqrt()

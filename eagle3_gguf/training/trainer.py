@@ -76,7 +76,7 @@ def choose_device(name: str) -> torch.device:
 
 
 class Trainer:
-    """The training loop, which updates `fit` in place. `adapting` says that it began as an existing drafter."""
+    """The training loop, which updates `fit` in place. `adapting` says that it began from `--init`."""
 
     def __init__(
         self, fit: TrainingState, corpus: Corpus, token_weights: torch.Tensor, recipe: Recipe,

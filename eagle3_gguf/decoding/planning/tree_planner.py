@@ -62,7 +62,7 @@ class TreePlanner:
         self._size: int | None = None  # the size of the planned pass, or None if it includes prefill
 
     def _updated_state(self, sequence: TokenSequence) -> _SequenceState:
-        """Returns the sequence's state, after learning from the tokens that it gained since the last round."""
+        """Returns the sequence's state, after learning from the tokens it gained since the last round."""
         if (state := self._states.get(sequence)) is None:
             confidence = self._latest_confidence[sequence.greedy] = self._latest_confidence[
                 sequence.greedy
