@@ -1,10 +1,9 @@
-"""The Python interface."""
+"""`Engine`, which is the Python interface."""
 
 import logging
 import threading
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -12,22 +11,14 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_text
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
-from eagle3_gguf.config import limits
-from eagle3_gguf.config.device_flags import DeviceFlags, ListArgument
-from eagle3_gguf.config.limits import check_optional
+from eagle3_gguf.config.device_flags import ListArgument
+from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.sampling import Sampling
-from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
-from eagle3_gguf.loading.decoder import Blueprint
-from eagle3_gguf.loading.layout import choose_layout
-from eagle3_gguf.loading.load import saved_costs
-from eagle3_gguf.loading.memory_fit import fit_memory
-from eagle3_gguf.loading.pair import ModelFiles, open_pair
-from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.loading.load import load
 from eagle3_gguf.results import Piece, Result
-from eagle3_gguf.system.cpu import choose_threads
 from eagle3_gguf.text.prompter import Prompt, Prompter
 
 logger = logging.getLogger(__name__)
@@ -71,72 +62,31 @@ class Engine(LlamaCppPythonMethods):
         rpc: ListArgument = None,
         fit: bool | str = True,
     ) -> None:
-        check_optional("The context size (-c)", ctx_size, 0, limits.MAX_CONTEXT)
-        check_optional("The thread count (-t)", threads, -1, limits.MAX_THREADS)
-        self.device_flags = DeviceFlags.parse(
-            n_gpu_layers=n_gpu_layers, n_gpu_layers_draft=n_gpu_layers_draft, device=device,
-            device_draft=device_draft, tensor_split=tensor_split, n_cpu_moe=n_cpu_moe, cpu_moe=cpu_moe,
-            override_tensor=override_tensor, flash_attn=flash_attn, cache_type_k=cache_type_k,
-            cache_type_v=cache_type_v, rpc=rpc, fit=fit,
-        )  # fmt: skip
-        check_optional("The chain length (--chain)", chain, 1, limits.MAX_CHAIN)
-        check_optional(
-            "The drafter's window (--draft-window)",
-            draft_window,
-            limits.MIN_DRAFT_WINDOW,
-            limits.MAX_CONTEXT,
-        )
-        if parallel != limits.AUTO_PARALLEL:
-            check_optional("The number of requests at once (-np)", parallel, 1, limits.MAX_PARALLEL)
-        check_optional("The batch size (-b, -ub)", batch_size, 1, limits.MAX_INT32)
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        config = EngineConfig.parse(**arguments)
         template = None if chat_template_file is None else _read_template(Path(chat_template_file))
-        models = ModelSources.locate(model, draft, no_draft=no_draft)
-        if chain is not None and models.drafter is None and not no_draft:
-            raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
-
-        self.threads = choose_threads(threads)
-        self.chain = chain  # None leaves it to the planner
-        blueprint = Blueprint(
-            self.threads,
-            chain,
-            no_draft,
-            no_lookup,
-            no_tree,
-            draft_window,
-            parallel,
-            batch_size,
-            stock_kernels,
-        )
         with ExitStack() as stack:
-            layout = choose_layout(self.device_flags, stack)
-            self.fit = fit_memory(
-                files := ModelFiles.of(models), blueprint, layout, self.device_flags, ctx_size
-            )
-            self.layout, self.ctx_size = self.fit.setup.layout, self.fit.setup.context_size
-            self.n_gpu_layers = self.layout.gpu_layers
-            pair = open_pair(files, self.layout, stack, stock_kernels=stock_kernels)
-            pair = replace(pair, small_cache=self.fit.setup.small_cache)
-            capacity = blueprint.capacity(pair)
-            self.draft_window, self.parallel = blueprint.window(pair), capacity.parallel
-            costs = saved_costs(pair, self.threads, self.n_gpu_layers) if blueprint.is_planned(pair) else None
-            decoder = blueprint.build(pair, self.ctx_size, costs.model if costs else None)
-            if costs:
-                costs.load_or_measure(decoder.target)
-                stack.callback(costs.save)
-            self._saved_costs, self._resources = costs, stack.pop_all()
-        self.lookup = self._saved_costs is not None and not no_lookup
-        self.model_path = pair.target.path
-        self.draft_path = pair.drafter.path if pair.drafter else None  # the target's, for its own head
-        # llama-server's name for its kind
-        self.draft_type = kind_of(pair.drafter).spec_type(pair.drafter.header) if pair.drafter else None
-        self.kernels = pair.target.kernels.name if pair.target.kernels else "stock"
-        self.device = pair.target.device
-        self.prompter = Prompter(pair.target, self.ctx_size, template)
-        self._scheduler = Scheduler(decoder, capacity.parallel, capacity.contexts * self.ctx_size)
+            loaded = load(config, stack)
+            self._resources = stack.pop_all()
+        target, drafter = loaded.pair.target, loaded.pair.drafter
+
+        self.threads, self.chain, self.device_flags = config.threads, config.chain, config.devices
+        self.fit, self.layout = loaded.fit, loaded.fit.setup.layout
+        self.ctx_size, self.n_gpu_layers = loaded.sizes.context_size, self.layout.gpu_layers
+        self.draft_window, self.parallel = loaded.sizes.draft_window, loaded.sizes.capacity.parallel
+        self.lookup = loaded.costs is not None and not config.no_lookup
+        self.model_path, self.device = target.path, target.device
+        self.kernels = target.kernels.name if target.kernels else "stock"
+        self.draft_path = drafter.path if drafter else None  # For an MTP head, this is the target's file.
+        # This is llama-server's name for the kind of drafter.
+        self.draft_type = kind_of(drafter).spec_type(drafter.header) if drafter else None
+        self.prompter = Prompter(target, self.ctx_size, template)
+
+        self._scheduler, self._saved_costs = loaded.scheduler, loaded.costs
         self._lock = threading.RLock()
-        self._record = RoundCounters()  # of the drafter's first guesses, in all answers
-        self._warned, self._has_taps = False, bool(pair.taps)
-        if self.lookup and draft is None and pair.drafter is None:
+        self._record = RoundCounters()  # This counts the drafter's first guesses over all answers.
+        self._warned, self._has_taps = False, bool(loaded.pair.taps)
+        if self.lookup and config.draft is None and drafter is None:
             logger.info("With no drafter, the lookup drafts alone. `eagle3-gguf train` makes one.")
 
     def __enter__(self) -> "Engine":
@@ -146,11 +96,12 @@ class Engine(LlamaCppPythonMethods):
         self.close()
 
     def close(self) -> None:
+        """Frees the models. The engine cannot be used afterwards."""
         with self._lock, self.prompter.lock:
             self._resources.close()
 
     def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
-        """The tokens that `generate` would start from."""
+        """Returns the tokens that `generate` would start from."""
         return self.prompter.tokenize(prompt, system=system, raw=raw)
 
     def generate(
@@ -169,9 +120,10 @@ class Engine(LlamaCppPythonMethods):
         raw: bool = False,
         cache_prompt: bool = False,
     ) -> Result:
-        """Answer `prompt`: a user's message (or the whole text, if `raw`), messages, or token ids.
+        """Answers `prompt`, which is a user's message (or the whole text, if `raw`), messages, or token ids.
 
-        With `cache_prompt`, a start that it shares with the engine's last text is not read again.
+        With `cache_prompt`, a prefix that it has in common with the engine's last text is not prefilled
+        again.
         """
         sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         tokens = self.tokenize(prompt, system=system, raw=raw)
@@ -194,13 +146,13 @@ class Engine(LlamaCppPythonMethods):
         raw: bool = False,
         cache_prompt: bool = False,
     ) -> Generator[Piece, None, None]:
-        """Like `generate`, a piece for each round. The last piece carries the result."""
+        """Answers like `generate`, but yields a piece for each round. The last piece carries the result."""
         sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
         tokens = self.tokenize(prompt, system=system, raw=raw)
         return self._run(self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt))
 
     def advance(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
-        """One pass for the first few of some unfinished sequences from `prompter`. Returns those served."""
+        """Runs one pass for the first few of some unfinished sequences from `prompter`, and returns those."""
         with self._lock:
             served = self._scheduler.step(waiting)
             for sequence in served:
@@ -221,7 +173,7 @@ class Engine(LlamaCppPythonMethods):
         yield sequence.take_piece()
 
     def _run_to_end(self, sequence: TokenSequence) -> list[Piece]:
-        with self._lock:  # threads take turns by the answer, not by the round
+        with self._lock:  # Threads take turns by the answer, not by the round.
             return list(self._run(sequence))
 
     def _warn_if_drafts_fail(self, sequence: TokenSequence) -> None:

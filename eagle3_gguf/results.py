@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The values that generation returns."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +8,8 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Stats:
+    """The timings and acceptance rates of one answer."""
+
     tokens_per_second: float  # after the first token, which comes with the prompt
     prompt_tokens_per_second: float
     rounds: int  # the target's passes after the prompt
@@ -19,12 +21,14 @@ class Stats:
     prompt_seconds: float
     drafted_rounds: int = 0
     python_seconds: float = 0.0  # the part of `seconds` spent outside llama.cpp
-    cached_tokens: int = 0  # of the prompt, which did not have to be read
-    graph_reuse: float = 0.0  # the share of rounds in which the target's last graph served again
+    cached_tokens: int = 0  # the prompt's tokens that came from the prompt cache
+    graph_reuse: float = 0.0  # the fraction of rounds in which llama.cpp reused the target's graph
 
 
 @dataclass(frozen=True)
 class Result:
+    """A finished answer."""
+
     text: str
     tokens: list[int]  # with the token that ended the answer, though the text leaves it out
     finish_reason: FinishReason
@@ -34,7 +38,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Logprob:
-    """From the target's own logits, before any sampler, bias or grammar."""
+    """A token's log probability under the target's own logits, before any sampler, bias or grammar."""
 
     token: int
     logprob: float
@@ -43,7 +47,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Piece:
-    """What one round added. Text trails the tokens while a character or a stop string is unfinished."""
+    """The output of one round. Text is held back while a character or a stop string is unfinished."""
 
     text: str
     tokens: list[int]

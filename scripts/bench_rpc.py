@@ -12,7 +12,7 @@ from pathlib import Path
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.contenders import GREEDY, TimedAnswer, ask_engine, tokenize_cases, tokens_per_second
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
-from eagle3_gguf.models.defaults import DEFAULT_TARGET
+from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
 from eagle3_gguf.system.cpu import default_threads
 from eagle3_gguf.text.prompt_files import read_prompts
 
@@ -23,7 +23,7 @@ from tests.support.rpc_workers import Relay, start_worker
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("-m", "--model", default=DEFAULT_TARGET)
+    parser.add_argument("-m", "--model", default=TARGET_OF_LONE_DRAFTER)
     parser.add_argument("--prompts", type=Path, default=BUNDLED_PROMPTS)
     parser.add_argument("--every", type=int, default=3, help="take one prompt in so many")
     parser.add_argument("-n", type=int, default=96)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from eagle3_convert import Overrides
 from eagle3_convert.rewiring import rewire
-from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
+from eagle3_gguf.models.defaults import EXAMPLE_DRAFTER
 
 FAULTS = {
     "none": Overrides(),
@@ -51,11 +51,11 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name, fault in FAULTS.items():
-            rewire(BUNDLED_DRAFTER, planted := Path(folder, "planted.gguf"), fault)
+            rewire(EXAMPLE_DRAFTER, planted := Path(folder, "planted.gguf"), fault)
             check(name, "-md", planted)
         for name, source in TEMPLATES.items():
             (template := Path(folder, "wrong.jinja")).write_text(source)
-            check(name, "-md", BUNDLED_DRAFTER, "--chat-template-file", template)
+            check(name, "-md", EXAMPLE_DRAFTER, "--chat-template-file", template)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.llama.devices import backend_names
 from eagle3_gguf.loading.layout import choose_layout
-from eagle3_gguf.models.defaults import DEFAULT_TARGET
+from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
 from tests.support import llama_source, rpc_workers, tiny_models, with_fixed_costs
 from tests.support.architectures import make_target
 from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_head
@@ -97,7 +97,7 @@ def plain(tiny):
 @pytest.fixture(scope="session")
 def smollm():
     """Gives an engine for the 135M model, with the drafter that it gets by default."""
-    with Engine(DEFAULT_TARGET, ctx_size=2048, chain=3) as engine:
+    with Engine(TARGET_OF_LONE_DRAFTER, ctx_size=2048, chain=3) as engine:
         yield engine
 
 

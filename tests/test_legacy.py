@@ -1,17 +1,14 @@
 """The released functions that the product no longer calls still work."""
 
-import sys
 from contextlib import ExitStack
 
 import pytest
 
 from eagle3_convert import Eagle3Error
-from eagle3_gguf.ggml.bindings import gpu_names
+from eagle3_gguf._legacy import choose_context_size, gpu_names, has_gpu, load_pair
 from eagle3_gguf.llama.devices import gpu_pointers
-from eagle3_gguf.loading.decoder import load_pair
-from eagle3_gguf.loading.sizing import choose_context_size
+from eagle3_gguf.loading import sizing
 from eagle3_gguf.loading.sources import ModelSources
-from eagle3_gguf.process.library import has_gpu
 
 
 def test_has_gpu_and_gpu_names_agree_and_count_no_worker(worker_names):
@@ -22,7 +19,7 @@ def test_has_gpu_and_gpu_names_agree_and_count_no_worker(worker_names):
 def test_a_loaded_models_context_is_checked_roughly(plain, monkeypatch):
     model = plain.prompter.model
     room = 20_000 * model.cache_bytes_per_token
-    monkeypatch.setattr(sys.modules[choose_context_size.__module__], "available_memory", lambda: room)
+    monkeypatch.setattr(sizing, "available_memory", lambda: room)
     assert choose_context_size(model, None, 8) == model.trained_context
     with pytest.raises(Eagle3Error, match="Lower -c or -np"):
         choose_context_size(model, None, contexts=16)

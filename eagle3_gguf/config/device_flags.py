@@ -1,4 +1,4 @@
-"""llama.cpp's flags for devices and caches, checked before anything is loaded."""
+"""llama.cpp's flags for devices and the KV cache, checked before anything is loaded."""
 
 import math
 import re
@@ -10,9 +10,9 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.targets.conversion import MAX_LAYERS
 from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, MAX_INT32, check_optional, is_quantised
 
-ListArgument = str | Iterable[Any] | None  # as on the command line, with commas, or as a list
+ListArgument = str | Iterable[Any] | None  # a list, or a string with commas as on the command line
 
-MAX_DEVICES = 12  # llama.cpp's scheduler takes 16 backends, and the CPU has several
+MAX_DEVICES = 12  # llama.cpp's scheduler takes 16 backends, and the CPU has several.
 MAX_OVERRIDES, MAX_PATTERN = 1024, 2048
 NO_DEVICE = "none"
 _SWITCH = {
@@ -23,13 +23,9 @@ _SWITCH = {
 
 
 def _items(given: ListArgument, separators: str = ",") -> list[str]:
-    values = (
-        []
-        if given is None
-        else given
-        if isinstance(given, Iterable) and not isinstance(given, str)
-        else [given]
-    )
+    if given is None:
+        return []
+    values = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     parts = (part.strip() for value in values for part in re.split(f"[{separators}]", str(value)))
     return [part for part in parts if part]
 
@@ -51,12 +47,12 @@ def _devices(flag: str, given: ListArgument) -> tuple[str, ...] | None:
 
 def _split(given: ListArgument) -> tuple[float, ...]:
     try:
-        shares = tuple(map(float, _items(given, ",/")))
+        fractions = tuple(map(float, _items(given, ",/")))
     except ValueError:
-        shares = (math.nan,)
-    if not all(0 <= share < 1e30 for share in shares):
+        fractions = (math.nan,)
+    if not all(0 <= each < 1e30 for each in fractions):
         raise Eagle3Error(f"--tensor-split is {given!r}. Give a share for each device, such as 3,1.")
-    return shares if any(shares) else ()
+    return fractions if any(fractions) else ()
 
 
 def _override(item: str) -> tuple[str, str]:
@@ -90,7 +86,7 @@ def _cache_type(flag: str, given: str | None) -> str:
 
 @dataclass(frozen=True)
 class DeviceFlags:
-    """None leaves a choice to the fit, or to llama.cpp."""
+    """The parsed flags. None leaves a choice to the memory fit, or to llama.cpp."""
 
     gpu_layers: int | None = None
     draft_gpu_layers: int | None = None
@@ -106,11 +102,11 @@ class DeviceFlags:
 
     @classmethod
     def parse(
-        cls, *, n_gpu_layers: int | None = None, n_gpu_layers_draft: int | None = None, device: ListArgument = None,
-        device_draft: ListArgument = None, tensor_split: ListArgument = None, n_cpu_moe: int | None = None,
-        cpu_moe: bool = False, override_tensor: ListArgument = None, flash_attn: bool | str | None = None,
-        cache_type_k: str | None = None, cache_type_v: str | None = None, rpc: ListArgument = None,
-        fit: bool | str | None = None,
+        cls, *, n_gpu_layers: int | None = None, n_gpu_layers_draft: int | None = None,
+        device: ListArgument = None, device_draft: ListArgument = None, tensor_split: ListArgument = None,
+        n_cpu_moe: int | None = None, cpu_moe: bool = False, override_tensor: ListArgument = None,
+        flash_attn: bool | str | None = None, cache_type_k: str | None = None,
+        cache_type_v: str | None = None, rpc: ListArgument = None, fit: bool | str | None = None,
     ) -> "DeviceFlags":  # fmt: skip
         check_optional("The number of GPU layers (-ngl)", n_gpu_layers, -1, MAX_INT32)
         check_optional("The drafter's number of GPU layers (-ngld)", n_gpu_layers_draft, -1, MAX_INT32)
@@ -144,7 +140,7 @@ class DeviceFlags:
         return is_quantised(self.cache_types[1])
 
     def for_llama_server(self) -> list[str]:
-        """Those that are set, but for the numbers of layers."""
+        """Returns the flags that are set, as llama-server's arguments, without the layer counts."""
         values = {
             "--device": self.devices is not None and (",".join(self.devices) or NO_DEVICE),
             "--device-draft": self.draft_devices is not None and (",".join(self.draft_devices) or NO_DEVICE),

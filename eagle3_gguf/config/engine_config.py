@@ -7,7 +7,7 @@ from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.config import limits
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.limits import check_optional
-from eagle3_gguf.system.cpu import choose_threads
+from eagle3_gguf.system.cpu import MAX_THREADS, choose_threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class EngineConfig:
     @classmethod
     def parse(cls, *, threads: int | None = None, **arguments: Any) -> "EngineConfig":
         """Checks `Engine`'s arguments. Those that are not fields here belong to `DeviceFlags`."""
-        check_optional("The thread count (-t)", threads, -1, limits.MAX_THREADS)
+        check_optional("The thread count (-t)", threads, -1, MAX_THREADS)
         own = {each.name: arguments.pop(each.name) for each in fields(cls) if each.name in arguments}
         config = cls(threads=choose_threads(threads), devices=DeviceFlags.parse(**arguments), **own)
         config.check()

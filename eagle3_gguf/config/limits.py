@@ -1,4 +1,4 @@
-"""Checked settings for sampling and for running a model."""
+"""The defaults and limits of the settings, and the functions that check a number against them."""
 
 import numbers
 from typing import Any
@@ -9,15 +9,14 @@ DEFAULT_DRAFT_WINDOW = 512
 MIN_DRAFT_WINDOW = 64
 DEFAULT_CONTEXT = 8192
 MAX_CHAIN = 32
-MAX_DEPTH = 8  # of a drafter's passes in a planned round
+MAX_DEPTH = 8  # The planner asks a drafter for at most this many passes in a round.
 MAX_PARALLEL = 64
 AUTO_PARALLEL = -1
 MAX_CONTEXT = 1 << 24
-MAX_THREADS = 512  # ggml's limit
 MAX_INT32 = (1 << 31) - 1
 MAX_SEED = (1 << 32) - 1
 DEFAULT_CACHE_TYPE = "f16"
-# llama.cpp's names, with ggml's numbers.
+# These are llama.cpp's names for the types of a KV cache, with ggml's numbers for them.
 CACHE_TYPES = {
     "f32": 0, "f16": 1, "bf16": 30, "f8_e4m3": 43, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6,
     "q5_1": 7,
@@ -29,7 +28,7 @@ def is_quantised(cache_type: str) -> bool:
 
 
 def check_range(name: str, value: Any, low: float, high: float) -> None:
-    """Whole-number bounds ask for a whole number."""
+    """Refuses a value outside the bounds. If they are integers, it must be one too."""
     kind, word = (numbers.Integral, "whole number") if isinstance(low, int) else (numbers.Real, "number")
     is_number: bool = isinstance(value, kind)
     if not (is_number and low <= value <= high):

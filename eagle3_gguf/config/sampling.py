@@ -9,14 +9,14 @@ PENALTY_WINDOW = 64
 
 @dataclass(frozen=True)
 class Sampling:
-    """llama.cpp's samplers, with its defaults."""
+    """The settings of llama.cpp's usual samplers, with its defaults."""
 
     temperature: float = 0.8
     top_k: int = 40
     top_p: float = 0.95
     min_p: float = 0.05
     repeat_penalty: float = 1.0
-    seed: int | None = None  # None and -1 draw a new one
+    seed: int | None = None  # None and -1 draw a new seed.
 
     def __post_init__(self) -> None:
         check_range("The temperature (--temp)", self.temperature, 0.0, 1000.0)
@@ -33,7 +33,7 @@ class ExtraSampling:
 
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    repeat_last_n: int = PENALTY_WINDOW  # the tokens that penalties count; -1 is all
+    repeat_last_n: int = PENALTY_WINDOW  # Penalties count this many recent tokens, or with -1 all.
     typical_p: float = 1.0
     mirostat: int = 0
     mirostat_tau: float = 5.0

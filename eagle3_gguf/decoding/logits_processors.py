@@ -13,17 +13,19 @@ from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.sampler import Sampler
 from eagle3_gguf.results import Logprob
 
-# Takes the tokens so far and the logits, as llama-cpp-python's hooks do.
+# A hook takes the tokens so far and the logits, as llama-cpp-python's hooks do.
 Hook = Callable[[NDArray[np.int32], Rows], Any]
 
-_LOWEST_LOGPROB = -9999.0  # as OpenAI's, since JSON has no infinity
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is OpenAI's stand-in.
 
 
 class Constraint(Protocol):
+    """Says which tokens may come next, as a grammar does."""
+
     def allows(self, token: int) -> bool: ...
 
     def forbidden(self) -> NDArray[np.bool_]:
-        """A flag for each token of the vocabulary."""
+        """Returns for each token of the vocabulary whether it is ruled out."""
 
     def accept(self, token: int) -> None: ...
 
@@ -39,11 +41,11 @@ def _logprob(logits: Rows, token: int, count: int) -> Logprob:
 
 @dataclass
 class LogitsProcessors:
-    """Belongs to one sequence. Only accepted positions reach it, so drafts change nothing that it sees."""
+    """One sequence's biases, grammar and hooks. They see only accepted positions, never a draft."""
 
     bias: Mapping[int, float] = field(default_factory=dict)
     constraint: Constraint | None = None
-    top_logprobs: int | None = None  # None records no logprobs at all
+    top_logprobs: int | None = None  # None records no logprobs at all.
     shown: Mapping[int, bytes] = field(default_factory=dict)  # control tokens that the answer prints
     edit_logits: Hook | None = None
     should_halt: Hook | None = None

@@ -1,6 +1,7 @@
-"""The round: draft, verify, accept."""
+"""One round of speculative decoding: draft, verify, accept."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from eagle3_gguf.decoding.planning.plan import Planner
@@ -9,12 +10,12 @@ from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
 from eagle3_gguf.drafters.tree import ROOT
 
-# Tokens at the end of a prompt that the next turn's may not share, such as an opened <think>.
+# The next turn's prompt may differ in this many tokens at the end of this one, such as an opened <think>.
 _REWRITTEN = 8
 
 
 def accept(verified: Verified) -> list[int]:
-    """Draw from the target at each node, and follow the child that matches. Returns the nodes drawn at.
+    """Draws from the target at each node, and follows the child that matches. Returns the nodes visited.
 
     Every emitted token is the target's own draw, so this is exact at any temperature, and the sampler never
     sees a rejected token.
@@ -31,30 +32,36 @@ def accept(verified: Verified) -> list[int]:
 
 @dataclass(frozen=True)
 class Decoder:
+    """Runs rounds on a target, and keeps the drafter's KV cache in step with the target's."""
+
     target: Target
     drafter: Drafter | None
     planner: Planner
+    # This sees each sequence's part of every pass, while its logits and hidden states can still be read.
+    observer: Callable[[Verified], None] | None = None
 
     def step(self, sequences: list[TokenSequence]) -> None:
-        """One pass of the target, shared by unfinished sequences in different slots."""
+        """Runs one pass of the target for some unfinished sequences, each in its own slot."""
         for sequence in sequences:
-            # Not at the end of its prompt, which would hold its first token up.
+            # Doing this at the end of the prefill would delay the first token.
             if sequence.is_decoding and not sequence.tally.rounds:
                 started = time.perf_counter()
                 self.planner.prepare(sequence, len(sequences))
                 sequence.tally.prompt_seconds += time.perf_counter() - started
         clock = self.target.context.clock
         started, clock.seconds = time.perf_counter(), 0.0
-        answering = [sequence.has_output for sequence in sequences]
+        had_output = [sequence.has_output for sequence in sequences]
         plans = self.planner.plan(sequences)
         planned, reused = time.perf_counter(), self.target.context.graphs_reused
-        shares = self.target.verify(plans)
+        results = self.target.verify(plans)
         self.planner.timed(time.perf_counter() - planned)
-        for verified in shares:
+        for verified in results:
+            if self.observer:
+                self.observer(verified)
             self._advance(verified)
         seconds, reused = time.perf_counter() - started, self.target.context.graphs_reused - reused
-        for sequence, was_answering in zip(sequences, answering, strict=True):
-            if was_answering:
+        for sequence, was_decoding in zip(sequences, had_output, strict=True):
+            if was_decoding:
                 sequence.tally.seconds += seconds
                 sequence.tally.reused_graphs += reused > 0
                 sequence.tally.python_seconds += seconds - clock.seconds
@@ -62,11 +69,12 @@ class Decoder:
                 sequence.tally.prompt_seconds += seconds
 
     def _advance(self, verified: Verified) -> None:
+        """Accepts one sequence's tokens, rolls back the rest, and tells the drafter what was committed."""
         sequence, tree = verified.plan.sequence, verified.plan.tree
-        start, was_answering = sequence.cached, sequence.has_output
+        start, was_decoding = sequence.cached, sequence.has_output
         try:
             path = accept(verified)
-        except Exception as error:  # from its grammar or its caller's hooks, so the others may go on
+        except Exception as error:  # It came from a grammar or a caller's hook, so the others may go on.
             sequence.error = error
             return
         sequence.cached += self.target.settle(verified, path)
@@ -78,7 +86,7 @@ class Decoder:
                 self.drafter.open(sequence.slot, sequence.tokens[0])
             following = sequence.tokens[seen + 1 : sequence.committed + 1]
             self.drafter.observe(sequence.slot, following, verified.features(path)[seen - start :])
-        if tree is not None and was_answering:
+        if tree is not None and was_decoding:
             sequence.tally.count_round(tree, accepted=len(path) - 1)
             sequence.tally.plain_seconds += len(path) * self.planner.plain_seconds
             if verified.plan.first_guess is not None:
@@ -87,14 +95,14 @@ class Decoder:
                 )
 
     def reusable(self, previous: TokenSequence, sequence: TokenSequence) -> int:
-        """How many of the positions in the slot of `previous` would serve `sequence`."""
-        # One less: the drafter pairs each position with the token after it, and the last needs logits. A
-        # sequence that is answering would draft at once, for which the drafter needs one more to read.
+        """Returns how many of the positions in the slot of `previous` would serve `sequence`."""
+        # The last common token is decoded again, since the drafter pairs each position with the token after
+        # it. A sequence with output would draft at once, for which the drafter needs one more new position.
         shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.has_output
         return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
     def restart(self, sequence: TokenSequence, previous: TokenSequence | None = None) -> None:
-        """Give a sequence its slot, holding what starts both it and `previous`, which may be in another."""
+        """Fills a sequence's slot with the prefix that it has in common with `previous`, from any slot."""
         kept = self.reusable(previous, sequence) if previous else 0
         if previous and kept and previous.slot != sequence.slot:
             self.target.copy(previous.slot, sequence.slot, kept)
@@ -108,7 +116,7 @@ class Decoder:
         self.clear(sequence.slot, kept)
 
     def cut_back(self, sequence: TokenSequence, length: int) -> None:
-        """Free its cells past `length`, or all if it must be. It can still go on, by reading again."""
+        """Frees a sequence's cells past `length`, or more if it must. It can go on after a prefill."""
         kept = self.target.nearest(sequence.slot, length)
         sequence.cached = sequence.committed = kept
         self.clear(sequence.slot, kept)

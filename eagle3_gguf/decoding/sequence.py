@@ -1,4 +1,4 @@
-"""One prompt and its answer."""
+"""The state of one prompt and its answer."""
 
 from itertools import compress, count
 from operator import ne
@@ -14,12 +14,12 @@ from eagle3_gguf.results import FinishReason, Piece, Result
 
 
 def common_prefix_length(one: list[int], other: list[int]) -> int:
-    """Of the start that they have in common."""
+    """Returns how many tokens two lists have in common at their start."""
     return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
 
 class TokenSequence:
-    """Owns its sampler and its stop state. `limit` bounds the prompt and the answer together."""
+    """A prompt and its answer so far, with its sampler and its stop state. `limit` bounds them together."""
 
     def __init__(
         self,
@@ -36,19 +36,19 @@ class TokenSequence:
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
-        self.slot = slot  # which share of the caches is its own
-        self.cached = 0  # how many tokens the target's cache holds
-        self.committed = 0  # how many it has read: more, after a branch that it did not keep
-        self.snapshot_at = 0  # where a piece of its prompt must end, for a recurrent state to be saved
+        self.slot = slot  # the place in the KV caches that the scheduler gave it
+        self.cached = 0  # the tokens that the target's KV cache holds
+        self.committed = 0  # This exceeds `cached` after an accepted branch that must be decoded again.
+        self.snapshot_at = 0  # A chunk of prefill must end here, so that a recurrent state can be saved.
         self.is_recurrent = not model.can_roll_back
         self.greedy = sampling.temperature == 0
-        self.cache_prompt = cache_prompt  # whether it may start from another's cache
+        self.cache_prompt = cache_prompt  # whether it may start from the prompt cache
         self.sampler = Sampler(model, sampling, prompt, fine, limit)
-        self.error: Exception | None = None  # that ended it alone, while others in its pass went on
+        self.error: Exception | None = None  # a failure that ended this sequence but not its pass
         self.tally = RoundCounters()
         self.finish_reason: FinishReason | None = None if len(prompt) < limit else "length"
         self._model = model
-        self._steering = steering
+        self._processors = steering
         self._text = text
         self._limit = limit
         self._texts: list[str] = []  # one for each token of the answer
@@ -56,11 +56,12 @@ class TokenSequence:
 
     @property
     def uncomputed(self) -> int:
-        """Tokens that the target must read before the last one, which is the root of the next tree."""
+        """The number of tokens to prefill before the last one, which is the root of the next tree."""
         return len(self.tokens) - 1 - self.cached
 
     @property
     def room(self) -> int:
+        """The number of tokens that it may still generate."""
         return self._limit - len(self.tokens)
 
     @property
@@ -69,7 +70,7 @@ class TokenSequence:
 
     @property
     def is_decoding(self) -> bool:
-        """Ready for a draft."""
+        """Whether its prefill is over, so that it can take drafts."""
         return self.prompt_length <= self.committed == len(self.tokens) - 1
 
     @property
@@ -78,19 +79,20 @@ class TokenSequence:
 
     @property
     def top_k_needed(self) -> int:
-        """How many of the likeliest tokens decide a draw. With 0 it takes all the logits."""
-        return 0 if self._steering and self._steering.needs_logits else self.sampler.top_k_needed
+        """The number of likeliest tokens that a draw depends on, or 0 if it needs all logits."""
+        return 0 if self._processors and self._processors.needs_logits else self.sampler.top_k_needed
 
     def draw(self, context: Context, row: int) -> int:
-        if self._steering:
-            return self._steering.draw(self.sampler, context, row, self.tokens)
+        if self._processors:
+            return self._processors.draw(self.sampler, context, row, self.tokens)
         return self.sampler.draw(context, row)
 
     def emit(self, token: int) -> None:
+        """Appends a token that was drawn, and decides whether it ends the answer."""
         self.tokens.append(token)
         piece, is_full = self._model.in_answer(token), not self.room
-        if self._steering and piece is not None:
-            piece = self._steering.shown.get(token, piece)
+        if self._processors and piece is not None:
+            piece = self._processors.shown.get(token, piece)
         self._texts.append(self._text.feed(piece or b"", last=piece is None or is_full))
         if piece is None or self._text.stopped:
             self.finish_reason = "stop"
@@ -98,12 +100,16 @@ class TokenSequence:
             self.finish_reason = "length"
 
     def take_piece(self) -> Piece:
-        """Whatever is new since the last call."""
+        """Returns the output that is new since the last call."""
         start, self._delivered = self._delivered, len(self._texts)
         text, tokens = "".join(self._texts[start:]), self.tokens[self.prompt_length + start :]
         drafted = len(text) - len(self._texts[-1]) if tokens else 0
         return Piece(
-            text, tokens, self._result(), drafted, self._steering.take_logprobs() if self._steering else ()
+            text,
+            tokens,
+            self._result(),
+            drafted,
+            self._processors.take_logprobs() if self._processors else (),
         )
 
     def _result(self) -> Result | None:

@@ -10,7 +10,7 @@ MAX_STOP_LENGTH = 1024
 
 
 class StoppingText:
-    """Holds back half a character, and anything that may turn out to start a stop string."""
+    """Decodes an answer's bytes, holding back half a character and anything that may start a stop string."""
 
     def __init__(self, stops: str | Iterable[str] = ()) -> None:
         self._stops = [stops] if isinstance(stops, str) else list(stops)
@@ -25,7 +25,7 @@ class StoppingText:
         self.stopped = False
 
     def feed(self, data: bytes, *, last: bool = False) -> str:
-        """The text that `data` settles. After the `last` bytes nothing stays held."""
+        """Returns the text that `data` makes final. After the `last` bytes nothing is held back."""
         text = self._held + self._decoder.decode(data, final=last)
         if not self._stops:
             return text
@@ -38,6 +38,7 @@ class StoppingText:
         return text[:settled]
 
     def _open_match(self, text: str) -> int:
+        """Returns where the longest suffix that could start a stop string begins."""
         starts = range(len(text))
         return next(
             (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)

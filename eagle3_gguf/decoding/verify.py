@@ -13,7 +13,7 @@ from eagle3_gguf.llama.target_context import TargetContext
 
 
 class Verified(NamedTuple):
-    """One sequence's share of a pass. Rows are fetched on demand, and only until the next pass."""
+    """One sequence's part of a pass. Its rows are fetched on demand, and only until the next pass."""
 
     plan: Plan
     context: TargetContext
@@ -29,7 +29,7 @@ class Verified(NamedTuple):
         return self.plan.sequence.draw(self.context, self.root_row + node)
 
     def features(self, path: list[int]) -> Rows:
-        """The taps of the tokens that were read, then of the path."""
+        """Returns the hidden states of the tokens that were prefilled, and then those of the path."""
         root = self.root_row
         if not self.context.taps:
             return np.empty((self.plan.reading + len(path), 0), np.float32)
@@ -38,7 +38,7 @@ class Verified(NamedTuple):
         )
 
     def keep(self, path: list[int]) -> None:
-        """Leave every lane as if only the path had been decoded."""
+        """Leaves every lane as if only the path had been decoded."""
         if len(path) == len(self.node_lanes):
             return
         holders, end = self.node_lanes[path[-1]], self.root_position + len(path)
@@ -50,17 +50,17 @@ class Verified(NamedTuple):
                 self.context.share(holders[0], lane, self.root_position + 1, end)
 
 
-class _Saved(NamedTuple):
+class _Snapshot(NamedTuple):
     length: int
     state: Any
 
 
 class Target:
-    """Each slot owns a fixed run of lanes, one for each leaf that a tree may have.
+    """Verifies trees on a target's context. Each slot owns a lane for each leaf that a tree may have.
 
-    All of them hold the whole sequence between rounds, so a round touches only its own positions.
-    A target `in_order` holds each token in the cell that plain decoding would give it, because attention adds
-    in the order of the cells and rounds accordingly. With several slots, the kernels restore that order.
+    Between rounds each of those lanes holds the whole sequence, so a round touches only its own positions.
+    With `in_order`, each token is in the cell that plain decoding would give it, because attention sums in
+    the order of the cells and rounds accordingly. With several slots, the kernels restore that order.
     """
 
     def __init__(self, context: TargetContext, slots: int, *, in_order: bool = False) -> None:
@@ -68,14 +68,15 @@ class Target:
         self._in_order = in_order
         self.slots = slots
         self._leaves = context.lanes // slots
-        # Copies of recurrent states, by slot: from before a pass with drafts, and from the end of a prompt.
-        self._before: dict[int, _Saved] = {}
-        self._marks: dict[int, _Saved] = {}
+        # These hold recurrent states by slot, from before a pass with drafts and from the end of a prompt.
+        self._before: dict[int, _Snapshot] = {}
+        self._marks: dict[int, _Snapshot] = {}
 
     def _lanes(self, slot: int) -> range:
         return range(slot * self._leaves, (slot + 1) * self._leaves)
 
     def verify(self, plans: list[Plan]) -> list[Verified]:
+        """Runs one pass over every plan's prefill and tree."""
         batch = Batch()
         verified = [self._add(batch, plan) for plan in plans]
         if not self.context.model.can_roll_back:
@@ -83,13 +84,13 @@ class Target:
             self._before = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in risky}
         if self.slots > 1:
             batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
-        self.context.listed = max([plan.sequence.needs for plan in plans])
+        batch.top_k = max([plan.sequence.top_k_needed for plan in plans])
         self.context.decode(batch)
         self.context.wait()
         return verified
 
     def settle(self, verified: Verified, path: list[int]) -> int:
-        """Take back the drafts that are not on `path`. Returns how many positions the slot has gained."""
+        """Rolls back the drafts that are not on `path`. Returns how many positions the slot has gained."""
         slot = verified.plan.sequence.slot
         if slot in self._before and len(path) < len(verified.node_lanes):
             self._restore(slot, self._before[slot])
@@ -98,18 +99,21 @@ class Target:
         return verified.plan.reading + len(kept)
 
     def keepable(self, path: list[int]) -> int:
-        """How much of a path may stay. Past a fork off the spine it would leave holes, so the next pass reads
-        those tokens again, which costs a little now and then."""
+        """Returns the number of accepted tokens that can stay in the KV cache.
+
+        Tokens off the first branch are decoded again by the next pass, so that the order of the cells matches
+        plain decoding.
+        """
         if not self._in_order or not path or path[-1] == len(path) - 1:
             return len(path)
         return next(depth for depth, node in enumerate(path) if node != depth)
 
     def time_pass(self, size: int) -> float:
-        """The seconds for a chain in an empty cache. Its tokens differ, to call on different experts."""
-        batch, vocabulary = Batch(), self.context.model.vocabulary_size
+        """Returns the seconds for a chain in an empty KV cache. Its tokens vary, to use several experts."""
+        batch, vocabulary = Batch(top_k=1), self.context.model.vocabulary_size
         tokens = [(1000 + 37 * position) % vocabulary for position in range(size)]
         batch.extend(tokens, 0, self._lanes(0), output=True)
-        self.context.listed, started = 1, time.perf_counter()
+        started = time.perf_counter()
         self.context.decode(batch)
         self.context.wait()
         seconds = time.perf_counter() - started
@@ -119,9 +123,9 @@ class Target:
     def _add(self, batch: Batch, plan: Plan) -> Verified:
         sequence, tree, lanes = plan.sequence, plan.tree, self._lanes(plan.sequence.slot)
         root_position = sequence.cached + plan.reading
-        # Tokens read again have outputs too, so that the graph of any pass of that size serves.
-        if reading := sequence.tokens[sequence.cached : root_position]:
-            batch.extend(reading, sequence.cached, lanes, output=sequence.is_decoding)
+        # Tokens that are decoded again get outputs too, so that llama.cpp can reuse a graph of that size.
+        if prefill := sequence.tokens[sequence.cached : root_position]:
+            batch.extend(prefill, sequence.cached, lanes, output=sequence.is_decoding)
         root_row = len(batch)
         node_lanes: list[Sequence[int]] = []
         if tree is not None and tree.is_chain:
@@ -140,31 +144,32 @@ class Target:
                 batch.add(token, root_position + depth, its_lanes, output=True)
         return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
 
-    def _save(self, slot: int) -> _Saved:
+    def _save(self, slot: int) -> _Snapshot:
         lane = self._lanes(slot)[0]
-        return _Saved(self.context.cached(lane), self.context.save_state(lane))
+        return _Snapshot(self.context.cached(lane), self.context.save_state(lane))
 
-    def _restore(self, slot: int, saved: _Saved) -> None:
+    def _restore(self, slot: int, saved: _Snapshot) -> None:
         self.context.restore_state(lane := self._lanes(slot)[0], saved.state)
         self.context.truncate(lane, saved.length)
 
     def mark(self, slot: int) -> None:
-        """Make this a point that a recurrent state can return to, in place of the last."""
+        """Takes the snapshot that a recurrent slot can later return to, in place of the last one."""
         self._marks[slot] = self._save(slot)
 
     def nearest(self, slot: int, length: int) -> int:
-        """The most positions, up to `length`, that a slot could go on from."""
+        """Returns the most positions, up to `length`, that a slot could go on from."""
         if self.context.can_return_to(self._lanes(slot)[0], length):
             return length
         return mark.length if (mark := self._marks.get(slot)) and mark.length <= length else 0
 
     def copy(self, source: int, slot: int, length: int) -> None:
-        """Make a slot hold the start of another. They share those cells."""
+        """Makes a slot hold the first `length` positions of another, in the same cells."""
         self.clear(slot)
         for lane in self._lanes(slot):
             self.context.share(self._lanes(source)[0], lane, 0, length)
 
     def clear(self, slot: int, kept: int = 0) -> None:
+        """Rolls a slot back to its first `kept` positions."""
         if (mark := self._marks.get(slot)) and mark.length > kept:
             del self._marks[slot]
         elif mark and mark.length == kept:

@@ -12,14 +12,14 @@ from eagle3_convert.targets.facts import TargetFacts, header_tokens
 from eagle3_gguf.llama.preflight import require
 
 _NOT_WEIGHT_TYPES = (TensorType.I8, TensorType.I16, TensorType.I32, TensorType.I64, TensorType.F64)
-_ONE_ROW = "conf_proj.weight"  # a matrix, which llama.cpp's quantiser writes as a vector
-# Keys that llama.cpp reads for every architecture, and that the drafters' graphs can't honour.
+_ONE_ROW = "conf_proj.weight"  # llama.cpp's quantiser writes this matrix as a vector.
+# llama.cpp reads these keys for every architecture, but the drafters' graphs can't honour them.
 _NOT_FOR_DRAFTERS = ("nextn_predict_layers", "embedding_length_out", "pooling_type")
 _FOR_EXPERTS = ("expert_count", "expert_used_count", "expert_group_count")
 
 
 def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool = False) -> None:
-    """What EAGLE-3 and block drafters have in common."""
+    """Refuses keys, tensor types and a `d2t` map that the drafters' graphs cannot run."""
     for key in _NOT_FOR_DRAFTERS + (() if has_experts else _FOR_EXPERTS):
         require(not header.get(name := f"{header.architecture}.{key}"), header, f"it sets {name}")
     _check_heads(header)
@@ -67,6 +67,7 @@ def _check_head_and_map(header: GgufHeader, path: Path) -> None:
 
 
 def check_borrowing(target: GgufHeader, drafter: GgufHeader) -> None:
+    """Refuses a target whose embedding or head does not fit, if the drafter lacks its own."""
     facts = TargetFacts.from_header(target)
     embedding = target.tensors.get("token_embd.weight")
     lendable = {

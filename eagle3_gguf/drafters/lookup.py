@@ -1,10 +1,10 @@
-"""Finds where the text has been before, and so what may come next."""
+"""Prompt lookup: finds where the end of the text has occurred before, and so what may come next."""
 
 from collections.abc import Iterable
 
 _START = 0
 
-# A state of the automaton, and the length of the match that led there.
+# A match is a state of the automaton, and the number of tokens that led there.
 Match = tuple[int, int]
 NO_MATCH = (_START, 0)
 
@@ -12,14 +12,14 @@ NO_MATCH = (_START, 0)
 class Lookup:
     """A suffix automaton over one sequence. Adding a token takes constant time on average.
 
-    A state stands for the stretches of text that end at the same places.
+    A state stands for the substrings that end at the same places.
     """
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         self.tokens: list[int] = []
         self._moves: list[dict[int, int]] = [{}]
         self._links = [-1]  # the state of the longest suffix that ends at more places
-        self._lengths = [0]  # of the state's longest stretch
+        self._lengths = [0]  # the length of each state's longest substring
         self._ends = [0]  # one of those places, and a recent one where that is cheap to know
         self._whole = _START
         self.extend(tokens)
@@ -39,7 +39,7 @@ class Lookup:
                 continue
             known = moves[state][token]
             if lengths[known] > lengths[state] + 1:
-                # Only its shorter stretches end here as well, so they become a state of their own.
+                # Only its shorter substrings end here as well, so they become a state of their own.
                 shorter = len(moves)
                 self._add_state(moves[known].copy(), links[known], lengths[state] + 1, ends[known])
                 while state >= 0 and moves[state].get(token) == known:
@@ -55,12 +55,12 @@ class Lookup:
         self._ends.append(end)
 
     def match(self) -> Match:
-        """The longest ending of the text that has also come earlier."""
+        """Returns the longest suffix of the text that also occurs earlier."""
         state = max(self._links[self._whole], _START)
         return state, self._lengths[state]
 
     def follow(self, match: Match, token: int) -> Match:
-        """The same, if the matched text went on with `token`."""
+        """Returns the match that there would be if the matched text went on with `token`."""
         state, length = match
         while state != _START and token not in self._moves[state]:
             state = self._links[state]
@@ -68,11 +68,11 @@ class Lookup:
         if token not in self._moves[state]:
             return NO_MATCH
         state = self._moves[state][token]
-        if state == self._whole:  # nothing has come after that yet
+        if state == self._whole:  # Nothing has come after that yet.
             return self.match()
         return state, length + 1
 
     def guess(self, match: Match) -> tuple[int, int] | None:
-        """A token that has followed the match, and how many different ones have."""
+        """Returns a token that has followed the match, and how many different tokens have."""
         state = match[0]
         return None if state == _START else (self.tokens[self._ends[state]], len(self._moves[state]))

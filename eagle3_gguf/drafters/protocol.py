@@ -50,7 +50,7 @@ class DraftModel(Protocol):
 class DraftContext(Protocol):
     """A KV cache and the passes over it, for a drafter that takes one pass for each depth.
 
-    This is all that `SteppingDrafter` needs. A lane is a sequence id, and a row is an index in the last batch.
+    `SteppingDrafter` needs nothing more. A lane is a sequence id, and a row is an index in the last batch.
     """
 
     lanes: int

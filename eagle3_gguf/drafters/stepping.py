@@ -1,44 +1,53 @@
-"""Drafters that take a pass for each depth. A position pairs the target's features with the next token."""
+"""The `Drafter` for every model that takes one pass for each depth.
+
+Each of its positions pairs the target's hidden states at a token with the token that follows.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
 from eagle3_gguf.drafters.kind import SPARE_POSITIONS, DrafterSizes
-from eagle3_gguf.drafters.protocol import Guesses, Step, draft_chains
+from eagle3_gguf.drafters.protocol import DraftContext, Guesses, Step, draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Batch, Rows
-from eagle3_gguf.llama.draft_context import LlamaDraftContext
 
-_OPENING = 32  # positions. Attention leans on the start of a text, and drafts suffer without it.
-_MOST_RIDING = 12  # in the pass that drafts, where each gets a row of logits that nothing reads
+if TYPE_CHECKING:
+    from eagle3_gguf.llama.footprint import Footprint
 
-_Context = TypeVar("_Context", bound=LlamaDraftContext)
+# The window always keeps this many of a text's first positions, which are attention sinks.
+_OPENING = 32
+# At most this many waiting positions join the pass that drafts, since each gets a row of unused logits.
+_MAX_PIGGYBACKED = 12
+
+_Context = TypeVar("_Context", bound=DraftContext)
 
 
 @dataclass
 class _Slot:
-    lanes: range  # the first holds the settled positions, and the others only branches
-    keeper: int | None = None  # a lane for the settled positions, while a sliding window hides some
-    # The window. What is not yet cached rides in the pass that drafts the first token, which saves a pass.
+    """One sequence's window of positions, and the tree that is being drafted for it."""
+
+    lanes: range  # The first holds the committed positions, and the others only branches.
+    backup_lane: int | None = None  # This keeps the committed positions while a sliding window hides some.
     tokens: list[int] = field(default_factory=list)
     features: list[Rows] = field(default_factory=list)
-    cached: int = 0
-    skipped: int = 0  # positions left out after the opening
-    # Of the tree being drafted: the lanes that it has used, its depth, and each deepest node's row and lane.
-    used: set[int] = field(default_factory=set)
+    cached: int = 0  # This many are in the KV cache. The rest join the next draft's first pass.
+    skipped: int = 0  # the positions that were left out after the opening
+    used: set[int] = field(default_factory=set)  # the lanes that the tree has written to
     depth: int = 0
-    frontier: list[tuple[int, int]] = field(default_factory=list)
+    frontier: list[tuple[int, int]] = field(default_factory=list)  # each deepest node's row and lane
 
 
 def lanes_per_slot(width: int, sliding_window: int) -> int:
+    """Returns a lane for each node of a depth, and a backup lane if there is a sliding window."""
     return width + bool(sliding_window)
 
 
 def context_sizes(sizes: DrafterSizes, lanes_in_a_slot: int | None = None) -> dict[str, int]:
+    """Returns the size arguments of a context that a `SteppingDrafter` can run on."""
     lanes = sizes.slots * (lanes_in_a_slot or sizes.width)
     cells = sizes.positions + sizes.slots * (SPARE_POSITIONS + sizes.width * sizes.depth)
     return {
@@ -50,10 +59,11 @@ def context_sizes(sizes: DrafterSizes, lanes_in_a_slot: int | None = None) -> di
 
 
 class SteppingDrafter(Generic[_Context]):
-    """Between trees its cache holds only positions built from the target's true features.
+    """Drafts trees on a `DraftContext`, whose KV cache holds only committed positions between trees.
 
-    It sees at most `window` of them. Past that it starts again with half as many: the opening and the most
-    recent, as one text. So it never meets a distance, or a length, that training on short text left out.
+    It attends to at most `window` positions. Past that it starts again with half as many: the opening and the
+    most recent, joined into one text. So it never meets a distance, or a length, that training on short text
+    left out.
     """
 
     def __init__(self, context: _Context, *, width: int, window: int, sliding_window: int = 0) -> None:
@@ -66,6 +76,10 @@ class SteppingDrafter(Generic[_Context]):
             for lane in range(0, context.lanes, lanes_per_slot(width, sliding))
         ]
 
+    @property
+    def footprint(self) -> "Footprint":
+        return self.context.footprint
+
     def observe(self, slot: int, following: list[int], features: Rows) -> None:
         state = self._slots[slot]
         state.tokens += following
@@ -75,22 +89,22 @@ class SteppingDrafter(Generic[_Context]):
             del state.tokens[middle], state.features[middle]
             state.skipped += middle.stop - middle.start
             self._uncache(state, self._opening)
-        if state.cached < self._opening < len(state.tokens):  # every rehearsal needs it
-            self._read_up_to(slot, self._opening)
+        if state.cached < self._opening < len(state.tokens):  # Every probe attends to the opening.
+            self._prefill_up_to(slot, self._opening)
 
     def lag(self, slot: int) -> int:
         state = self._slots[slot]
         return len(state.tokens) - state.cached
 
     def catch_up(self, slot: int) -> None:
-        self._read_up_to(slot, len(self._slots[slot].tokens) - 1)
+        self._prefill_up_to(slot, len(self._slots[slot].tokens) - 1)
 
-    def _read_up_to(self, slot: int, end: int) -> None:
+    def _prefill_up_to(self, slot: int, end: int) -> None:
         while (count := end - self._slots[slot].cached) > 0:
-            self._read({slot: min(count, self.context.batch_size)}, output=False)
+            self._prefill({slot: min(count, self.context.batch_size)}, output=False)
 
-    def _read(self, counts: Mapping[int, int], *, output: bool) -> None:
-        """Decode each slot's oldest waiting positions, teacher-forced."""
+    def _prefill(self, counts: Mapping[int, int], *, output: bool) -> None:
+        """Decodes the given number of each slot's oldest waiting positions, teacher-forced."""
         batch, features = Batch(), []
         for slot, count in counts.items():
             state = self._slots[slot]
@@ -104,11 +118,13 @@ class SteppingDrafter(Generic[_Context]):
         self.context.decode(batch, self.context.encode(np.array(features)))
 
     def _slide(self, state: _Slot, lanes: Collection[int], position: int) -> None:
-        """Hide what a sliding window has left by `position`. One layer's keys don't depend on the window, so
-        only rows with outputs need it."""
-        if state.keeper is not None and position >= self._sliding:
-            state.used.add(state.keeper)
-            self.context.share(state.lanes[0], state.keeper, 0, state.cached)
+        """Hides the positions that a sliding window has left behind at `position`.
+
+        A single layer's keys don't depend on the window, so only the rows with outputs need this.
+        """
+        if state.backup_lane is not None and position >= self._sliding:
+            state.used.add(state.backup_lane)
+            self.context.share(state.lanes[0], state.backup_lane, 0, state.cached)
             for lane in lanes:
                 self.context.forget_before(lane, position - self._sliding + 1)
 
@@ -116,10 +132,10 @@ class SteppingDrafter(Generic[_Context]):
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            most = min(_MOST_RIDING, self.context.batch_size // len(slots), self._sliding or math.inf)
+            most = min(_MAX_PIGGYBACKED, self.context.batch_size // len(slots), self._sliding or math.inf)
             if self.lag(slot) > most:
                 self.catch_up(slot)
-        self._read({slot: self.lag(slot) for slot in slots}, output=True)
+        self._prefill({slot: self.lag(slot) for slot in slots}, output=True)
         return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}
 
     def deepen(self, steps: Mapping[int, Sequence[Step]]) -> dict[int, list[Guesses]]:
@@ -142,22 +158,23 @@ class SteppingDrafter(Generic[_Context]):
         }
 
     def _branch(self, state: _Slot, parents: list[int]) -> list[int]:
-        """A lane for each child. The first stays in its parent's, and the others get a copy of it."""
+        """Returns a lane for each child. The first keeps its parent's, and the others get a copy."""
         if len(parents) > self.width:
             raise ValueError(f"a depth may have {self.width} nodes, not {len(parents)}")
         spare = (lane for lane in state.lanes if lane not in parents)
         lanes: list[int] = []
         for parent in parents:
             lanes.append(next(spare) if parent in lanes else parent)
-            state.used.add(lanes[-1])  # first, so that an interrupt leaves no lane unaccounted for
+            state.used.add(lanes[-1])  # This comes first, so that an interrupt leaks no lane.
             if lanes[-1] != parent:
                 self.context.truncate(lanes[-1], 0)
                 self.context.share(parent, lanes[-1], 0, state.cached + state.depth)
         return lanes
 
     def _drop_tree(self, state: _Slot) -> None:
-        if state.keeper is not None and state.keeper in state.used:
-            self.context.share(state.keeper, state.lanes[0], 0, state.cached)
+        """Rolls the slot's lanes back to its committed positions."""
+        if state.backup_lane is not None and state.backup_lane in state.used:
+            self.context.share(state.backup_lane, state.lanes[0], 0, state.cached)
         for lane in state.used:
             self.context.truncate(lane, state.cached if lane == state.lanes[0] else 0)
         state.used.clear()
@@ -205,7 +222,7 @@ class SteppingDrafter(Generic[_Context]):
 
 
 class WholeTextDrafter(SteppingDrafter[_Context]):
-    """It has one position more: the first token, which is paired with zeros."""
+    """A stepping drafter that also reads a text's first token, which it pairs with a zero state."""
 
     def open(self, slot: int, token: int) -> None:
         self.truncate(slot, 0)

@@ -1,4 +1,4 @@
-"""Candidate continuations of a sequence."""
+"""The tree of drafts that one pass verifies."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ ROOT = 0
 
 @dataclass
 class Tree:
-    """The root is the sequence's last token, and parents come before their children.
+    """Candidate continuations. The root is the sequence's last token, and parents come before their children.
 
     A chain is a tree with one leaf, and plain decoding is a tree with one node.
     """
@@ -16,7 +16,7 @@ class Tree:
     tokens: list[int]
     parents: list[int] = field(default_factory=lambda: [-1])
     depths: list[int] = field(default_factory=lambda: [0])
-    scores: list[float] = field(default_factory=lambda: [1.0])  # the chance of the whole path
+    scores: list[float] = field(default_factory=lambda: [1.0])  # the probability of each whole path
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -40,11 +40,11 @@ class Tree:
 
     @property
     def spine(self) -> int:
-        """How many nodes, from the root on, form a chain."""
+        """The number of nodes, from the root on, that form a chain."""
         return next((node for node, depth in enumerate(self.depths) if depth != node), len(self))
 
     def best_first(self, leaves: int) -> list[int]:
-        """The drafts by falling score, less those that would give the ones before them too many leaves."""
+        """Returns the drafts by falling score, without any that would take the tree past `leaves`."""
         nodes = sorted(range(1, len(self.tokens)), key=self.scores.__getitem__, reverse=True)
         if len(nodes) <= leaves:
             return nodes
@@ -58,7 +58,7 @@ class Tree:
         return kept
 
     def part(self, nodes: Iterable[int]) -> "Tree":
-        """A tree of some drafts, given after their parents. Each first child lengthens the spine."""
+        """Returns the tree of some drafts, each given after its parent. First children form its spine."""
         spine = [ROOT]
         branches: list[int] = []
         for node in nodes:
@@ -73,7 +73,7 @@ class Tree:
         return Tree(tokens, parents, depths, scores)
 
     def leaves_below(self) -> list[list[int]]:
-        """For each node, the leaves at or under it, numbered from 0."""
+        """Returns for each node the leaves at or under it, which are numbered from 0."""
         below: list[list[int]] = [[] for _ in self.tokens]
         inner = set(self.parents)
         for number, node in enumerate(leaf for leaf in range(len(self)) if leaf not in inner):

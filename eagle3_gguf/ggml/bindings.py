@@ -1,10 +1,11 @@
-"""The few calls into ggml itself, which llama-cpp-python does not bind."""
+"""Binds the functions of ggml that we call directly."""
 
 import ctypes
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, ggml_address
 
 CPU_DEVICE_TYPE = 0
@@ -18,7 +19,7 @@ class _InitParams(ctypes.Structure):
 
 
 _P = c_void_p
-# The result, then the arguments.
+# Each entry gives the type of the result, and then those of the arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "argmax": (_P, _P, _P),
     "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
@@ -90,6 +91,7 @@ def _function(name: str) -> Any:
 
 
 def call(name: str, *arguments: Any) -> Any:
+    """Calls the function `ggml_<name>`, which must be in the table above."""
     return _function(name)(*arguments)
 
 
@@ -102,25 +104,21 @@ def gpu_devices() -> list[int]:
     return [each for each in devices if call("backend_dev_type", each) in (DISCRETE_GPU, INTEGRATED_GPU)]
 
 
-def _describe(device: int) -> str:
-    return str(call("backend_dev_description", device).decode(errors="replace")).strip()
+def describe_device(device: int) -> str:
+    return lossy_text(call("backend_dev_description", device)).strip()
 
 
 def cpu_name() -> str:
-    return _describe(cpu_device())
-
-
-def gpu_names() -> list[str]:
-    return list(map(_describe, gpu_devices()))
+    return describe_device(cpu_device())
 
 
 def new_context() -> int:
-    """For tensors whose data lies elsewhere."""
+    """Returns a ggml context for tensors whose data is allocated elsewhere."""
     return int(call("init", _InitParams(_CONTEXT_BYTES, None, True)))
 
 
 def add_rpc_server(endpoint: str) -> int | None:
-    """Its registry of devices."""
+    """Returns the registry of a worker's devices, or None if it cannot be reached."""
     add = call(
         "backend_reg_get_proc_address", call("backend_reg_by_name", b"RPC"), b"ggml_backend_rpc_add_server"
     )
@@ -132,7 +130,8 @@ def backend_api_version() -> int:
     return c_int.from_address(call("backend_dev_backend_reg", cpu_device())).value
 
 
-def _extension(device: int, name: str) -> int | None:
+def backend_extension(device: int, name: str) -> int | None:
+    """Returns the address of an optional function of the device's backend."""
     found: int | None = call(
         "backend_reg_get_proc_address", call("backend_dev_backend_reg", device), name.encode()
     )
@@ -140,9 +139,9 @@ def _extension(device: int, name: str) -> int | None:
 
 
 def cpu_buffer_types() -> list[int]:
-    """Where llama.cpp may put a weight for its own kernels, in its order of preference."""
+    """Returns the buffers that llama.cpp may put a CPU weight in, in its order of preference."""
     types: list[int] = []
-    if found := _extension(cpu_device(), "ggml_backend_dev_get_extra_bufts"):
+    if found := backend_extension(cpu_device(), "ggml_backend_dev_get_extra_bufts"):
         extras = ctypes.CFUNCTYPE(ctypes.POINTER(_P), _P)(found)(cpu_device())
         while extras and extras[len(types)]:
             types.append(extras[len(types)])

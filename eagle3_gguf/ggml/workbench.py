@@ -3,13 +3,13 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import c_int, c_int64
+from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.ggml.bindings import _P, _extension, call, new_context
+from eagle3_gguf.ggml.bindings import backend_extension, call, new_context
 
 
 class Workbench:
@@ -20,8 +20,8 @@ class Workbench:
         self.device = device
         self._backend = call("backend_dev_init", device, None)
         stack.callback(call, "backend_free", self._backend)
-        if set_threads := _extension(device, "ggml_backend_set_n_threads"):
-            ctypes.CFUNCTYPE(None, _P, c_int)(set_threads)(self._backend, threads)
+        if set_threads := backend_extension(device, "ggml_backend_set_n_threads"):
+            ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads)(self._backend, threads)
 
     def _context(self) -> int:
         context = new_context()

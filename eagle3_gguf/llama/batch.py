@@ -13,13 +13,16 @@ Rows = NDArray[np.float32]
 
 @dataclass
 class Batch:
-    """Each token belongs to one or more lanes, which llama.cpp calls sequence ids."""
+    """The tokens of one pass. Each belongs to one or more lanes, which llama.cpp calls sequence ids."""
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     lanes: list[Sequence[int]] = field(default_factory=list)
     outputs: list[bool] = field(default_factory=list)
-    shares: list[BatchSpan] = field(default_factory=list)  # only where sequences share a cache
+    # Each sequence's span of the batch. It is set only where several sequences use one KV cache.
+    shares: list[BatchSpan] = field(default_factory=list)
+    # A device sends back at least this many of each row's likeliest tokens.
+    top_k: int = 0
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -1,4 +1,4 @@
-"""x"""
+"""The native arrays behind a `llama_batch`, which are allocated once and refilled for each pass."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.process.library import lib
 
-_AXES = 4  # of the positions that a model with mRoPE reads for embeddings. Others read only the first.
+_AXES = 4  # With mRoPE, an embedding has a position on each of these axes. Other models read only the first.
 
 
 def _array(kind: Any, size: int) -> Any:
@@ -29,13 +29,13 @@ class RowMemory:
             self.native.embd = self._rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
 
     def fill(self, rows: Rows) -> Any:
-        self._rows[: len(rows), : rows.shape[1]] = rows  # any further columns stay zero
+        self._rows[: len(rows), : rows.shape[1]] = rows  # Any further columns stay zero.
         self.native.n_tokens = len(rows)
         return self.native
 
 
 class FeatureMemory:
-    """The same with a lane and a position for each row, and no outputs."""
+    """A reusable `llama_batch` of embeddings with a lane and a position each, and no outputs."""
 
     def __init__(self, capacity: int, width: int) -> None:
         self._rows = RowMemory(capacity, width)
@@ -54,7 +54,7 @@ class FeatureMemory:
 
 
 class BatchMemory:
-    """The same for tokens, each with a state if `width` is not 0."""
+    """A reusable `llama_batch` of tokens. If `width` is not 0, each token has a hidden state."""
 
     def __init__(self, capacity: int, lanes: int, width: int = 0) -> None:
         self._states = RowMemory(capacity, width)

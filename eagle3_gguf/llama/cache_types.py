@@ -1,4 +1,4 @@
-"""The number formats of a target's cache."""
+"""Checks the number formats of a target's KV cache."""
 
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
@@ -10,7 +10,7 @@ from eagle3_gguf.llama.devices import Device
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.llama_log import logging_call
 
-_ROW = 256  # numbers, which every type's blocks divide
+_ROW = 256  # Every type's block size divides this length.
 
 
 def _can_store(device: Device, name: str) -> bool:
@@ -25,7 +25,7 @@ def _can_store(device: Device, name: str) -> bool:
 
 
 def for_model(model: LlamaModel) -> tuple[int, int]:
-    """ggml's types for its keys and values. llama.cpp would abort on those that are refused here."""
+    """Returns ggml's types for the keys and the values, and refuses those that would abort llama.cpp."""
     keys, values = model.placement.cache_types
     if is_quantised(keys):
         block, _ = GGML_QUANT_SIZES[TensorType(CACHE_TYPES[keys])]

@@ -13,6 +13,7 @@ from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.batch_memory import BatchMemory
 from eagle3_gguf.llama.clock import Clock
 from eagle3_gguf.llama.device_outputs import DeviceOutputs
+from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.llama.hidden_state_hook import HiddenStateHook
 from eagle3_gguf.llama.kv_cache import MAX_LANES, KvCache
 from eagle3_gguf.llama.model import LlamaModel
@@ -83,13 +84,14 @@ class Context(KvCache, PassLogits):
     def _estimate_footprint(self, log: list[str]) -> footprint.Footprint:
         """Returns what llama.cpp logged that it would allocate, plus what it does not log."""
         logged = footprint.of_context(log, {device.buffer_name: device.name for device in self._devices})
-        cells, logits = (
-            lib.llama_n_ctx(self.pointer),
-            self._written_output_rows() * self.model.vocabulary_size,
-        )
-        return logged + footprint.of_bookkeeping(cells, logits)
+        rows = self._written_output_rows()
+        if self._has_one_layer:  # Its compute buffer is mostly logits.
+            logged[HOST, footprint.COMPUTE] = logged[HOST, footprint.COMPUTE] * rows // self.max_outputs
+        cells = lib.llama_n_ctx(self.pointer)
+        return logged + footprint.of_bookkeeping(cells, rows * self.model.vocabulary_size)
 
     def _written_output_rows(self) -> int:
+        """Returns how many rows of logits take memory, which those that are never written do not."""
         return self.max_outputs
 
     def _decode(self, batch: Batch, states: Rows | None) -> None:

@@ -11,12 +11,12 @@ from gguf import GGMLQuantizationType as TensorType
 from eagle3_gguf.ggml.bindings import call, new_context
 from eagle3_gguf.llama.batch import Rows
 
-_MOST_NODES = 128
-_BUFFER_FIELD = 8  # its offset in a ggml_tensor
+_MAX_NODES = 128
+_BUFFER_FIELD = 8  # the offset of `buffer` in a `ggml_tensor`
 
 
 class DeviceTensor(NamedTuple):
-    """Floats that a pass left on a device."""
+    """A matrix of floats that a pass left on a device."""
 
     buffer: int
     address: int
@@ -30,7 +30,7 @@ class DeviceTensor(NamedTuple):
 
 
 class DeviceTopK:
-    """It keeps its last graph, which serves for as long as llama.cpp reuses its own."""
+    """Ranks logits on one backend. It keeps its last graph for as long as llama.cpp reuses its own."""
 
     def __init__(self, backend: int) -> None:
         self._backend = backend
@@ -41,8 +41,11 @@ class DeviceTopK:
         self._floats: Rows | None = None
 
     def start(self, states: Sequence[DeviceTensor], logits: DeviceTensor | None, count: int) -> Rows | None:
-        """The states, and then for each row its `count` best tokens and, if there are several, their logits.
-        They arrive by the time that the backend is synchronised. None if it cannot do this."""
+        """Starts the transfer, and returns its destination, or None if the backend cannot run the graph.
+
+        The destination is filled once the backend is synchronised. It holds the states, and then for each row
+        its `count` best tokens and, if there are several, their logits.
+        """
         if not (states or logits):
             return None
         if (wanted := (states, logits, count)) != self._built_for:
@@ -59,7 +62,7 @@ class DeviceTopK:
         return int(call(name, self._context, *arguments))
 
     def _leaf(self, source: DeviceTensor) -> int:
-        """With no history, or the whole pass would join the graph."""
+        """Returns a new tensor on the same data. The original would pull the whole pass into the graph."""
         tensor = self._node("new_tensor_2d", TensorType.F32, source.columns, source.rows)
         call("backend_tensor_alloc", source.buffer, tensor, source.address)
         return tensor
@@ -81,11 +84,11 @@ class DeviceTopK:
     def _build(self, states: Sequence[DeviceTensor], logits: DeviceTensor | None, count: int) -> Rows | None:
         call("reset", self._context)
         parts = [*map(self._leaf, states), *([self._ranking(logits, count)] if logits else [])]
-        if len(parts) == len(states) == 1:  # which is one transfer as it is
+        if len(parts) == len(states) == 1:  # One tensor is a single transfer already.
             return None
         self._result = reduce(lambda joined, part: self._node("concat", joined, part, 0), parts)
         call("set_output", self._result)
-        self._graph = graph = self._node("new_graph_custom", _MOST_NODES, False)
+        self._graph = graph = self._node("new_graph_custom", _MAX_NODES, False)
         call("build_forward_expand", graph, self._result)
         nodes = [call("graph_node", graph, index) for index in range(call("graph_n_nodes", graph))]
         is_supported = all(call("backend_supports_op", self._backend, node) for node in nodes)

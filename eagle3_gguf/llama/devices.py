@@ -1,4 +1,4 @@
-"""The engine's devices, and how a model is spread over them."""
+"""The devices that llama.cpp sees, and how a model is spread over them."""
 
 import ctypes
 import math
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
 
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.config.limits import DEFAULT_CACHE_TYPE
 from eagle3_gguf.ggml.bindings import call, gpu_devices
 from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, lib
@@ -22,20 +23,20 @@ class _Properties(ctypes.Structure):
 
 
 def _text(data: bytes) -> str:
-    return data.decode(errors="replace").strip()
+    return lossy_text(data).strip()
 
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU, or a device of an RPC worker. Its memory is as it was when it was looked at."""
+    """A GPU, or a device of an RPC worker. `free` is its free memory when this object was made."""
 
     pointer: int = field(repr=False)
-    name: str  # for --device
+    name: str  # as --device takes it
     description: str
     backend: str
     kind: int
     identity: bytes | None  # the same under every backend that sees the card
-    free: float = field(repr=False, compare=False)  # bytes; infinite if it does not say
+    free: float = field(repr=False, compare=False)  # bytes, or infinity if the device does not say
 
     @classmethod
     def at(cls, pointer: int) -> "Device":
@@ -52,7 +53,7 @@ class Device:
 
     @property
     def uses_host_memory(self) -> bool:
-        """llama.cpp assumes that too of a device that reports no memory."""
+        """Whether it uses main memory, as llama.cpp also assumes of a device that reports none."""
         return self.kind == INTEGRATED_GPU or self.backend in ("Metal", "MTL") or self.free == math.inf
 
     @property
@@ -61,7 +62,7 @@ class Device:
 
     @property
     def buffer_name(self) -> str:
-        """For -ot."""
+        """The name of its memory, as -ot takes it."""
         return _text(call("backend_buft_name", self.buffer_type))
 
 
@@ -71,13 +72,13 @@ def backend_names() -> list[str]:
 
 
 def cpu_features() -> list[str]:
-    """Those that the engine was built for."""
+    """Returns the CPU features that llama.cpp was built for."""
     features = _text(lib.llama_print_system_info()).partition("CPU :")[2].split("|")
     return [each.split()[0] for each in features if each.strip().endswith("= 1")]
 
 
 def gpu_pointers() -> dict[str, int]:
-    """By name. `Device.at` asks for a card's free memory, and with CUDA that alone takes some of it."""
+    """Returns the GPUs by name. Unlike `Device.at`, this does not make CUDA allocate on each card."""
     return {_text(call("backend_dev_name", each)): each for each in gpu_devices()}
 
 
@@ -87,7 +88,7 @@ def local_gpus() -> list[Device]:
 
 
 def default_gpus() -> Iterator[Device]:
-    """As llama.cpp chooses: each card once, and integrated ones only if there is no other."""
+    """Yields the GPUs that llama.cpp would use: each card once, and integrated ones only as a last resort."""
     gpus, seen = local_gpus(), set()
     for gpu in [each for each in gpus if each.kind == DISCRETE_GPU] or gpus:
         is_usable = gpu.kind == DISCRETE_GPU or gpu.backend == gpus[0].backend
@@ -98,17 +99,17 @@ def default_gpus() -> Iterator[Device]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a model's weights and cache go, beside how many of its layers are offloaded."""
+    """Where a model's weights and KV cache go, apart from how many of its layers are offloaded."""
 
-    devices: tuple[Device, ...] | None = None  # None is the default GPUs
-    split: tuple[float, ...] = ()  # a share of the layers for each device; by default its free memory
-    overrides: tuple[tuple[str, Device | None], ...] = ()  # patterns of tensor names. None is the CPU.
+    devices: tuple[Device, ...] | None = None  # None stands for the default GPUs.
+    split: tuple[float, ...] = ()  # each device's fraction of the layers; by default, of the free memory
+    overrides: tuple[tuple[str, Device | None], ...] = ()  # -ot, in which None stands for the CPU
     flash_attention: bool | None = None
     cache_types: tuple[str, str] = (DEFAULT_CACHE_TYPE, DEFAULT_CACHE_TYPE)  # of a target's keys and values
-    stays_mapped: bool = False  # no weights are copied to be rearranged, so they may exceed memory
+    stays_mapped: bool = False  # If set, no weights are repacked, so they may exceed the memory.
 
     def devices_for(self, gpu_layers: int) -> tuple[Device, ...]:
-        """With no layers there are none, or large batches would still go to a GPU."""
+        """Returns the devices in use. With nothing offloaded there are none, or prefill would use a GPU."""
         if not (gpu_layers or any(device for _, device in self.overrides)):
             return ()
         return tuple(default_gpus()) if self.devices is None else self.devices

@@ -47,7 +47,7 @@ class LlamaDraftContext(Context):
         self._output_flags = []
 
     def _written_output_rows(self) -> int:
-        """On the host, the pages of logits that a drafter never writes take no memory."""
+        """Returns fewer rows on the host, since a drafter seldom asks for more."""
         return self.max_outputs if self._devices else min(self.max_outputs, _USUAL_OUTPUT_ROWS)
 
     def _first_pass(self) -> None:

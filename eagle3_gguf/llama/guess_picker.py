@@ -1,4 +1,4 @@
-"""The likeliest tokens in a row of a drafter's logits."""
+"""Picks the likeliest tokens in a row of a drafter's logits."""
 
 import ctypes
 import math
@@ -10,14 +10,14 @@ from eagle3_gguf.kernels.backend import Kernels
 from eagle3_gguf.llama.batch import Rows
 
 MAX_GUESSES = 8
-_LEAST_PROBABILITY = 0.02  # of a guess other than the first
+_MIN_PROBABILITY = 0.02  # A guess other than the first must be at least this likely.
 
 
 class GuessPicker:
-    """`sample` is any row: a reduced head leaves -inf for every token that it lacks.
+    """Picks guesses among the tokens that a drafter's head covers, which are the finite ones in `sample`.
 
-    A pass empties the CPU's caches, after which each kind of NumPy call is slow to start. So the
-    kernels do this where they are in use.
+    A pass empties the CPU's caches, after which each kind of NumPy call is slow to start. So our kernels do
+    the picking where they are in use.
     """
 
     def __init__(self, sample: Rows, kernels: Kernels | None) -> None:
@@ -30,22 +30,22 @@ class GuessPicker:
         self._arguments = (*arrays, MAX_GUESSES, self._chosen, self._probabilities)
 
     def pick(self, logits: Rows, address: int) -> list[tuple[int, float]]:
-        """The first choice and any close rivals, in order. `address` is that of `logits`."""
+        """Returns the first choice and any close rivals, in order. `address` is that of `logits`."""
         if self._native is None:
             return pick_among(self._tokens, logits.take(self._tokens))
         self._native(address, *self._arguments)
         first, *rivals = zip(self._chosen[:], self._probabilities[:], strict=True)
-        return [first, *[guess for guess in rivals if guess[1] >= _LEAST_PROBABILITY]]
+        return [first, *[guess for guess in rivals if guess[1] >= _MIN_PROBABILITY]]
 
 
 def pick_among(tokens: NDArray[np.int32], weights: Rows) -> list[tuple[int, float]]:
-    """`weights` are their logits, and are overwritten."""
+    """Returns the guesses among `tokens`. `weights` holds their logits, and is overwritten."""
     best = weights.argmax()
-    if not math.isfinite(peak := weights.item(best)):  # broken weights must not harm the answer
+    if not math.isfinite(peak := weights.item(best)):  # Broken weights must not harm the answer.
         return [(tokens.item(best), 0.0)]
     total = float(np.exp(np.subtract(weights, peak, weights), weights).sum())
     guesses: list[tuple[int, float]] = []
-    while not guesses or (weights.item(best) >= _LEAST_PROBABILITY * total and len(guesses) < MAX_GUESSES):
+    while not guesses or (weights.item(best) >= _MIN_PROBABILITY * total and len(guesses) < MAX_GUESSES):
         guesses.append((tokens.item(best), weights.item(best) / total))
         weights[best] = 0
         best = weights.argmax()

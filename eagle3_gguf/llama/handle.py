@@ -1,4 +1,4 @@
-"""Ownership of llama.cpp's pointers."""
+"""Frees llama.cpp's objects in a safe order."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ _Self = TypeVar("_Self", bound="Handle")
 
 
 class _Allocation:
-    """Apart from its handle, so that the order of freeing also holds for handles that were collected."""
+    """A pointer and its borrowers, kept apart from the handle so that garbage collection keeps the order."""
 
     def __init__(self, pointer: Any, free: Callable[[Any], None], owners: Sequence["_Allocation"]) -> None:
         self.pointer = pointer
@@ -33,10 +33,10 @@ class _Allocation:
 
 
 class Handle:
-    """Closing a handle first closes every handle that points into it, so any order is safe."""
+    """Owns a native object. Closing it first closes every handle that points into it."""
 
     def __init__(self, pointer: Any, free: Callable[[Any], None], borrows: Sequence["Handle"] = ()) -> None:
-        self._borrows = borrows  # keeps them from being collected
+        self._borrows = borrows  # This keeps them from being collected.
         self._allocation: _Allocation = _Allocation(pointer, free, [owner._allocation for owner in borrows])
         weakref.finalize(self, self._allocation.release)
 

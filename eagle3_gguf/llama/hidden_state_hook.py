@@ -1,4 +1,4 @@
-"""Taps by way of llama.cpp's evaluation callback. The input of a layer is the output of the one before."""
+"""Captures hidden states with llama.cpp's evaluation callback, where a model's graph does not offer them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class _Native(ctypes.Structure):
 
 
 class HiddenStateHook:
-    """Keep it for as long as the context that calls it."""
+    """Copies the output of the layer before each tap. It must outlive the context that calls it."""
 
     def __init__(self, taps: Sequence[int], capacity: int, width: int) -> None:
         try:
@@ -40,7 +40,8 @@ class HiddenStateHook:
     def start_pass(self) -> None:
         self._filled.fill(0)
 
-    def has_caught(self, tokens: int) -> bool:
+    def has_captured(self, tokens: int) -> bool:
+        """Returns whether the last pass gave every tap a row for each of its tokens."""
         return bool((self._filled == tokens).all())
 
     def rows(self, tap: int, tokens: int) -> Rows:

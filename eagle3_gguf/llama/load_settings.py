@@ -1,29 +1,17 @@
-"""The parts of llama.cpp's model parameters that point into arrays of ours."""
+"""Fills in those of llama.cpp's model parameters that point into arrays which we must keep alive."""
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
-from eagle3_convert.block.facts import BlockFacts
-from eagle3_convert.readers.gguf_header import GgufHeader
-from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.llama.devices import Device, Placement
 from eagle3_gguf.process.library import lib
 
 
-def _changed_keys(header: GgufHeader) -> dict[str, int | bytes]:
-    if header.architecture == "dflash" and (facts := BlockFacts.read(header)).window_on_host:
-        return {"dflash.attention.sliding_window": min(facts.window_on_host + facts.block_size, MAX_INT32)}
-    if header.architecture == "eagle3" and isinstance(tokens := header.get("tokenizer.ggml.tokens"), list):
-        # It never sees text, and a tokenizer can outweigh it.
-        return {"tokenizer.ggml.model": b"none", "eagle3.vocab_size": len(tokens)}
-    return {}
-
-
-def key_overrides(header: GgufHeader) -> Any:
-    """Settings that llama.cpp should take in place of the file's."""
-    changed = _changed_keys(header)
-    overrides = (lib.llama_model_kv_override * (len(changed) + 1))()  # an empty key ends them
+def metadata_overrides(changed: Mapping[str, int | bytes]) -> Any:
+    """Returns the array of metadata that llama.cpp should take in place of the file's."""
+    overrides = (lib.llama_model_kv_override * (len(changed) + 1))()  # An empty key ends the array.
     for override, (key, value) in zip(overrides, changed.items(), strict=False):
         override.key = key.encode()
         if isinstance(value, int):
@@ -38,7 +26,7 @@ class _TensorOverride(ctypes.Structure):
 
 
 def place(params: Any, devices: tuple[Device, ...], placement: Placement) -> list[Any]:
-    """Returns the arrays that `params` now points into."""
+    """Sets the devices, the split and the tensor overrides. Returns the arrays that `params` points into."""
     pointers = (ctypes.c_void_p * (len(devices) + 1))(*[device.pointer for device in devices])
     split = (ctypes.c_float * lib.llama_max_devices())(*placement.split)
     overrides = (_TensorOverride * (len(placement.overrides) + 1))()

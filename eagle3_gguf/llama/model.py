@@ -1,4 +1,4 @@
-"""A loaded GGUF: its sizes and its vocabulary."""
+"""Loads a GGUF with llama.cpp, and answers questions about its sizes and its vocabulary."""
 
 import ctypes
 import os
@@ -8,17 +8,15 @@ from functools import cached_property
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.formats import DRAFTER_ARCHITECTURES
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
-from eagle3_gguf.drafters.block import checks
-from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
+from eagle3_gguf.llama.load_rules import ORDINARY_MODEL, LoadRules
 from eagle3_gguf.process.deep_stack import call_with_stack_for
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
@@ -35,7 +33,7 @@ def _load_error(path: Path) -> Eagle3Error:
     if "unknown" in cause or "invalid ggml type" in cause:
         return Eagle3Error(
             f"{path} is newer than the pinned llama.cpp (llama-cpp-python {PINNED_VERSION}): {cause}. "
-            "Update eagle3-gguf, or use a model that this engine knows."
+            "Update eagle3-gguf, or use a model that this release knows."
         )
     if "alloc" in cause or "memory" in cause:
         return Eagle3Error(
@@ -51,9 +49,12 @@ def _free(pointer: object) -> None:
 
 
 class LlamaModel(Handle):
-    """On a CPU it runs on our kernels, where they are available, unless `stock_kernels`. Its MTP head is
-    left on disk, unless `with_head` or it has nothing else. A `dry` one has no weights and cannot run: it
-    and its contexts only add up their `footprint`."""
+    """A model's weights and tokenizer. On a CPU it runs on our kernels, unless `stock_kernels` is set.
+
+    Its MTP head is loaded only if `with_head` is set or the file holds nothing else. A `dry` model has no
+    weights and cannot run: it and its contexts only work out their `footprint`. A drafter's file needs the
+    `rules` of its kind, so open one with `open_drafter`.
+    """
 
     def __init__(
         self,
@@ -66,15 +67,13 @@ class LlamaModel(Handle):
         placement: Placement | None = None,
         dry: bool = False,
         header: GgufHeader | None = None,
+        rules: LoadRules = ORDINARY_MODEL,
     ) -> None:
         self.path, self.gpu_layers, self.dry = path, gpu_layers, dry
         self.placement = placement = placement or Placement()
         self.header = header or read_header(path)
         preflight.check_model(self.header)
-        if self.header.architecture == "eagle3":
-            check_eagle3_file(self.header, path)
-        if self.header.architecture == "dflash":
-            checks.check_block_file(self.header, path)
+        rules.preflight(self.header, path)
         self.has_head = with_head or is_only_a_head(self.header)
         self.devices = placement.devices_for(gpu_layers)
         self.offloaded = bool(self.devices)
@@ -83,7 +82,7 @@ class LlamaModel(Handle):
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.load_mtp = self.has_head
-        params.kv_overrides = load_settings.key_overrides(self.header)
+        params.kv_overrides = load_settings.metadata_overrides(rules.changed_keys(self.header))
         params.no_alloc = dry
         mmap = mmap and not has_address_space_limit()
         if dry or not mmap:
@@ -107,30 +106,35 @@ class LlamaModel(Handle):
         self.adds_eos: bool = lib.llama_vocab_get_add_eos(self._vocabulary)
         self.bos: int = lib.llama_vocab_bos(self._vocabulary)
         self.eos: int = lib.llama_vocab_eos(self._vocabulary)
-        # To any earlier position. A recurrent state can go back only to where a copy was kept.
+        # Attention can roll back to any position, but a recurrent state only to a snapshot.
         self.can_roll_back = not (lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer))
         self.generates_text = (
             not (lib.llama_model_has_encoder(pointer) or lib.llama_model_is_diffusion(pointer))
             and self.header.get(f"{self.header.architecture}.attention.causal", True) is True
             and not is_only_a_head(self.header)
         )
-        self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 for none
+        self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 if it has none
         self._in_answer: dict[int, bytes | None] = {}
         self.layer_devices = footprint.layer_devices(log)
-        self.footprint: footprint.Footprint = self._own_footprint() if dry else Counter()
+        self.footprint: footprint.Footprint = self._estimate_footprint(rules) if dry else Counter()
 
-    def _own_footprint(self) -> footprint.Footprint:
+    def _estimate_footprint(self, rules: LoadRules) -> footprint.Footprint:
         return footprint.of_model(
-            self.header, self.layer_devices, self.placement.overrides, vocabulary=self.vocabulary_size,
+            self.header,
+            self.layer_devices,
+            self.placement.overrides,
+            vocabulary=self.vocabulary_size,
             layers=MAX_INT32 if self.has_head else self.layers,
-            is_tied=self._is_tied and self.header.architecture not in DRAFTER_ARCHITECTURES,
-        )  # fmt: skip
+            is_tied=self._is_tied and not rules.borrows_head,
+            has_tokenizer=rules.loads_tokenizer,
+        )
 
     @property
     def _is_tied(self) -> bool:
         return "output.weight" not in self.header.tensors
 
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
+        """Returns the scope in which loaded weights are repacked for our kernels."""
         if self.kernels is None or self.dry or self.placement.stays_mapped:
             return nullcontext()
         types = types_to_take(self.kernels, self.header.tensors.values())
@@ -144,12 +148,12 @@ class LlamaModel(Handle):
             )
 
     def running(self) -> AbstractContextManager[None]:
-        """Wrap every call that builds or runs this model's graphs."""
+        """Returns the scope that must wrap every call which builds or runs this model's graphs."""
         return self.kernels.selected() if self.kernels else nullcontext()
 
     @property
     def device(self) -> str:
-        """Such as "CPU (AMD EPYC)"."""
+        """A description of the hardware that it runs on, such as "CPU (AMD EPYC)"."""
         kinds = dict.fromkeys("RPC" if device.is_remote else "GPU" for device in self.devices)
         names = [device.description for device in self.devices] or [bindings.cpu_name()]
         return f"{' and '.join(kinds) or 'CPU'} ({', '.join(names)})"
@@ -160,26 +164,17 @@ class LlamaModel(Handle):
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """Roughly, for keys and values in half precision."""
+        """A rough size of one token's keys and values in an F16 KV cache."""
         return int(4 * self.layers * lib.llama_model_n_head_kv(self.pointer) * self.head_size)
 
     @property
-    def share_without_window(self) -> float:
-        """Of its layers, roughly. llama.cpp does not tell, and most files do not."""
-        architecture = self.header.architecture
-        pattern = self.header.get(f"{architecture}.attention.sliding_window_pattern")
-        if isinstance(pattern, list) and pattern:
-            return pattern.count(False) / len(pattern)
-        return 1 / (pattern if type(pattern) is int and pattern > 0 else 6 if architecture == "gemma3" else 2)
-
-    @property
     def head_size(self) -> int:
-        """Of its keys."""
+        """The length of one attention head's key."""
         heads: int = lib.llama_model_n_head(self.pointer)
         return self.header.count("attention.key_length", self.width // max(heads, 1))
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """By default as llama-server does a prompt: special tokens are parsed, and BOS added if wanted."""
+        """Returns the tokens of a text. The defaults treat it as llama-server treats a prompt."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
@@ -200,7 +195,7 @@ class LlamaModel(Handle):
         return tokens[:count]
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
-        """A token's bytes. Control tokens have none unless `special`."""
+        """Returns a token's bytes. A control token has none, unless `special` is set."""
         if not 0 <= token < self.vocabulary_size:
             return b""
         buffer = ctypes.create_string_buffer(64)
@@ -214,7 +209,7 @@ class LlamaModel(Handle):
         return bool(lib.llama_vocab_is_eog(self._vocabulary, token))
 
     def in_answer(self, token: int) -> bytes | None:
-        """What a token adds to an answer. None if it ends it."""
+        """Returns the bytes that a token adds to an answer, or None if it ends the answer."""
         if token not in self._in_answer:
             self._in_answer[token] = None if self.ends_answer(token) else self.piece(token)
         return self._in_answer[token]
@@ -224,7 +219,7 @@ class LlamaModel(Handle):
         return [token for token in range(self.vocabulary_size) if self.ends_answer(token)]
 
     def suppressed_tokens(self) -> list[int]:
-        """Tokens that the model's makers say must never be sampled."""
+        """Returns the tokens that the model's makers say must never be sampled."""
         count = ctypes.c_int32()
         tokens = lib.llama_vocab_get_suppress_tokens(self._vocabulary, ctypes.byref(count))
         return list(tokens[: count.value]) if tokens else []

@@ -1,10 +1,10 @@
-"""llama.cpp's RPC servers, as devices.
+"""Connects to llama.cpp's RPC servers, whose devices can then hold layers.
 
-Its client waits for ever on a worker that says nothing, and aborts the process from its own thread when one
-goes away. So each is tried first, its connection gets time limits, and that abort becomes a message.
+llama.cpp's client waits for ever on a worker that says nothing, and aborts the process from its own thread
+when one goes away. So each worker is tried first, its connection gets time limits, and that abort becomes a
+message.
 """
 
-import ctypes
 import os
 import socket
 import struct
@@ -20,6 +20,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.llama import stored_graphs
 from eagle3_gguf.llama.devices import Device, backend_names
+from eagle3_gguf.process.ggml_hooks import RpcAbortHandler
 from eagle3_gguf.process.library import reinstall_command
 from eagle3_gguf.process.llama_log import logging_call, take_error
 from eagle3_gguf.process.pin import PINNED_VERSION
@@ -46,22 +47,15 @@ def _silence_seconds() -> int:
     return int(text)
 
 
-def _on_abort(message: bytes) -> None:
-    if b"Remote RPC server" not in message:
-        os.write(2, message + b"\n")
-        return
+def _describe_lost_worker() -> str:
     workers = " or ".join(f"{host}:{port}" for host, port in +_in_use)
-    text = (
+    return (
         f"\nError: The RPC worker at {workers} went away, or was silent for too long, so the run ends here. "
         f"Start it again, or raise {_SILENCE_VARIABLE} if it is only slow.\n"
     )
-    try:
-        os.write(2, text.encode())
-    finally:
-        os._exit(1)  # the thread that waits for the worker can never be woken
 
 
-_abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_on_abort)
+_abort_handler = RpcAbortHandler(_describe_lost_worker)
 
 
 def _resolve(host: str, port: int) -> Address:
@@ -74,6 +68,7 @@ def _resolve(host: str, port: int) -> Address:
 
 
 def _greet(address: Address, name: str) -> None:
+    """Makes sure that a free worker of the pinned protocol version listens at `address`."""
     try:
         connection = socket.create_connection(address, GREETING_SECONDS)
     except OSError as error:
@@ -101,12 +96,12 @@ def _greet(address: Address, name: str) -> None:
 
 
 def _limit_waiting(address: Address, seconds: int) -> None:
-    """Windows does not tell which socket is llama.cpp's, so there only a closed connection is noticed."""
+    """Finds llama.cpp's socket to a worker, and gives it time limits. Windows cannot tell which it is."""
     with suppress(psutil.Error, OSError):
         for found in psutil.Process().net_connections("tcp4"):
             if found.raddr == address and found.fd >= 0:
                 with socket.fromfd(found.fd, socket.AF_INET, socket.SOCK_STREAM) as connection:
-                    connection.settimeout(None)  # or Python's default would stop it blocking
+                    connection.settimeout(None)  # Python's default timeout would make it non-blocking.
                     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                         connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", seconds, 0))
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -124,8 +119,8 @@ def _connected(address: Address, name: str) -> Iterator[list[Device]]:
                 _greet(address, name)
             _in_use[address] += 1
             stack.callback(_in_use.subtract, [address])
-            bindings.call("set_abort_callback", _abort_callback)
-            # Left out of llama.cpp's registry, they are used only by the models that name them.
+            _abort_handler.install()
+            # The devices stay out of llama.cpp's registry, so only the models that name them use them.
             registry = bindings.add_rpc_server("{}:{}".format(*address))
             count = bindings.call("backend_reg_dev_count", registry) if registry else 0
             pointers = [bindings.call("backend_reg_dev_get", registry, index) for index in range(count)]
@@ -142,7 +137,7 @@ def _connected(address: Address, name: str) -> Iterator[list[Device]]:
 
 
 def connect(workers: tuple[Address, ...], stack: ExitStack) -> list[Device]:
-    """Their devices, for as long as `stack` lasts. Engines of one process can take turns on a worker."""
+    """Returns the workers' devices, which stay connected until `stack` closes."""
     if workers and "RPC" not in backend_names():
         raise Eagle3Error(
             "--rpc needs an engine that was built with RPC. "

@@ -18,7 +18,7 @@ from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.library import lib
 
-_MIROSTAT_ESTIMATE = 100  # tokens, as in llama-server
+_MIROSTAT_ESTIMATE = 100  # Mirostat 1 fits its model to this many tokens, as in llama-server.
 
 
 def _selecting_stages(model: LlamaModel, sampling: Sampling, fine: ExtraSampling) -> Iterator[Any]:
@@ -45,13 +45,14 @@ def _selecting_stages(model: LlamaModel, sampling: Sampling, fine: ExtraSampling
 
 @lru_cache(maxsize=4)
 def _blank_records(count: int) -> NDArray[Any]:
+    """Returns llama.cpp's `llama_token_data` for every token, with the ids filled in."""
     records = np.zeros(count, [("id", np.int32), ("logit", np.float32), ("p", np.float32)])
     records["id"] = np.arange(count)
-    return records.view(np.uint8)  # which copies far faster
+    return records.view(np.uint8)  # NumPy copies plain bytes far faster than records.
 
 
 class Sampler(Handle):
-    """`limit` bounds the prompt and the answer together."""
+    """The chain of samplers of one sequence. `limit` bounds its prompt and its answer together."""
 
     def __init__(
         self, model: LlamaModel, sampling: Sampling, prompt: Sequence[int], fine: ExtraSampling | None = None,
@@ -69,26 +70,26 @@ class Sampler(Handle):
             stages.append(lib.llama_sampler_init_penalties(model.vocabulary_size, window, *penalties))
         # llama.cpp would first copy the whole vocabulary into records, only to search them.
         self._takes_best = sampling.temperature == 0 and not stages
-        # How many of the likeliest tokens decide a draw. With 0 it takes them all.
         starts_with_top_k = not (stages or fine.mirostat) and 0 < sampling.top_k <= MAX_TOP_K
-        self.needs = 1 if self._takes_best else max(sampling.top_k, 2) if starts_with_top_k else 0
+        # A draw depends on this many of the likeliest tokens, or with 0 on all of them.
+        self.top_k_needed = 1 if self._takes_best else max(sampling.top_k, 2) if starts_with_top_k else 0
         for stage in (*stages, *_selecting_stages(model, sampling, fine)):
             lib.llama_sampler_chain_add(chain, stage)
         for token in prompt[-window:] if penalises else ():
             self.accept(token)
 
     def draw(self, context: Context, row: int) -> int:
-        """Draw a token from a row of the last pass, and count it towards the penalties."""
+        """Draws a token from a row of the last pass, and counts it towards the penalties."""
         if self._takes_best and not self.closed:
             return context.best_token(row)
-        if self.needs and (listed := context.shortlist(row, self.needs)):
-            self.accept(token := self._apply(listed.logits, listed.tokens))
+        if self.top_k_needed and (top := context.top_k(row, self.top_k_needed)):
+            self.accept(token := self._apply(top.logits, top.tokens))
             return token
         context.fetch_logits(row)
         return int(context.clock.call(lib.llama_sampler_sample, self.pointer, context.pointer, row))
 
     def propose(self, logits: Rows) -> int:
-        """Draw a token without counting it. At least one logit must be finite."""
+        """Draws a token without counting it. At least one logit must be finite."""
         return int(logits.argmax()) if self._takes_best else self._apply(logits)
 
     def _apply(self, logits: Rows, tokens: NDArray[np.int32] | None = None) -> int:
@@ -102,4 +103,5 @@ class Sampler(Handle):
         return int(candidates.data[candidates.selected].id)
 
     def accept(self, token: int) -> None:
+        """Counts a token towards the penalties."""
         lib.llama_sampler_accept(self.pointer, token)

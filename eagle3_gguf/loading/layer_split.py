@@ -11,7 +11,7 @@ from eagle3_gguf.loading.layout import EXPERTS
 
 
 def layer_sizes(header: GgufHeader, layers: int, cpu_expert_layers: int, cache_bytes: int) -> list[float]:
-    """What each layer takes on a device. The last of the `layers` is the head."""
+    """Returns the bytes that each layer takes on a device. The last of the `layers` is the head."""
     sizes = [cache_bytes / (layers - 1)] * (layers - 1) + [0.0]
     head = HEAD if HEAD in header.tensors else EMBEDDING
     for name, tensor in header.tensors.items():
@@ -25,7 +25,7 @@ def layer_sizes(header: GgufHeader, layers: int, cpu_expert_layers: int, cache_b
 
 
 def layer_counts(sizes: Sequence[float], rooms: Sequence[float]) -> tuple[float, ...]:
-    """How many layers each device takes, in order, so that the bytes follow their `rooms`."""
+    """Returns how many layers each device takes, so that its bytes are in proportion to its room."""
     middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
     ends = [bisect_left(middles, sum(sizes) * room / sum(rooms)) for room in accumulate(rooms[:-1])]
     return tuple(end - start for start, end in zip([0, *ends], [*ends, len(sizes)], strict=True))

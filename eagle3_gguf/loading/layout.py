@@ -1,4 +1,4 @@
-"""From the flags' names to the devices of a target and of its drafter."""
+"""Turns the device flags into the devices of a target and of its drafter."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -11,22 +11,24 @@ from eagle3_gguf.llama.devices import HOST, Device, Placement, default_gpus, gpu
 from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.llama.rpc_workers import connect
 
-EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # as llama.cpp finds them
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # This is llama.cpp's own pattern for experts' tensors.
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class DeviceLayout:
+    """How many layers of each model are offloaded, and to which devices."""
+
     gpu_layers: int = ALL_LAYERS
     draft_gpu_layers: int = ALL_LAYERS
     placement: Placement = field(default_factory=Placement)
     draft_placement: Placement = field(default_factory=Placement)
-    cpu_expert_layers: int = 0  # the first so many keep their experts on the CPU
+    cpu_expert_layers: int = 0  # This many of the first layers keep their experts on the CPU.
 
     @property
     def target_placement(self) -> Placement:
-        """The target's, with its experts."""
+        """The target's placement, with overrides for the experts that stay on the CPU."""
         layers = range(self.cpu_expert_layers if self.placement.devices_for(self.gpu_layers) else 0)
         groups = ("|".join(map(str, layers[first : first + 64])) for first in layers[::64])
         experts = tuple((rf"blk\.({group}){EXPERTS}", None) for group in groups)
@@ -45,7 +47,7 @@ def _named(flag: str, names: Sequence[str], known: Mapping[str, int]) -> tuple[D
 
 
 def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
-    """llama.cpp would abort on a tensor that none of the model's devices can reach."""
+    """Returns the device that -ot names, or None for the CPU. Any other would abort llama.cpp."""
     by_name = {HOST: None} | {device.buffer_name: device for device in devices}
     for key, device in [*by_name.items(), *((device.name, device) for device in devices)]:
         if key.lower() == name.lower():
@@ -57,7 +59,7 @@ def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
 
 
 def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
-    """With every layer offloaded that the flags allow. Workers stay connected until `stack` closes."""
+    """Offloads every layer that the flags allow. RPC workers stay connected until `stack` closes."""
     remote = connect(flags.workers, stack)
     known = {device.name: device.pointer for device in remote} | gpu_pointers()
     if flags.devices is not None:
@@ -66,7 +68,8 @@ def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
         devices = ()
     else:
         devices = (*remote, *default_gpus())
-    # It goes beside the target's head, which it may borrow. On a worker, every depth would be a round trip.
+    # The drafter goes beside the target's head, which it may borrow, but not on a worker, where every depth
+    # would be a round trip.
     draft_devices = tuple(device for device in devices if not device.is_remote)[-1:]
     if flags.draft_devices is not None:
         draft_devices = _named("--device-draft", flags.draft_devices, known)

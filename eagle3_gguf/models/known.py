@@ -8,24 +8,26 @@ from eagle3_convert.readers.sources import Gguf, Source
 
 
 def pack_of(target: str) -> Path:
-    """The bundled drafter of a Hugging Face id."""
+    """Returns the path of the bundled drafter for a target's Hugging Face id."""
     return Path(__file__).parents[1] / "data" / f"{target.partition('/')[2]}.eagle3-pack"
 
 
 @dataclass(frozen=True)
 class KnownTarget:
+    """A model for which a drafter is bundled or published."""
+
     target: str  # its Hugging Face id
     width: int
     layers: int
-    published: str | None = None  # its drafter's id. Without one, the drafter is bundled.
-    other_names: tuple[str, ...] = ()  # that its makers' own GGUFs give it
+    published: str | None = None  # its drafter's Hugging Face id, or None if the drafter is bundled
+    other_names: tuple[str, ...] = ()  # the names that its makers' own GGUFs give it
 
     @property
     def name(self) -> str:
         return self.target.partition("/")[2]
 
     def is_named_by(self, target: Source) -> bool:
-        """For models of which we hold no weights to compare. A file's name and its folder's play no part."""
+        """Returns whether the target's metadata or id names this model. Its file's name is ignored."""
         if isinstance(target, Gguf):
             # Converters take the name from the model's card or folder, so most fine-tunes get their own.
             name = target.header.text("general.name")
@@ -60,7 +62,7 @@ KNOWN_TARGETS = (
 
 
 def known_by_shape(target: Source) -> list[KnownTarget]:
-    """Those that it could be. It takes none of the target's weights, and never fails."""
+    """Returns the known targets of the same width and depth. It reads no weights, and never fails."""
     if isinstance(target, Gguf):
         header = target.header
         shape = [header.get(f"{header.architecture}.{key}") for key in ("embedding_length", "block_count")]

@@ -1,4 +1,4 @@
-"""llama.cpp's quantiser. It runs in a child process, because nothing else can interrupt it."""
+"""Runs llama.cpp's quantiser in a child process, because nothing else can interrupt it."""
 
 import ctypes
 import os
@@ -8,10 +8,11 @@ from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import MAKE_ROOM
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call, take_error
 
-# The types that need no importance matrix, with llama-quantize's short names.
+# These types need no importance matrix. llama-quantize's short names for them work too.
 _TYPES = "Q2_K Q3_K_S Q3_K_M Q3_K_L IQ4_NL IQ4_XS Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0"
 QUANTISATIONS = {name: name for name in _TYPES.split()} | {f"Q{bits}_K": f"Q{bits}_K_M" for bits in (3, 4, 5)}
 
@@ -20,9 +21,11 @@ def quantize(source: Path, output: Path, quantisation: str) -> None:
     # The child looks for modules where this process does, not in the working directory.
     script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _main; _main()"
     command = [sys.executable, "-c", script, str(source), str(output), QUANTISATIONS[quantisation]]
-    child = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    child = subprocess.run(command, capture_output=True, check=False)
     if child.returncode != 0:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
+        cause = (
+            lossy_text(child.stderr).strip().rpartition("\n")[2] or f"it ended with status {child.returncode}"
+        )
         raise Eagle3Error(
             f"llama.cpp could not quantise to {quantisation} in {output.parent}: {cause}. "
             f"The usual cause is a full disk. {MAKE_ROOM}"

@@ -1,4 +1,4 @@
-"""Room for native code that recurses once for each character of a word, or each link of a schema."""
+"""Gives a large stack to native code that recurses for each character of a word, or each link of a schema."""
 
 import re
 import threading
@@ -9,14 +9,15 @@ from typing import TypeVar
 from eagle3_convert.errors import Eagle3Error
 
 MAX_RUN = 200_000
-_SAFE_RUN = 200  # on the smallest stacks that threads get
-_STACK_BYTES = 256 << 20  # only what is used becomes resident
+_SAFE_RUN = 200  # A run of this length is safe on the smallest stack that a thread gets.
+_STACK_BYTES = 256 << 20  # Only the part that is used becomes resident.
 
 _Result = TypeVar("_Result")
 _lock = threading.Lock()
 
 
 def call_with_stack_for(text: str, tokenize: Callable[[], _Result]) -> _Result:
+    """Calls `tokenize` on a stack that is deep enough for the longest unbroken run in `text`."""
     longest = max((match.end() - match.start() for match in re.finditer(r"\S+|\s+", text)), default=0)
     if longest <= _SAFE_RUN:
         return tokenize()
@@ -29,8 +30,9 @@ def call_with_stack_for(text: str, tokenize: Callable[[], _Result]) -> _Result:
 
 
 def call_on_deep_stack(function: Callable[[], _Result]) -> _Result:
+    """Calls `function` on a new thread with a large stack, and returns its result."""
     with ThreadPoolExecutor(1) as pool:
-        with _lock:  # the setting is the whole process's
+        with _lock:  # The stack size is a setting of the whole process.
             usual = threading.stack_size(_STACK_BYTES)
             try:
                 result = pool.submit(function)

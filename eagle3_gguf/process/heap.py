@@ -12,9 +12,10 @@ def _call_glibc(name: str, *arguments: int) -> None:
 
 
 def use_one_heap() -> None:
-    """glibc gives each thread a heap of its own, which then stays as large as its largest request."""
+    """Stops glibc from giving each thread a heap, which would stay as large as its largest request."""
     _call_glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def release_free_memory() -> None:
+    """Hands the heap's free pages back to the system."""
     _call_glibc("malloc_trim", 0)

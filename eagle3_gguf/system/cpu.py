@@ -1,4 +1,4 @@
-"""How many threads to compute with."""
+"""Chooses how many threads to compute with."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from eagle3_gguf.config.limits import MAX_THREADS
+MAX_THREADS = 512  # ggml's limit
 
 
 def choose_threads(asked: int | None) -> int:
@@ -14,8 +14,11 @@ def choose_threads(asked: int | None) -> int:
 
 
 def default_threads() -> int:
-    """One thread for each core that this process may use. Like llama.cpp, leave out hyper-threads and
-    Apple's efficiency cores, which only make the others wait; but a small machine needs all it has."""
+    """Returns one thread for each core that this process may use.
+
+    Like llama.cpp, it leaves out hyper-threads and Apple's efficiency cores, which only make the others wait.
+    A machine with up to four logical CPUs uses them all.
+    """
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     cores = len(cpus)
     with suppress(OSError, ValueError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""How much memory this process can count on, and keeping a long run from holding more than it uses."""
+"""Finds out how much memory this process can count on, and how much a process has used."""
 
 import re
 import sys
@@ -7,8 +7,10 @@ from pathlib import Path
 
 import psutil
 
+from eagle3_convert.files.text import lossy_text
+
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# For each version of cgroups, by its folder: its limits, its usage, and the statistics of what it can evict.
+# Each version of cgroups has its own folder, and its own names for the limits, the usage and evictable pages.
 _VERSIONS = {
     "": (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
     "memory": (
@@ -21,13 +23,13 @@ _VERSIONS = {
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
+        return lossy_text(path.read_bytes()).strip()
     except OSError:
         return ""
 
 
 def _left_in_cgroups() -> Iterator[int]:
-    """Under each limit on this process. A container's is at the root, and a service's further in."""
+    """Yields the bytes left under each cgroup limit. A container's is at the root, and a service's deeper."""
     own = dict(re.findall(r"^\d+:(?:\S*,)?(memory|)(?:,\S*)?:/(.*)", _read(_OWN_CGROUPS), re.MULTILINE))
     for controller, (limits, usage, evictable) in _VERSIONS.items():
         group = Path(own.get(controller, ""))
@@ -47,19 +49,19 @@ def _left_under_ulimits() -> Iterator[int]:
 
 
 def has_address_space_limit() -> bool:
-    """Under `ulimit -v`, a mapped file takes from the memory even after its pages are released."""
+    """Returns whether `ulimit -v` is set, under which a mapped file counts even after its pages go."""
     return sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_AS)[0] != psutil.RLIM_INFINITY
 
 
 def available_memory() -> float:
-    """Bytes, by the tightest figure that the system gives. macOS compresses other programs to make room."""
+    """Returns the tightest figure that the system gives, in bytes. macOS compresses others to make room."""
     system = psutil.virtual_memory()
     free = system.total if sys.platform == "darwin" else system.available
     return min([free, *_left_in_cgroups(), *_left_under_ulimits()])
 
 
 def peak_memory(process: int) -> int | None:
-    """The most bytes that a running process has had resident. Where that is not kept, what it has now."""
+    """Returns the most bytes that a running process has had resident, or failing that what it has now."""
     if found := re.search(r"VmHWM:\s+(\d+) kB", _read(Path(f"/proc/{process}/status"))):
         return 1024 * int(found[1])
     try:

@@ -15,7 +15,7 @@ from eagle3_convert import convert_drafter, convert_target
 from eagle3_convert.readers.gguf_header import read_header
 from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES
 from eagle3_gguf.llama.model import LlamaModel
-from eagle3_gguf.models.defaults import DEFAULT_TARGET
+from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
 from tests.support import tiny_models
 from tests.support.block_drafters import BUILDERS
 
@@ -62,7 +62,9 @@ def assert_same(ours, theirs):
 
 @pytest.fixture(scope="module")
 def smollm_folder():
-    return snapshot_download(DEFAULT_TARGET, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    return snapshot_download(
+        TARGET_OF_LONE_DRAFTER, allow_patterns=["*.json", "merges.txt", "model.safetensors"]
+    )
 
 
 def test_smollm2(llama_sources, smollm, smollm_folder, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.logits_processors import LogitsProcessors
 from eagle3_gguf.decoding.verify import Target
-from eagle3_gguf.loading.decoder import CPU_SHARED_PIECE
+from eagle3_gguf.loading.decoder import CPU_PREFILL_CHUNK
 from tests.support.crowds import assert_as_alone, crowd, finish, start, text_of
 from tests.support.generation import greedy, watch_plans
 from tests.support.prompts import PROMPT
@@ -50,7 +50,7 @@ def test_a_long_prompt_is_read_in_pieces_while_others_go_on(shared, monkeypatch)
         before = len(running.tokens)
         shared.advance([running, long])
         assert len(running.tokens) > before
-    assert max(plan.size for plan in plans) == CPU_SHARED_PIECE
+    assert max(plan.size for plan in plans) == CPU_PREFILL_CHUNK
 
 
 def test_equal_prompts_are_read_once_and_draft_alike(tiny):

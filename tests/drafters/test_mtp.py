@@ -1,10 +1,10 @@
 """A target's own MTP head drafts for it."""
 
 import pytest
-from eagle3_gguf.drafters.mtp.drafter import ARCHITECTURES
 
 from eagle3_convert.inspection import inspect
 from eagle3_gguf import Eagle3Error, Engine
+from eagle3_gguf.drafters.mtp.checks import MTP_ARCHITECTURES
 from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_head
 from tests.support.commands import assert_refused, run_cli
 from tests.support.crowds import assert_as_alone, crowd, text_of
@@ -26,7 +26,7 @@ def test_serve_takes_llama_servers_type_for_the_drafter(targets_with_heads):
 
 
 def test_every_architecture_whose_head_we_use_is_tested():
-    assert sorted(ARCHITECTURES) == sorted(WITH_HEADS)
+    assert sorted(MTP_ARCHITECTURES) == sorted(WITH_HEADS)
 
 
 @pytest.mark.parametrize("architecture", WITH_HEADS)

@@ -11,7 +11,7 @@ from eagle3_convert.writers.metadata import text
 from eagle3_gguf import Engine
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.conversion import convert
-from eagle3_gguf.models.defaults import DEFAULT_MODEL, DEFAULT_TARGET
+from eagle3_gguf.models.defaults import DEFAULT_MODEL, TARGET_OF_LONE_DRAFTER
 from eagle3_gguf.models.known import KNOWN_TARGETS, pack_of
 from eagle3_gguf.models.quantize import quantize as requantise
 from tests.support.generation import greedy
@@ -44,12 +44,12 @@ def test_each_bundled_drafter_is_small_and_of_its_targets_shape(known):
 def test_it_is_unpacked_once_and_none_leaves_it_out(smollm):
     path = drafter_for(smollm.model_path)
     written = path.stat().st_mtime_ns
-    assert (drafter_for(DEFAULT_TARGET), path.stat().st_mtime_ns) == (path, written)
+    assert (drafter_for(TARGET_OF_LONE_DRAFTER), path.stat().st_mtime_ns) == (path, written)
     assert ModelSources.locate(smollm.model_path, "none", no_draft=False).drafter is None
 
 
 def test_other_quantisations_under_other_names_are_recognised(smollm, tmp_path):
-    halves = convert(DEFAULT_TARGET, None, tmp_path / "f16.gguf", "f16").output
+    halves = convert(TARGET_OF_LONE_DRAFTER, None, tmp_path / "f16.gguf", "f16").output
     requantise(halves, tmp_path / "small.gguf", "Q3_K_S")
     blob = changed(tmp_path / "small.gguf", tmp_path / "sha256-0123", {"general.name": text("Someone's")})
     assert drafter_for(halves)

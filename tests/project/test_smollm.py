@@ -15,7 +15,7 @@ from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
 from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
-from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
+from eagle3_gguf.models.defaults import EXAMPLE_DRAFTER
 from eagle3_gguf.text.prompt_files import read_prompts
 from scripts.compare_plain import compare
 from tests.support.commands import run_cli
@@ -32,7 +32,7 @@ def acceptance_length(engine):
 
 
 def test_a_drafter_given_alone_is_for_this_model(smollm):
-    flags = ["-md", BUNDLED_DRAFTER, "--temp", 0, "-n", 40, "--json"]
+    flags = ["-md", EXAMPLE_DRAFTER, "--temp", 0, "-n", 40, "--json"]
     done = run_cli("generate", "What is the capital of France?", *flags)
     reply = json.loads(done.stdout)
     assert "Paris" in reply["text"]
@@ -54,7 +54,7 @@ def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smoll
 
 
 def test_so_does_the_one_that_is_bundled_whole(smollm):
-    with Engine(smollm.model_path, BUNDLED_DRAFTER, ctx_size=512, chain=3) as engine:
+    with Engine(smollm.model_path, EXAMPLE_DRAFTER, ctx_size=512, chain=3) as engine:
         assert acceptance_length(engine) > 1.85
     assert engine.draft_window == DEFAULT_DRAFT_WINDOW < smollm.draft_window
 
@@ -98,7 +98,7 @@ def test_the_window_keeps_acceptance_up_after_4096_tokens(smollm):
     turns = [smollm.tokenize(prompt) for prompt in PROMPTS[::2]]
     turns = [turn + smollm.generate(turn, temperature=0, max_tokens=48).tokens for turn in turns]
     history = smollm.tokenize("\n\n".join(EDITS + PROMPTS)) * 3
-    with LlamaModel(smollm.model_path) as target, open_model(BUNDLED_DRAFTER) as model:
+    with LlamaModel(smollm.model_path) as target, open_model(EXAMPLE_DRAFTER) as model:
         context = TargetContext(target, cells=4600, taps=(2, 15, 27), threads=smollm.threads)
         drafter_context = Eagle3Context(model, context, cells=4600, threads=smollm.threads)
 

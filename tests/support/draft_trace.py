@@ -40,7 +40,7 @@ def trace_drafts(
         pair = open_models(target, drafter, stack, layout, stock_kernels=stock_kernels)
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
         decoder = build_chain_decoder(
-            pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size, window=size
+            pair, context_size=size, depth=DEPTH, threads=1, batch_size=batch_size, draft_window=size
         )
         sequence = TokenSequence(pair.target, prompt, Sampling(temperature=0), StoppingText(), size)
         context = cast(Eagle3Drafter, decoder.drafter).context

@@ -9,10 +9,11 @@ from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.drafters.header_checks import check_borrowing, check_drafter_tensors
 from eagle3_gguf.llama.preflight import require
 
-_MOST_ITERATIONS = 256  # of Sinkhorn's. Published drafters take 20.
+_MAX_SINKHORN_ITERATIONS = 256  # Published drafters take 20.
 
 
 def check_block_file(header: GgufHeader, path: Path) -> None:
+    """Refuses a `dflash` file that llama.cpp could not run with any target."""
     facts = BlockFacts.read(header)
     check_drafter_tensors(header, path, has_experts=facts.is_deepseek)
     if facts.is_deepseek:
@@ -42,8 +43,8 @@ def _check_deepseek(header: GgufHeader) -> None:
             f"it does not have {STREAM_COPIES} hyper-connections",
         ),
         (
-            0 < count("hyper_connection.sinkhorn_iterations") <= _MOST_ITERATIONS,
-            f"it does not have 1 to {_MOST_ITERATIONS} Sinkhorn iterations",
+            0 < count("hyper_connection.sinkhorn_iterations") <= _MAX_SINKHORN_ITERATIONS,
+            f"it does not have 1 to {_MAX_SINKHORN_ITERATIONS} Sinkhorn iterations",
         ),
         (count("attention.sliding_window") > 0, "it has no sliding window"),
         (count("attention.head_count_kv") == 1, "it does not have exactly one KV head"),
@@ -58,10 +59,12 @@ def _check_deepseek(header: GgufHeader) -> None:
 
 
 def check_block_target(facts: TargetFacts, drafter: GgufHeader) -> None:
+    """Refuses a target that the drafter was not made for."""
     taps = list(BlockFacts.read(drafter).taps)
     facts.check_made_for(drafter, width=drafter.count("embedding_length"), taps=taps)
 
 
 def check_block_pair(target: GgufHeader, drafter: GgufHeader) -> None:
+    """Also refuses a target that lacks a tensor which the drafter borrows."""
     check_block_target(TargetFacts.from_header(target), drafter)
     check_borrowing(target, drafter)

@@ -1,4 +1,4 @@
-"""The context of a block drafter: the target's features go straight into its cache, and blocks read them."""
+"""The llama.cpp context of a block drafter."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from eagle3_gguf.process.library import lib
 
 
 class BlockContext(LlamaDraftContext):
+    """Writes the target's hidden states straight into its KV cache, where blocks of masks attend to them."""
+
     def __init__(
         self, model: LlamaModel, target: Context, *, cells: int, lanes: int = 1, batch_size: int = 64,
         threads: int = 1,
@@ -32,16 +34,16 @@ class BlockContext(LlamaDraftContext):
         self.decode_blocks([(0, 0, 0)], self.facts.first_draft_row + 1)
 
     def inject(self, features: Rows, lanes: Sequence[int], positions: Sequence[int]) -> None:
-        """Cache a row of the target's taps at each of those places."""
+        """Caches one row of the target's hidden states at each lane and position."""
         if not 0 < len(features) <= self.batch_size or features.shape != (len(lanes), self.feature_width):
             raise ValueError(f"it takes 1 to {self.batch_size} rows of {self.feature_width} features")
         self._check_lanes(lanes)
-        self._decoded = []
+        self._output_flags = []
         self._run(lib.llama_decode, self._features.fill(features, lanes, positions))
 
     def decode_blocks(self, anchors: Sequence[tuple[int, int, int]], rows: int) -> None:
-        """One block for each lane, position and token. Their outputs stay, and their cells do not."""
-        if not self.facts.first_draft_row < rows <= self.facts.block_size:  # or the heads would be skipped
+        """Runs a block after each (lane, position, token). Its outputs stay, but not its cells."""
+        if not self.facts.first_draft_row < rows <= self.facts.block_size:  # llama.cpp would skip the heads.
             raise ValueError(f"a block has {self.facts.first_draft_row + 1} to {self.facts.block_size} rows")
         batch, masks = Batch(), [self.facts.mask_token] * (rows - 1)
         for lane, position, token in anchors:
@@ -53,8 +55,8 @@ class BlockContext(LlamaDraftContext):
                 self.truncate(lane, position)
 
     def confidence(self, row: int) -> float:
-        """That the row's draft is accepted, if those before it are."""
+        """Returns the probability that the row's draft is accepted, if those before it are."""
         self.check_output(row)
         if not self.facts.has_confidence_head:
             raise ValueError("this drafter has no confidence head")
-        return floats_at(states_at(self.pointer), len(self._decoded), self.model.width).item(row, 0)
+        return floats_at(states_at(self.pointer), len(self._output_flags), self.model.width).item(row, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 from eagle3_convert.block.facts import BlockFacts
@@ -16,8 +17,6 @@ from eagle3_gguf.llama.load_rules import LoadRules
 if TYPE_CHECKING:
     from eagle3_gguf.llama.model import LlamaModel
     from eagle3_gguf.llama.target_context import TargetContext
-
-import logging
 
 _MAX_ROWS_ON_A_CPU = 8  # Each row costs time there, and a pass seldom has room for more drafts.
 
@@ -39,7 +38,7 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Bloc
 
 
 def _window(model: LlamaModel) -> int:
-    """All of DeepSeek's layers have a sliding window. Twice its length lets a V4.1 text roll back a little."""
+    """Returns twice the sliding window for DeepSeek's drafters, so that a text can roll back a little."""
     facts = BlockFacts.read(model.header)
     return 2 * facts.sliding_window if facts.is_deepseek else max(LONG_WINDOW, facts.sliding_window)
 

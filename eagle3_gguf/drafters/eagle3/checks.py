@@ -10,7 +10,7 @@ from eagle3_gguf.llama.preflight import require
 
 
 def check_eagle3_file(header: GgufHeader, path: Path) -> None:
-    """For an `eagle3` model on its own."""
+    """Refuses an `eagle3` file that llama.cpp could not run with any target."""
     require(
         header.count("block_count") == 1, header, "an EAGLE-3 drafter has exactly one layer (block_count)"
     )
@@ -25,12 +25,12 @@ def eagle3_taps(header: GgufHeader) -> list[int]:
 
 
 def check_eagle3_target(facts: TargetFacts, drafter: GgufHeader) -> None:
-    """Whether an `eagle3` model was made for this target."""
+    """Refuses a target that the drafter was not made for."""
     wiring = Wiring.read(drafter)
     facts.check_made_for(drafter, width=wiring.target_width, taps=list(wiring.taps))
 
 
 def check_eagle3_pair(target: GgufHeader, drafter: GgufHeader) -> None:
-    """For an `eagle3` model that passed `check_drafter`, with the target that it borrows from."""
+    """Also refuses a target that lacks a tensor which the drafter borrows."""
     check_eagle3_target(TargetFacts.from_header(target), drafter)
     check_borrowing(target, drafter)

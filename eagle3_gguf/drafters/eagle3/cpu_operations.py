@@ -1,4 +1,4 @@
-"""The parts of a drafter that llama.cpp's graphs lack, done around them."""
+"""The parts of an EAGLE-3 drafter that llama.cpp's graphs lack, which run in NumPy around those graphs."""
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from eagle3_gguf.llama.model import LlamaModel
 
 
 class CpuOperations:
+    """Applies the norms and the bias that a drafter's `Wiring` asks for."""
+
     def __init__(self, drafter: LlamaModel) -> None:
         header = drafter.header
         self.wiring = wiring = Wiring.read(header)
