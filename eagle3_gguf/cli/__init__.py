@@ -1,1 +1,1 @@
-"""One file for each command. The work is done elsewhere."""
+"""The command line. Each command has a file, which turns its flags into calls to the other packages."""

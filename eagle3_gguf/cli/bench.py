@@ -1,8 +1,9 @@
-"""`eagle3-gguf bench`"""
+"""Defines the `eagle3-gguf bench` command."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -14,33 +15,25 @@ from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.bench.report import print_report
 from eagle3_gguf.bench.run import run_benchmark
 from eagle3_gguf.cli import options
-from eagle3_gguf.cli.device_flags import with_device_flags
+from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.text.prompt_files import read_prompts
 
 
-@with_device_flags
+@with_flag_groups
 def bench(
+    *,
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, or text with one prompt a line. [default: 18 bundled prompts]")
     ] = None,
-    peer: Annotated[str | None, Option(metavar="LLAMA_SERVER", help="Also run this llama-server.")] = None,
+    peer: Annotated[
+        str | None, Option(metavar="LLAMA_SERVER", help="Also run this llama-server, as the peer.")
+    ] = None,
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", min=2, help="The most tokens in an answer.")
     ] = 128,
-    model: options.Model = None,
-    draft: options.Draft = None,
-    ctx_size: options.ContextSize = None,
-    threads: options.Threads = None,
-    n_gpu_layers: options.GpuLayers = None,
-    no_draft: options.NoDraft = False,
-    chain: options.Chain = None,
-    stock_kernels: options.StockKernels = False,
-    chat_template_file: options.TemplateFile = None,
+    engine_options: options.EngineOptions,
     as_json: options.Json = False,
-    no_lookup: options.NoLookup = False,
-    no_tree: options.NoTree = False,
-    draft_window: options.DraftWindow = None,
     temperature: options.Temperature = 0,
     tune_peer: Annotated[
         bool | None,
@@ -61,21 +54,20 @@ def bench(
         Option(metavar="MODEL", help="A small model that the peer's tuning also tries as its draft model."),
     ] = None,
     memory: Annotated[bool, Option(help="Also measure what the drafter adds to peak memory.")] = True,
-    **devices: Any,
 ) -> None:
     """Compare speed with plain decoding and llama-server."""
     sampling = Sampling(temperature, seed=SEED)
-    tune_peer = chain is None if tune_peer is None else tune_peer
+    tune_peer = engine_options.chain is None if tune_peer is None else tune_peer
     if peer_draft is not None and not (peer and tune_peer):
         raise Eagle3Error("--peer-draft is tried while the peer is tuned. Add --peer and --tune-peer.")
-    if peer and devices.get("rpc"):
+    if peer and engine_options.rpc:
         raise Eagle3Error("An RPC worker serves one program at a time. Drop --peer or --rpc.")
     cases = read_prompts(prompts or BUNDLED_PROMPTS)
     server = None if peer is None else find_server(peer)
     if plot:
         check_plot(plot)
     report = run_benchmark(
-        options.engine_arguments(locals()),
+        asdict(engine_options),
         cases,
         max_tokens,
         sampling,

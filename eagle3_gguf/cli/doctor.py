@@ -1,25 +1,26 @@
-"""`eagle3-gguf doctor`"""
+"""Defines the `eagle3-gguf doctor` command."""
 
 import json
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated
 
 from typer import Option
 
 from eagle3_gguf.cli import options
-from eagle3_gguf.cli.device_flags import with_device_flags
+from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.limits import AUTO_PARALLEL, MAX_PARALLEL
 
 
-@with_device_flags
+@with_flag_groups
 def doctor(
+    *,
     model: Annotated[
         str | None,
-        Option("-m", "--model", metavar="MODEL", help="Also add up the memory that it would take."),
+        Option("-m", "--model", metavar="MODEL", help="Also show the memory that this target would take."),
     ] = None,
     draft: options.Draft = None,
     ctx_size: options.ContextSize = None,
-    n_gpu_layers: options.GpuLayers = None,
     no_draft: options.NoDraft = False,
     parallel: Annotated[
         int | None,
@@ -28,15 +29,16 @@ def doctor(
             "--parallel",
             min=AUTO_PARALLEL,
             max=MAX_PARALLEL,
-            help="As serve would, whose default is -1.",
+            help="Count the memory for this many of serve's slots. serve's default is -1.",
         ),
     ] = None,
     as_json: options.Json = False,
-    **devices: Any,
+    devices: options.DeviceOptions,
 ) -> None:
-    """Show the engine, its devices, the kernels and the caches."""
-    flags = DeviceFlags.parse(n_gpu_layers=n_gpu_layers, **devices)
-    from eagle3_gguf.doctor import findings, report  # they load llama.cpp
+    """Show llama.cpp's build and devices, the kernels and the download caches."""
+    flags = DeviceFlags.parse(**asdict(devices))
+    # These modules load llama.cpp, which other commands must run without.
+    from eagle3_gguf.doctor import findings, report
 
     found = findings.examine(
         flags, model, draft, ctx_size=ctx_size, no_draft=no_draft, parallel=parallel or None

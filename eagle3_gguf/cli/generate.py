@@ -1,11 +1,11 @@
-"""`eagle3-gguf generate`"""
+"""Defines the `eagle3-gguf generate` command."""
 
 import json
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option, style
 
@@ -13,64 +13,43 @@ import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
-from eagle3_gguf.cli.device_flags import with_device_flags
+from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.cli.summary import summary
-from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.results import Piece
 
 
-@with_device_flags
+@with_flag_groups
 def generate(
+    *,
     prompt: Annotated[
         str | None, Argument(help="The prompt. Without it or -f, standard input is read.")
     ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from this file.")] = None,
-    model: options.Model = None,
-    draft: options.Draft = None,
-    ctx_size: options.ContextSize = None,
-    threads: options.Threads = None,
-    n_gpu_layers: options.GpuLayers = None,
-    no_draft: options.NoDraft = False,
-    chain: options.Chain = None,
-    stock_kernels: options.StockKernels = False,
-    chat_template_file: options.TemplateFile = None,
-    temperature: options.Temperature = Sampling.temperature,
-    top_k: options.TopK = Sampling.top_k,
-    top_p: options.TopP = Sampling.top_p,
-    min_p: options.MinP = Sampling.min_p,
-    repeat_penalty: options.RepeatPenalty = Sampling.repeat_penalty,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    max_tokens: options.MaxTokens = None,
+    engine_options: options.EngineOptions,
+    sampling: options.SamplingOptions,
     system: options.System = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
     as_json: options.Json = False,
-    no_lookup: options.NoLookup = False,
-    no_tree: options.NoTree = False,
-    draft_window: options.DraftWindow = None,
     show_drafts: Annotated[
-        bool, Option("--show-drafts", help="Colour the tokens that were drafted, even into a pipe.")
+        bool, Option("--show-drafts", help="Colour the accepted draft tokens, even in a pipe.")
     ] = False,
-    **devices: Any,
 ) -> None:
     """Answer one prompt. The text streams to standard output."""
-    sampling = Sampling(
-        temperature, top_k, top_p, min_p, repeat_penalty, seed
-    )  # checked before the slow part
     if show_drafts and as_json:
         raise Eagle3Error("--show-drafts colours the text, which --json replaces. Drop one of them.")
     text = _read_prompt(prompt, file)
-    with eagle3_gguf.Engine(**options.engine_arguments(locals())) as engine:
-        request = {"max_tokens": max_tokens, "stop": stop, "system": system, "raw": raw, **asdict(sampling)}
+    with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
+        request = {"system": system, "raw": raw, **asdict(sampling)}
         if as_json:
             print(json.dumps(asdict(engine.generate(text, **request))), flush=True)
         else:
-            _show(engine.stream(text, **request), engine.ctx_size, show_drafts)
+            _print_answer(engine.stream(text, **request), engine.ctx_size, show_drafts)
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    """Returns the prompt from the argument, the file or standard input, and refuses an empty one."""
     if prompt is not None and file is not None:
         raise Eagle3Error("There are two prompts. Give either PROMPT or -f, not both.")
     # As in llama.cpp, the newline that ends a file is not part of the prompt.
@@ -85,7 +64,8 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     return prompt
 
 
-def _show(pieces: Iterable[Piece], ctx_size: int, show_drafts: bool) -> None:
+def _print_answer(pieces: Iterable[Piece], ctx_size: int, show_drafts: bool) -> None:
+    """Streams the text to standard output, and then prints its summary to standard error."""
     result = None
     try:
         for piece in pieces:

@@ -1,29 +1,30 @@
-"""llama-server's flags that `serve` has no use for, or must refuse."""
+"""Lets `serve` take a llama-server command line, by dropping or refusing the flags that it lacks."""
 
 import logging
 import re
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.cli.device_flags import CommandWithSwitches, complete_switches
+from eagle3_gguf.cli.switches import CommandWithSwitches, complete_switches
 
-# What they ask for is always so.
-_ALREADY_SO = """
+# These flags ask for what `serve` always does, so they are dropped silently.
+_ALWAYS_ON = """
     --jinja --metrics -cb --cont-batching --no-context-shift --cache-prompt --no-mmproj -kvu --kv-unified
     --swa-full --webui --ui --warmup
 """
-# They tune llama-server, and change neither answers nor who may ask.
-_SWITCHES = """
+# These two lists tune llama-server, and change neither answers nor access. They are dropped with a warning.
+_IGNORED_ALONE = """
     --mlock --no-mmap --no-warmup --slots --no-slots --perf --no-perf --spec-default -v --verbose
     --log-disable --no-webui --no-ui
 """
-_WITH_A_VALUE = """
+_IGNORED_WITH_VALUE = """
     -tb --threads-batch --threads-http -td --threads-draft --poll --prio -to --timeout -lm --load-mode
     -ctkd -ctvd --cache-reuse -cram --cache-ram --keep -sps --slot-prompt-similarity --sse-ping-interval
     -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
     --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min -lv --verbosity --log-verbosity
     -sm --split-mode -mg --main-gpu --numa
 """
+# These flags are refused, each with its reason and a remedy.
 _REFUSED = {
     "--lora --lora-scaled": "LoRA adapters are not supported. Merge it into the model with llama-export-lora",
     "-mm --mmproj -mmu --mmproj-url": "images and audio are not supported. Leave it out to serve text only",
@@ -42,23 +43,27 @@ logger = logging.getLogger(__name__)
 
 
 def drop_llama_server_flags(arguments: list[str], takes_value: dict[str, bool]) -> list[str]:
-    """Leaves only our own flags. The parser would read an unknown -mx as -m x."""
+    """Returns the arguments without llama-server's other flags, and refuses any flag that is unknown.
+
+    `takes_value` has an entry for each flag of `serve`. Unknown flags cannot be left to the parser, which
+    would read -mx as -m x.
+    """
     kept, ignored, refusals, rest = [], [], [], arguments[::-1]
     while rest:
         flag, joined, _ = (argument := rest.pop()).partition("=")
         needs_next = bool(rest) and not joined
-        # -c4096 is a flag with its value.
+        # Our own flags are kept, as are words that are not flags, and short flags with a number, like -c4096.
         if (
             flag in takes_value
             or not re.fullmatch(r"--?[a-zA-Z][\w-]*", flag)
             or re.fullmatch(r"-\w\d+", flag)
         ):
             kept += [argument, rest.pop()] if needs_next and takes_value.get(flag) else [argument]
-        elif flag in f"{_SWITCHES} {_WITH_A_VALUE}".split():
+        elif flag in f"{_IGNORED_ALONE} {_IGNORED_WITH_VALUE}".split():
             ignored.append(flag)
-            if needs_next and flag in _WITH_A_VALUE.split():
+            if needs_next and flag in _IGNORED_WITH_VALUE.split():
                 rest.pop()
-        elif flag not in _ALREADY_SO.split():
+        elif flag not in _ALWAYS_ON.split():
             reason = next((why for flags, why in _REFUSED.items() if flag in flags.split()), None)
             refusals.append(f"{flag}: {reason or 'serve has no such flag. See eagle3-gguf serve --help'}.")
     if refusals:
@@ -69,6 +74,8 @@ def drop_llama_server_flags(arguments: list[str], takes_value: dict[str, bool]) 
 
 
 class LlamaServerCommand(CommandWithSwitches):
+    """A command that also accepts those of llama-server's flags that it can safely ignore."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes_value = {
             flag: not getattr(parameter, "is_flag", False)

@@ -1,34 +1,32 @@
-"""The flags that several commands share, in llama.cpp's spelling."""
+"""The flags that several commands share, in llama.cpp's spelling.
 
-from collections.abc import Mapping
+The dataclasses are flag groups, which `with_flag_groups` expands. A new argument of `Engine` needs only a
+field of the same name in one of the groups behind `EngineOptions`. A flag that some command takes without
+its group is declared first, as a type alias.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import BadParameter, Option
 
-from eagle3_gguf.config.limits import DEFAULT_CONTEXT
+from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, DEFAULT_CONTEXT, check_max_tokens
+from eagle3_gguf.config.sampling import PENALTY_WINDOW, Sampling
+from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.models.defaults import DEFAULT_MODEL, NO_DRAFTER
+
+_MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
+_CACHE_TYPES = f"{', '.join(CACHE_TYPES)}. [default: {DEFAULT_CACHE_TYPE}]"
 
 
 def parse_gpu_layers(value: str) -> int | None:
+    """Parses a number of layers. "all" becomes -1, and "auto" becomes None."""
     try:
         return None if value == "auto" else -1 if value == "all" else int(value)
     except ValueError:
         raise BadParameter("give a number of layers, 'all' or 'auto'.") from None
 
-
-_ENGINE_FLAGS = (
-    "model", "draft", "ctx_size", "threads", "n_gpu_layers", "no_draft", "chain", "stock_kernels",
-    "chat_template_file", "no_lookup", "no_tree", "draft_window",
-)  # fmt: skip
-
-
-def engine_arguments(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The model flags among a command's parameters."""
-    return {name: parameters[name] for name in _ENGINE_FLAGS} | dict(parameters.get("devices", {}))
-
-
-_MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
 
 Model = Annotated[
     str | None,
@@ -40,8 +38,8 @@ Draft = Annotated[
         "-md",
         "--model-draft",
         metavar="MODEL",
-        help=f"Its drafter (EAGLE-3, DFlash, DSpark or MTP), a smaller related model, or '{NO_DRAFTER}'. "
-        "[default: its MTP head, or a known target's own]",
+        help=f"The drafter (EAGLE-3, DFlash, DSpark or MTP), a smaller related model, or '{NO_DRAFTER}'. "
+        "[default: the target's MTP head, or a drafter that is known for it]",
     ),
 ]
 ContextSize = Annotated[
@@ -49,7 +47,8 @@ ContextSize = Annotated[
     Option(
         "-c",
         "--ctx-size",
-        help=f"Room for prompt and answer; 0 is the trained length. [default: up to {DEFAULT_CONTEXT}]",
+        help="The context size, for the prompt and the answer together; 0 is the length that the model was "
+        f"trained on. [default: up to {DEFAULT_CONTEXT}]",
     ),
 ]
 Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. [default: one for each core]")]
@@ -61,46 +60,173 @@ GpuLayers = Annotated[
         "--gpu-layers",
         parser=parse_gpu_layers,
         metavar="N",
-        help="Layers to put on the GPUs, all or auto. [default: as many as fit]",
+        help="Layers to offload to the GPUs: a number, all or auto. [default: as many as fit]",
     ),
 ]
-NoDraft = Annotated[bool, Option("--no-draft", help="Decode plainly, with no drafter and no lookup.")]
-Chain = Annotated[
-    int | None,
-    Option(
-        "--chain",
-        metavar="K",
-        help="Always draft the top-1 chain of K tokens, with no lookup. [default: trees sized by their cost]",
-    ),
+NoDraft = Annotated[
+    bool, Option("--no-draft", help="Turn speculative decoding off: no drafter and no prompt lookup.")
 ]
-NoLookup = Annotated[bool, Option("--no-lookup", help="Don't draft from the prompt and the answer so far.")]
-NoTree = Annotated[bool, Option("--no-tree", help="Size the drafts by their cost, but never branch.")]
-DraftWindow = Annotated[
-    int | None,
-    Option(
-        "--draft-window",
-        metavar="N",
-        help="The drafter reads at most N tokens. [default: by its kind]",
-    ),
-]
-StockKernels = Annotated[
-    bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels in place of ours.")
-]
-TemplateFile = Annotated[
-    Path | None, Option("--chat-template-file", help="A Jinja chat template to use in place of the model's.")
-]
-
 Temperature = Annotated[float, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")]
-TopK = Annotated[int, Option("--top-k", help="Keep the K likeliest tokens; 0 keeps all.")]
-TopP = Annotated[float, Option("--top-p", help="Keep the likeliest tokens up to this total; 1 keeps all.")]
-MinP = Annotated[float, Option("--min-p", help="Drop tokens below this share of the likeliest; 0 keeps all.")]
-RepeatPenalty = Annotated[float, Option("--repeat-penalty", help="Penalty on the last 64 tokens; 1 is none.")]
-Seed = Annotated[int | None, Option("-s", "--seed", help="Seed for sampling. [default: random]")]
-Stop = Annotated[list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")]
-MaxTokens = Annotated[
-    int | None,
-    Option("-n", "--n-predict", "--predict", help="The most tokens in an answer. [default: no limit]"),
-]
 System = Annotated[str | None, Option("-sys", "--system", help="The system message.")]
-
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The flags that choose the models and how they run."""
+
+    model: Model = None
+    draft: Draft = None
+    ctx_size: ContextSize = None
+    threads: Threads = None
+    stock_kernels: Annotated[
+        bool, Option("--stock-kernels", help="Use llama.cpp's own CPU kernels in place of ours.")
+    ] = False
+    chat_template_file: Annotated[
+        Path | None,
+        Option("--chat-template-file", help="A Jinja chat template to use in place of the model's."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftingOptions:
+    """The flags that limit what is drafted."""
+
+    no_draft: NoDraft = False
+    chain: Annotated[
+        int | None,
+        Option(
+            "--chain",
+            metavar="K",
+            help="Always draft the top-1 chain of K tokens, with no prompt lookup. "
+            "[default: trees sized by their cost]",
+        ),
+    ] = None
+    no_lookup: Annotated[
+        bool, Option("--no-lookup", help="Don't draft from the prompt and the answer so far.")
+    ] = False
+    no_tree: Annotated[
+        bool, Option("--no-tree", help="Size the drafts by their cost, but draft only chains.")
+    ] = False
+    draft_window: Annotated[
+        int | None,
+        Option(
+            "--draft-window",
+            metavar="N",
+            help="The drafter attends to at most N tokens. [default: depends on the drafter]",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions:
+    """The flags for devices and the KV cache. The fields are the arguments of `DeviceFlags.parse`."""
+
+    n_gpu_layers: GpuLayers = None
+    n_gpu_layers_draft: Annotated[
+        int | None,
+        Option(
+            "-ngld",
+            "--gpu-layers-draft",
+            "--n-gpu-layers-draft",
+            "--spec-draft-ngl",
+            parser=parse_gpu_layers,
+            metavar="N",
+            help="The drafter's GPU layers. [default: as -ngl, or all]",
+        ),
+    ] = None
+    device: Annotated[
+        str | None,
+        Option("-dev", "--device", metavar="NAMES", help="The devices to use, or none. doctor lists them."),
+    ] = None
+    device_draft: Annotated[
+        str | None,
+        Option(
+            "-devd",
+            "--device-draft",
+            "--spec-draft-device",
+            metavar="NAMES",
+            help="The drafter's devices. [default: the target's last GPU on this machine]",
+        ),
+    ] = None
+    tensor_split: Annotated[
+        str | None,
+        Option(
+            "-ts",
+            "--tensor-split",
+            metavar="N0,N1,...",
+            help="The proportion of the layers on each device, such as 3,1. [default: by free memory]",
+        ),
+    ] = None
+    n_cpu_moe: Annotated[
+        int | None, Option("-ncmoe", "--n-cpu-moe", help="Keep the first N layers' experts on the CPU.")
+    ] = None
+    cpu_moe: Annotated[bool, Option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.")] = False
+    override_tensor: Annotated[
+        list[str] | None,
+        Option(
+            "-ot",
+            "--override-tensor",
+            metavar="PATTERN=BUFFER",
+            help="Put the tensors that match PATTERN in that buffer type.",
+        ),
+    ] = None
+    flash_attn: Annotated[
+        str | None, Option("-fa", "--flash-attn", metavar="on|off|auto", help="Flash attention.")
+    ] = None
+    cache_type_k: Annotated[
+        str | None,
+        Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"The KV cache's type for K: {_CACHE_TYPES}"),
+    ] = None
+    cache_type_v: Annotated[
+        str | None,
+        Option("-ctv", "--cache-type-v", metavar="TYPE", help=f"The KV cache's type for V: {_CACHE_TYPES}"),
+    ] = None
+    rpc: Annotated[
+        str | None, Option("--rpc", metavar="HOST:PORT,...", help="Spread the target over these RPC workers.")
+    ] = None
+    fit: Annotated[
+        str | None,
+        Option("-fit", "--fit", metavar="on|off", help="Fit -c and -ngl to the free memory. [default: on]"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(DeviceOptions, DraftingOptions, ModelOptions):
+    """The flags of every command that builds an `Engine`. The fields are its arguments."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """The flags that choose an answer's tokens and end it. The fields are arguments of `Engine.generate`."""
+
+    temperature: Temperature = Sampling.temperature
+    top_k: Annotated[int, Option("--top-k", help="Keep the K likeliest tokens; 0 keeps all.")] = (
+        Sampling.top_k
+    )
+    top_p: Annotated[
+        float, Option("--top-p", help="Keep the likeliest tokens up to this total probability; 1 keeps all.")
+    ] = Sampling.top_p
+    min_p: Annotated[
+        float, Option("--min-p", help="Drop tokens below this fraction of the top probability; 0 keeps all.")
+    ] = Sampling.min_p
+    repeat_penalty: Annotated[
+        float, Option("--repeat-penalty", help=f"Penalty on the last {PENALTY_WINDOW} tokens; 1 is none.")
+    ] = Sampling.repeat_penalty
+    seed: Annotated[int | None, Option("-s", "--seed", help="Seed for sampling. [default: random]")] = None
+    stop: Annotated[
+        list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")
+    ] = None
+    max_tokens: Annotated[
+        int | None,
+        Option("-n", "--n-predict", "--predict", help="The most tokens in an answer. [default: no limit]"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        """Refuses bad values at once. `Engine` would refuse them only after the models had loaded."""
+        self.to_sampling()
+        check_max_tokens(self.max_tokens)
+        StoppingText(self.stop or ())
+
+    def to_sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p, self.min_p, self.repeat_penalty, self.seed)

@@ -1,4 +1,4 @@
-"""The line that follows an answer."""
+"""Formats the line of statistics that `generate` and `chat` print after an answer."""
 
 from eagle3_gguf.results import Result
 
@@ -6,6 +6,7 @@ _DEPTHS_SHOWN = 6
 
 
 def summary(result: Result, ctx_size: int) -> str:
+    """Returns the speeds of generation and prefill, the acceptance, and a note if the context is full."""
     stats = result.stats
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     parts = [
@@ -13,7 +14,7 @@ def summary(result: Result, ctx_size: int) -> str:
         f"prompt of {result.prompt_tokens}{cached} at {stats.prompt_tokens_per_second:.0f} tok/s",
     ]
     if stats.draft_n:
-        by_depth = " ".join(f"{share:.0%}" for share in stats.acceptance_by_depth[:_DEPTHS_SHOWN])
+        by_depth = " ".join(f"{rate:.0%}" for rate in stats.acceptance_by_depth[:_DEPTHS_SHOWN])
         parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
     if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
         parts.append("the context is full, raise -c for more")

@@ -1,9 +1,9 @@
-"""`eagle3-gguf train`"""
+"""Defines the `eagle3-gguf train` command."""
 
 import importlib.util
 import shlex
 import sys
-from dataclasses import fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -11,56 +11,73 @@ from typer import Option
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.cli import options
+from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.text.prompt_files import MAX_TRAINING_BYTES, read_prompts
 from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, DEFAULT_WIDTH, Hardware, Recipe
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RecipeOptions:
+    """The flags that set the fields of `Recipe`, under the same names."""
+
+    collect_minutes: Annotated[float, Option(help="The time limit for collecting the target's answers.")] = (
+        Recipe.collect_minutes
+    )
+    disk_gb: Annotated[float, Option(help="The disk limit for the collected answers.")] = Recipe.disk_gb
+    fit_minutes: Annotated[float, Option(help="The time limit for training; 0 only collects answers.")] = (
+        Recipe.fit_minutes
+    )
+    epochs: Annotated[float, Option(help="The most epochs over the answers.")] = Recipe.epochs
+    ctx_size: Annotated[
+        int, Option("-c", "--ctx-size", help="The context size, for a prompt and its answer together.")
+    ] = Recipe.ctx_size
+    max_tokens: Annotated[int, Option("-n", "--n-predict", help="The most tokens in an answer.")] = (
+        Recipe.max_tokens
+    )
+    width: Annotated[
+        int | None, Option(help=f"The drafter's hidden size. [default: at most {DEFAULT_WIDTH}]")
+    ] = None
+    vocabulary: Annotated[
+        int | None, Option(help=f"The size of the draft vocabulary. [default: {DEFAULT_VOCABULARY}]")
+    ] = None
+    outtype: Annotated[str, Option(help="The GGUF's type: f32, f16, bf16, q8_0 or q4_0.")] = Recipe.outtype
+    seed: Annotated[int, Option("-s", "--seed", help="The seed for the answers and for training.")] = (
+        Recipe.seed
+    )
+
+
+@with_flag_groups
 def train(
+    *,
     model: options.Model = None,
     prompts: Annotated[
         Path | None,
         Option(help="JSON Lines, or text with one prompt a line. [default: the target writes its own]"),
     ] = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FOLDER", help="[default: TARGET-eagle3]")
+        Path | None,
+        Option("-o", "--output", metavar="FOLDER", help="The folder to write. [default: TARGET-eagle3]"),
     ] = None,
     init: Annotated[
-        str | None, Option(metavar="MODEL", help="Adapt this drafter, instead of starting anew.")
+        str | None, Option(metavar="MODEL", help="Fine-tune this drafter, instead of training a new one.")
     ] = None,
-    collect_minutes: Annotated[
-        float, Option(help="The most time for the target's answers.")
-    ] = Recipe.collect_minutes,
-    disk_gb: Annotated[float, Option(help="The most disk for them.")] = Recipe.disk_gb,
-    fit_minutes: Annotated[
-        float, Option(help="The most time for the fit; 0 only collects.")
-    ] = Recipe.fit_minutes,
-    epochs: Annotated[float, Option(help="The most passes over the answers.")] = Recipe.epochs,
     data: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Where the answers are kept. [default: in the cache]")
+        Path | None,
+        Option(metavar="FOLDER", help="Where the answers are kept. [default: in the download cache]"),
     ] = None,
-    ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", help="Room for a prompt and its answer.")
-    ] = Recipe.ctx_size,
-    max_tokens: Annotated[
-        int, Option("-n", "--n-predict", help="The most tokens in an answer.")
-    ] = Recipe.max_tokens,
-    width: Annotated[int | None, Option(help=f"Of the drafter. [default: at most {DEFAULT_WIDTH}]")] = None,
-    vocabulary: Annotated[
-        int | None, Option(help=f"How many tokens it can draft. [default: {DEFAULT_VOCABULARY}]")
-    ] = None,
-    outtype: Annotated[str, Option(help="The GGUF's type: f32, f16, bf16, q8_0 or q4_0.")] = Recipe.outtype,
-    seed: Annotated[int, Option("-s", "--seed", help="For the answers and the fit.")] = Recipe.seed,
+    recipe_options: _RecipeOptions,
     threads: options.Threads = None,
     n_gpu_layers: options.GpuLayers = None,
-    device: Annotated[str, Option(help="For the fit: auto, cpu, cuda, cuda:N or mps.")] = Hardware.device,
+    device: Annotated[
+        str, Option(help="The torch device for training: auto, cpu, cuda, cuda:N or mps.")
+    ] = Hardware.device,
 ) -> None:
-    """Train a drafter for a model. After an interruption, the same command goes on where it was."""
-    given = locals()
-    recipe = Recipe(**{field.name: given[field.name] for field in fields(Recipe) if field.name in given})
-    hardware = Hardware(threads, n_gpu_layers, device)
+    """Train a drafter for a model. After an interruption, the same command resumes the run."""
+    recipe, hardware = Recipe(**asdict(recipe_options)), Hardware(threads, n_gpu_layers, device)
     cases = read_prompts(prompts, MAX_TRAINING_BYTES) if prompts else None
     if importlib.util.find_spec("torch") is None:
         raise Eagle3Error("Training needs torch. In the clone, run `pip install '.[torch]'`.")
+    # This module loads torch and llama.cpp, which other commands must run without.
     from eagle3_gguf.training import run
 
     trained = run.run_training(model, cases, output, recipe, hardware, init=init, data_folder=data)

@@ -1,4 +1,4 @@
-"""This module inspects llama.cpp, the devices, the kernels, the download caches and a model's memory needs."""
+"""Inspects llama.cpp, the devices, the kernels, the download caches and a model's memory needs."""
 
 import math
 import os

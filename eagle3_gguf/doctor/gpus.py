@@ -1,4 +1,4 @@
-"""This module finds the system's GPUs, whichever backends llama.cpp was built with."""
+"""Finds the system's GPUs, whichever backends llama.cpp was built with."""
 
 import platform
 import shutil

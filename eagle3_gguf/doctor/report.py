@@ -1,4 +1,4 @@
-"""This module formats the findings of `doctor` for people to read."""
+"""Formats the findings of `doctor` for people to read."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -12,10 +12,10 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-_REDRAW_SECONDS = 0.15  # drawing takes the cores that the model is using
-_DEEPEST = 16  # levels. The parser gives up at 20.
+_REDRAW_SECONDS = 0.15  # Drawing competes with the model for the CPU.
+_MAX_NESTING = 16  # The parser drops whatever is nested 20 levels deep.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# Rich leaves out whatever looks like HTML, and a link's definition. A model's text must all be shown.
+# Rich would hide HTML and link definitions. All of a model's text must show, so they are parsed as text.
 _PARSER = (
     MarkdownIt("commonmark", {"html": False})
     .enable(["strikethrough", "table"])
@@ -24,11 +24,13 @@ _PARSER = (
 
 
 def printable(text: str) -> str:
-    """Without the characters that a terminal would take as commands."""
+    """Returns the text with no control characters, which a terminal would take as commands."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 class _FoldingTable(TableElement):
+    """A table that wraps long cells, where Rich would cut them short."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             for column in table.columns if isinstance(table, Table) else ():
@@ -41,15 +43,18 @@ class _Markdown(Markdown):
 
 
 def _markdown(text: str) -> RenderableType:
-    """Or the text as it is, where Markdown would drop cells past a table's header, or deep nesting."""
+    """Returns the text as Markdown, or as plain text if Markdown would lose some of it.
+
+    That happens to a table's row with more cells than its header, and to very deep nesting.
+    """
     tokens, lines = _PARSER.parse(text), text.split("\n")
     for token in tokens:
         rows = lines[token.map[0] : token.map[1]] if token.type == "table_open" and token.map else []
         bars = [row.strip().strip("|").count("|") for row in rows]
-        if token.level >= _DEEPEST or any(count > bars[0] for count in bars):
+        if token.level >= _MAX_NESTING or any(count > bars[0] for count in bars):
             return Text(text)
         for child in token.children or ():
-            if child.type == "softbreak":  # models end a line where they mean one to end
+            if child.type == "softbreak":  # A model means its line breaks to show.
                 child.type = "hardbreak"
     markdown = _Markdown("", hyperlinks=False)
     markdown.parsed = tokens
@@ -57,7 +62,10 @@ def _markdown(text: str) -> RenderableType:
 
 
 class MarkdownStream:
-    """Finished blocks are printed once. Only the last one is redrawn, and only as much as fits the screen."""
+    """Draws Markdown as it arrives.
+
+    Finished blocks are printed once. Only the last block is redrawn, and only as much as fits the screen.
+    """
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -87,9 +95,8 @@ class MarkdownStream:
         finished = "\n".join(lines[: starts[-1]]) if len(starts) > 1 else ""
         if finished:
             self._text = "\n".join([*lines[starts[-1] :], unfinished])
-        shown = self._console.render_lines(_markdown(self._text), pad=False)[
-            -max(self._console.height - 2, 1) :
-        ]
+        visible_rows = max(self._console.height - 2, 1)
+        shown = self._console.render_lines(_markdown(self._text), pad=False)[-visible_rows:]
         self._live.update(SegmentLines(shown, new_lines=True), refresh=True)
         if finished:
             self._console.print(_markdown(finished), "")

@@ -1,4 +1,4 @@
-"""A conversation in a terminal, or over pipes."""
+"""Reads a chat's messages and shows its replies, in a terminal or over pipes."""
 
 import signal
 import sys
@@ -13,6 +13,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_stream
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
 from eagle3_gguf.cli.terminal_chat.markdown_stream import MarkdownStream, printable
+from eagle3_gguf.process.signals import handling_signals
 from eagle3_gguf.results import Result
 
 _HELP = "Ctrl-C stops a reply, Alt-Enter starts a new line, /clear starts over, and /exit or Ctrl-D leaves."
@@ -25,7 +26,7 @@ def _typed_messages() -> Iterator[str]:
     while True:
         try:
             yield session.prompt()
-        except KeyboardInterrupt:  # as in a shell, it only drops the line
+        except KeyboardInterrupt:  # As in a shell, Ctrl-C only discards the line.
             continue
         except EOFError:
             return
@@ -37,8 +38,11 @@ def _piped_messages() -> Iterator[str]:
 
 
 @contextmanager
-def _polite_interrupts() -> Iterator[list[int]]:
-    """The first Ctrl-C waits for the round's end, which keeps the caches usable. A second one does not."""
+def _deferred_interrupts() -> Iterator[list[int]]:
+    """Yields a list that records the first Ctrl-C. A second one raises `KeyboardInterrupt` as usual.
+
+    The caller can then stop at the end of a round, which leaves the KV caches usable.
+    """
     caught: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -46,18 +50,15 @@ def _polite_interrupts() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         caught.append(number)
 
-    previous = signal.signal(signal.SIGINT, note)
-    try:
+    with handling_signals([signal.SIGINT], note):
         yield caught
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _show_reply(conversation: Conversation, text: str, console: Console) -> Result | None:
-    """None if it was stopped."""
+    """Draws the reply as Markdown. Returns its result, or None if Ctrl-C stopped it."""
     with (
         suppress(KeyboardInterrupt),
-        _polite_interrupts() as interrupts,
+        _deferred_interrupts() as interrupts,
         MarkdownStream(console) as screen,
         closing(conversation.reply(text)) as pieces,
     ):
@@ -69,6 +70,7 @@ def _show_reply(conversation: Conversation, text: str, console: Console) -> Resu
 
 
 def _print_reply(conversation: Conversation, text: str) -> Result | None:
+    """Prints the reply as plain text, and returns its result."""
     result = None
     for piece in conversation.reply(text):
         print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
@@ -78,10 +80,9 @@ def _print_reply(conversation: Conversation, text: str) -> Result | None:
 
 
 def run_chat(conversation: Conversation, summarise: Callable[[Result], str]) -> None:
-    console, notes = (
-        Console(),
-        Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True),
-    )
+    """Answers messages until the input ends or the user leaves. `summarise` words the line after a reply."""
+    console = Console()
+    notes = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
         notes.print(_HELP)
@@ -100,5 +101,5 @@ def run_chat(conversation: Conversation, summarise: Callable[[Result], str]) -> 
             try:
                 result = _show_reply(conversation, text, console)
                 notes.print(summarise(result) if result else "Stopped.")
-            except Eagle3Error as error:  # a message that is too long must not end the conversation
+            except Eagle3Error as error:  # A message that is too long must not end the conversation.
                 notes.print(f"Error: {error}", style="not dim")

@@ -1,8 +1,8 @@
-"""The command line takes llama.cpp's flags for devices."""
+"""The command line takes llama.cpp's flags for devices, and its switches with or without a value."""
 
 import json
 
-from eagle3_gguf.cli.device_flags import complete_switches
+from eagle3_gguf.cli.switches import complete_switches
 from tests.support.commands import assert_refused, run_cli
 from tests.support.generation import greedy
 

@@ -1,0 +1,184 @@
+"""The flag groups that only `serve` takes, in llama-server's spelling."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
+from eagle3_gguf.cli.options import EngineOptions
+from eagle3_gguf.config.limits import AUTO_PARALLEL
+from eagle3_gguf.config.sampling import ExtraSampling
+
+# These values of --spec-type are accepted with any models.
+_ALWAYS_ACCEPTED = ("draft-eagle3", "ngram-")
+# Each of llama-server's other values is accepted with the types of drafter that it runs there.
+_DRAFT_TYPES = {
+    "draft-dflash": ("draft-dflash", "draft-dspark"),
+    **{name: (name,) for name in ("draft-dspark", "draft-simple", "draft-mtp")},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerEngineOptions:
+    """The flags by which `serve` adds to `EngineOptions`, or spells them another way."""
+
+    hub_model: Annotated[
+        str | None, Option("-hf", "-hfr", "--hf-repo", metavar="ID", help="The same as -m.")
+    ] = None
+    hub_draft: Annotated[
+        str | None,
+        Option(
+            "-hfd",
+            "--hf-repo-draft",
+            "--spec-draft-hf",
+            "--spec-draft-model",
+            metavar="ID",
+            help="The same as -md.",
+        ),
+    ] = None
+    spec_type: Annotated[
+        str, Option(help="none is the same as --no-draft. Otherwise the drafter's file decides the type.")
+    ] = "draft-eagle3"
+    parallel: Annotated[
+        int,
+        Option(
+            "-np",
+            "--parallel",
+            help="The number of slots, each with -c tokens of KV cache. -1 is 4 slots that share twice -c.",
+        ),
+    ] = AUTO_PARALLEL
+    logical_batch: Annotated[
+        int | None, Option("-b", "--batch-size", min=1, help="An upper bound for -ub.")
+    ] = None
+    physical_batch: Annotated[
+        int, Option("-ub", "--ubatch-size", min=1, help="The most tokens in one forward pass.")
+    ] = 512
+
+    def engine_arguments(self, common: EngineOptions) -> dict[str, Any]:
+        """Merges these flags with the common ones into the arguments of `Engine`."""
+        if (common.model and self.hub_model) or (common.draft and self.hub_draft):
+            raise Eagle3Error("A model is given twice. Use -m or -hf, and -md or -hfd.")
+        model, draft = common.model or self.hub_model, common.draft or self.hub_draft
+        # The drafter's type is known only after loading, but the default models have no other type.
+        self._check_spec_type(list(_DRAFT_TYPES) if model or draft else [])
+        return asdict(common) | {
+            "model": model,
+            "draft": draft,
+            "no_draft": common.no_draft or self.spec_type == "none",
+            "parallel": self.parallel,
+            "batch_size": min(self.physical_batch, self.logical_batch or self.physical_batch),
+        }
+
+    def check_draft_type(self, draft_type: str | None) -> None:
+        """Refuses a --spec-type that does not suit the drafter that was loaded."""
+        self._check_spec_type([name for name, runs in _DRAFT_TYPES.items() if draft_type in runs])
+
+    def _check_spec_type(self, accepted: list[str]) -> None:
+        given = self.spec_type
+        if given != "none" and not all(
+            name.startswith(_ALWAYS_ACCEPTED) or name in accepted for name in given.split(",")
+        ):
+            raise Eagle3Error(
+                f"--spec-type {given} is not supported with these models. Leave it out: the drafter decides."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccessOptions:
+    """The flags that say who may call the server. Each list may be repeated, or joined by commas."""
+
+    api_key: Annotated[
+        list[str] | None,
+        Option(
+            envvar="LLAMA_API_KEY",
+            metavar="KEY",
+            help="Clients must send one of these keys, which commas separate.",
+        ),
+    ] = None
+    api_key_file: Annotated[Path | None, Option(help="A file of more keys, one on each line.")] = None
+    cors_origins: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGINS", help="Web pages that may call the server, such as http://localhost:3000."),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="Names besides localhost by which a proxy may reach the server."),
+    ] = None
+
+    def api_keys(self) -> list[str]:
+        return _split_commas(self.api_key) + (_read_keys(self.api_key_file) if self.api_key_file else [])
+
+    def origins(self) -> list[str]:
+        return _split_commas(self.cors_origins)
+
+    def hosts(self) -> list[str]:
+        return _split_commas(self.allow_host)
+
+
+def _split_commas(values: list[str] | None) -> list[str]:
+    return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def _read_keys(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_text(path, MIB).splitlines()]
+    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        raise Eagle3Error(f"{path} has no keys. Put one on each line.")
+    return keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions:
+    """The flags for the chat template's variables and for reasoning."""
+
+    chat_template_kwargs: Annotated[str, Option(metavar="JSON", help="Variables for the chat template.")] = (
+        "{}"
+    )
+    reasoning: Annotated[
+        Literal["on", "off", "auto"],
+        Option("-rea", "--reasoning", help="Sets the chat template's enable_thinking."),
+    ] = "auto"
+    reasoning_format: Annotated[
+        Literal["auto", "deepseek", "none"], Option(help="none leaves reasoning in the content.")
+    ] = "auto"
+
+    def variables(self) -> dict[str, Any]:
+        """Returns the template's variables. --chat-template-kwargs overrides --reasoning."""
+        thinking = {} if self.reasoning == "auto" else {"enable_thinking": self.reasoning == "on"}
+        return thinking | parse_json_object(self.chat_template_kwargs, "--chat-template-kwargs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtraSamplingOptions:
+    """The flags for the samplers that only the server has."""
+
+    typical_p: Annotated[
+        float, Option("--typical", "--typical-p", help="Locally typical sampling; 1 is off.")
+    ] = ExtraSampling.typical_p
+    mirostat: Annotated[int, Option(help="Mirostat 1 or 2, in place of top-k and top-p; 0 is off.")] = (
+        ExtraSampling.mirostat
+    )
+    mirostat_ent: Annotated[float, Option(help="Mirostat's target entropy.")] = ExtraSampling.mirostat_tau
+    mirostat_lr: Annotated[float, Option(help="Mirostat's learning rate.")] = ExtraSampling.mirostat_eta
+    presence_penalty: Annotated[
+        float, Option(help="Subtracted once from the logit of a token that has appeared.")
+    ] = ExtraSampling.presence_penalty
+    frequency_penalty: Annotated[
+        float, Option(help="Subtracted from a token's logit for each time that it has appeared.")
+    ] = ExtraSampling.frequency_penalty
+    repeat_last_n: Annotated[
+        int, Option(help="How many of the last tokens the penalties count; -1 is all.")
+    ] = ExtraSampling.repeat_last_n
+
+    def to_extra_sampling(self) -> ExtraSampling:
+        return ExtraSampling(
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            repeat_last_n=self.repeat_last_n,
+            typical_p=self.typical_p,
+            mirostat=self.mirostat,
+            mirostat_tau=self.mirostat_ent,
+            mirostat_eta=self.mirostat_lr,
+        )
