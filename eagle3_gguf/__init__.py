@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from eagle3_convert import _moved
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.results import Piece, Result, Stats
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
 
 __all__ = ["Eagle3Error", "Engine", "Piece", "Result", "Stats"]
+
+_moved.install(__name__)
 
 
 def __getattr__(name: str) -> object:

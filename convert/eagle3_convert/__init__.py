@@ -4,6 +4,11 @@ Imports go one way, from the first of these layers to the last: the modules in t
 `block` (which do not import each other), `drafters`, `targets`, `transformer`, `writers`, `readers`, `files`
 and `errors`.
 """
+# ruff: noqa: E402
+
+from eagle3_convert import _moved
+
+_moved.install(__name__)  # The modules below have old names too, which are added as they are imported.
 
 from eagle3_convert.drafter import convert_drafter
 from eagle3_convert.drafters.overrides import Overrides

@@ -7,12 +7,12 @@ import sys
 
 import numpy as np
 import pytest
-import released_files
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.packing import Pack
-from released_interface import RELEASES
 
 from eagle3_convert import convert_drafter
+from tests.compatibility import released_files
+from tests.compatibility.released_interface import RELEASES
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)

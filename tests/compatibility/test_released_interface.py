@@ -10,7 +10,8 @@ from typing import Annotated
 
 import pytest
 import typer
-from released_interface import (
+
+from tests.compatibility.released_interface import (
     RELEASES,
     command_breaks,
     commands_of,

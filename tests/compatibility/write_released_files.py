@@ -1,8 +1,8 @@
 """Writes a tiny file of each kind that a release leaves on a user's disk, and records what is in them.
 
-Run it on the commit that is being released, with the folder of the tests' tiny models on PYTHONPATH:
+Run it on the commit that is being released, from the project's root:
 
-    python tests/compatibility/write_released_files.py tests/compatibility/releases/VERSION
+    python -m tests.compatibility.write_released_files tests/compatibility/releases/VERSION
 
 The tests read every folder in releases/. Never write over the folder of an earlier release.
 """
@@ -18,11 +18,7 @@ from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
-import fit_block
 import numpy as np
-import released_files
-import tiny_blocks
-import tiny_models
 import torch
 from eagle3_convert.gguf_rows import GgufRows
 from eagle3_convert.packing import Pack, pack
@@ -30,6 +26,8 @@ from eagle3_gguf.training.saving import SavedFit
 
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf.training.shards import open_shards
+from tests.compatibility import released_files
+from tests.support import fit_block, tiny_blocks, tiny_models
 
 SMALL = {"intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
 PROMPT = "Once upon a time"

@@ -2,7 +2,7 @@
 
 Run it on the commit that is being released, after write_released_files.py, whose target it loads:
 
-    python tests/compatibility/write_released_interface.py tests/compatibility/releases/VERSION
+    python -m tests.compatibility.write_released_interface tests/compatibility/releases/VERSION
 
 The tests read every folder in releases/. Never write over the folder of an earlier release.
 """
@@ -20,7 +20,8 @@ from unittest import mock
 
 from fastapi.routing import iter_route_contexts
 from pydantic import BaseModel
-from released_interface import (
+
+from tests.compatibility.released_interface import (
     commands_of,
     declared_attributes,
     is_ignored,
@@ -115,7 +116,7 @@ def name_lines():
             continue
         yield f"{module} module"
         source = ast.parse(path.read_text(encoding="utf-8"))
-        exported = getattr(resolve(module), "__all__", ())
+        exported = vars(resolve(module)).get("__all__", ())
         for each in {*defined_names(source), *exported} - {"logger"}:
             if each.startswith("_") or not hasattr(resolve(module), each):
                 continue
