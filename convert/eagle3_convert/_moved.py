@@ -110,6 +110,12 @@ checking.scoring = check.scoring  DEPTH>SCORED_DEPTH Score>AcceptanceScore
 checking.suspects = check.suspects
 checking.templates = check.templates
 
+cli.device_flags
+    cli.switches: complete_switches CommandWithSwitches
+    _legacy: with_device_flags
+cli.options
+    _legacy: Chain DraftWindow MaxTokens MinP NoLookup NoTree RepeatPenalty Seed StockKernels Stop
+        TemplateFile TopK TopP engine_arguments
 cli.pasted = cli.llama_server_flags  sift>drop_llama_server_flags PastedCommand>LlamaServerCommand
 
 constraints.gbnf = text.grammars.gbnf
@@ -214,8 +220,8 @@ models
     models.cache: cache_folder
     models.conversion: Converted convert
     models.defaults: DEFAULT_MODEL NO_DRAFTER DEFAULT_TARGET>TARGET_OF_LONE_DRAFTER target_argument
+        BUNDLED_DRAFTER>EXAMPLE_DRAFTER
     models.writing: default_file_name convert_target
-    _legacy: BUNDLED_DRAFTER
 
 placing.flags = config.device_flags  Items>ListArgument
 placing.layout = loading.layout  lay_out>choose_layout Layout>DeviceLayout .whole_placement>target_placement
