@@ -105,7 +105,7 @@ class Corpus:
         return _grouped(iter(self._held_out), size)
 
     def batches(self, size: int, seed: int, skipped: int = 0) -> Iterator[list[TrainingSample]]:
-        """Yields endless shuffled batches of about `size` answer tokens, after `skipped` samples."""
+        """Yields endless shuffled batches of about `size` answer tokens, from sample `skipped` on."""
 
         def entries() -> Iterator[_Entry]:
             epoch, start = divmod(skipped, len(self))

@@ -27,7 +27,7 @@ def test_scores_are_what_real_chains_would_accept(tiny, drafting):
 def test_chance_differences_are_not_findings():
     random, false_alarms = np.random.default_rng(0), 0
     for _ in range(300):
-        # Runs of luck, as in real text.
+        # Neighbouring positions are correlated, as in real text.
         one, other = (
             AcceptanceScore([random.integers(0, SCORED_DEPTH + 1, 30).repeat(3) for _ in range(8)])
             for _ in range(2)

@@ -41,7 +41,7 @@ def compile_c(compiler, *arguments):
 
 
 def build(folder, compiler, kernel_flags, flags=()):
-    """As in the package, only the kernels get the instruction set's flags."""
+    """Compiles the harness. As in the package, only the kernels get the instruction set's flags."""
     options = [*COMMON_FLAGS, *flags, "-Wall", "-Wextra", "-Werror", "-Wno-psabi", f"-I{SOURCES}"]
     objects = {SOURCES / name: folder / f"{name}.o" for name in KERNEL_SOURCES}
     with ThreadPoolExecutor() as pool:
@@ -57,7 +57,7 @@ def build(folder, compiler, kernel_flags, flags=()):
 
 @pytest.fixture(scope="module")
 def cases():
-    """The harness's input, and what this machine's kernels give for it."""
+    """Gives the harness's input, and the output of this machine's kernels for it."""
     kernels = next(iter(variants().values()))
     chosen = [Product.random(kind, seed) for kind in TYPES for seed in range(70)]
     chosen += [Attention.random(seed) for seed in range(25)]
@@ -119,7 +119,7 @@ def test_wider_x86_instructions_emulated(cases, tmp_path, name):
 
 
 def layout_assertions(header):
-    """C that compiles only if each size, offset and constant of `header` is ggml's."""
+    """Returns C that compiles only if each size, offset and constant of `header` is ggml's."""
     text = re.sub(r"//.*", "", header)
     lines = [
         f'_Static_assert((int)GG_{name} == (int)GGML_{name}, "");' for name in re.findall(r"GG_(\w+) =", text)

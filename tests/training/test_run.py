@@ -44,7 +44,7 @@ def trained_in(folder, target, recipe=RECIPE, cases=CASES, **options):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A target that is wider than its drafter, with the drafter."""
+    """Trains a drafter that is narrower than its target, and gives both."""
     folder = tmp_path_factory.mktemp("trained")
     checkpoint = tiny_models.target(hidden_size=128).save(folder / "target")
     convert_target(checkpoint, folder / "wide.gguf", "f32")
@@ -98,7 +98,7 @@ def test_the_checkpoint_has_the_keys_and_tensors_that_vllm_reads(wide):
 
 @torch.no_grad()
 def trainers_logits(network, tables, tokens, features, path):
-    """As the fit computes them: in the middle of a batch, and with the text going on past the draft."""
+    """Returns the logits as the fit computes them: inside a batch, with text that goes on past the draft."""
     text = torch.tensor([*tokens[1:], *path, 5, 6])
     padded = torch.cat([torch.from_numpy(features), torch.randn(len(path) + 2, features.shape[1])])
     positions = torch.arange(len(text))
@@ -190,7 +190,7 @@ def test_a_sample_of_the_head_stands_for_all_of_it(wide, monkeypatch):
     assert 0 < abs(losses[0] - losses[1]) < 0.3
 
 
-# The command, saving at every chance, and ended with no clean-up at the nth call of a method.
+# This runs the command, saves at every chance, and exits with no clean-up at the nth call of a method.
 KILLED = """
 import os, sys
 from eagle3_gguf.cli.main import main

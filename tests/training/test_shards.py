@@ -11,7 +11,7 @@ from eagle3_gguf.training.shards import Origin, ShardFolder, open_shards
 
 
 def first_version_shard(folder, version="1"):
-    """Spelt out, so that a change to the format shows here."""
+    """Spells out the first format, so that any change to it fails here."""
     arrays = {
         "tokens": np.array([5, 6, 7], np.int32),
         "codes": np.full((3, 64), 3, np.int8),

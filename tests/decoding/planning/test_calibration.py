@@ -35,7 +35,7 @@ EVIDENCE = {
 @pytest.mark.parametrize("weights", [(-2.0, 0.4, 0.5), (1.5, 0.3, -0.5), (0.0, 0.0, 0.0)], ids=str)
 @pytest.mark.parametrize("name", EVIDENCE)
 def test_from_its_prior_each_calibrator_converges_to_the_true_acceptance_rates(name, weights):
-    """So the priors' exact values only affect the first rounds."""
+    """This shows that the priors' exact values affect only the first rounds."""
     random, calibrator, inputs = (
         np.random.default_rng(0),
         getattr(Confidence.untrained(), name),

@@ -27,7 +27,7 @@ def real_costs(monkeypatch, tmp_path):
 
 
 class Machine:
-    """Its speed wanders, its times are noisy, and one pass in thirty is held up."""
+    """A simulated machine whose speed drifts, whose times are noisy, and which delays one pass in thirty."""
 
     def __init__(self, curve, seconds=0.005, seed=0, noise=0.05):
         self.curve, self.seconds, self.noise = curve, seconds, noise
@@ -125,7 +125,7 @@ def test_one_bad_timing_prices_out_neither_a_depth_nor_the_drafter():
 
 @pytest.fixture
 def measurements(monkeypatch):
-    """One entry for each pass that start-up times. The clock is left out of it."""
+    """Gives a list with an entry for each pass that start-up times. No real clock is read."""
     sizes, time_pass = [], Target.time_pass
     monkeypatch.setattr(saved_costs, "BUDGET_SECONDS", math.inf)
     monkeypatch.setattr(Target, "time_pass", lambda self, size: sizes.append(size) or time_pass(self, size))

@@ -14,7 +14,7 @@ from tests.support.trees import random_tree
 
 
 def grown(costs, chances):
-    """Depth, size and rate for a drafter whose first, second and later guesses have these chances."""
+    """Returns the depth, size and rate for a drafter whose ranked guesses have these probabilities."""
     scores, frontier, depth = [], [1.0], 0
     while True:
         count, rate = choose_size(costs, scores, Round(depth=depth))

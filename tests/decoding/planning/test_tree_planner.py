@@ -108,7 +108,7 @@ def test_an_interrupt_while_branching_leaves_no_lane_behind(planned, monkeypatch
 
 
 def test_a_rounds_bookkeeping_does_not_grow_with_the_context(tiny, monkeypatch):
-    """Counted as the positions that join or leave a lane of either cache."""
+    """The work is counted as the positions that join or leave a lane of either KV cache."""
     truncate, share, touched = Context.truncate, Context.share, []
 
     def count_truncate(self, lane, length):
