@@ -1,1 +1,1 @@
-"""OpenAI's requests and replies, apart from HTTP: the server and `Engine.create_completion` share them."""
+"""Translates each client protocol onto one service. It knows nothing of HTTP or of `Engine`."""

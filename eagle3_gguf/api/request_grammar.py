@@ -1,4 +1,4 @@
-"""The one grammar that a request's format, grammar, tools and reasoning add up to."""
+"""Combines a request's response format, GBNF grammar, tools and reasoning into one grammar."""
 
 import json
 from dataclasses import replace
@@ -11,10 +11,11 @@ from eagle3_gguf.text.grammars.schema import Schema, add_schema
 from eagle3_gguf.text.reasoning import Reasoning
 from eagle3_gguf.text.tools.call_format import TaggedFormat
 
-MAX_TOOL_CHARACTERS = 1 << 19  # of all the tools' parameters
+MAX_TOOL_CHARACTERS = 1 << 19  # This limit is for the parameters of all the tools together.
 
 
 def _schema_of(request: GenerationRequest) -> Schema | None:
+    """Returns the JSON schema that the answer must fit, or None if the request does not ask for JSON."""
     wanted = request.response_format
     if wanted.type == "text" and request.json_schema is None:
         return None
@@ -23,12 +24,16 @@ def _schema_of(request: GenerationRequest) -> Schema | None:
 
 
 def grammar_of(request: GenerationRequest, chat: Chat | None) -> str | None:
+    """Returns the grammar's source, or None if the answer is unconstrained.
+
+    `chat` is None for a completion.
+    """
     rules, schema = Rules(), _schema_of(request)
     reasoning, form = (chat.reasoning, chat.form) if chat else (Reasoning(), None)
     if request.grammar:
         if form or schema:
             raise RequestError("A grammar can't be used with tools or a JSON schema. Drop one.", "grammar")
-        # It rules from the first token, unless the prompt has already opened the reasoning.
+        # A GBNF grammar applies from the first token, unless the prompt has already opened the reasoning.
         reasoning, answer = replace(reasoning, is_expected=False), add_gbnf(rules, request.grammar)
     elif chat and form:
         if len(json.dumps(form.tools)) > MAX_TOOL_CHARACTERS:

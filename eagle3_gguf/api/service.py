@@ -24,18 +24,17 @@ from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.grammars.matcher import Matcher, Vocabulary
 from eagle3_gguf.text.prompter import Prompter
 from eagle3_gguf.text.reasoning import THINK
-from eagle3_gguf.text.tools.call_format import CLOSING, OPENING
-from eagle3_gguf.text.tools.llama3 import PYTHON_TAG
+from eagle3_gguf.text.tools.detection import FORMATS
 
-_MAX_BIAS = 1e6  # far past certainty, and far from overflow
-_MAX_BIASED_TEXT = 256
+_MAX_BIAS = 1e6  # This makes a token certain, and is still far from overflowing a float32.
+_MAX_BIAS_KEY_CHARACTERS = 256
 
 _Settings = TypeVar("_Settings", Sampling, ExtraSampling)
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """For whatever a request leaves out."""
+    """The values for whatever a request leaves out. `fine` holds the less common sampling parameters."""
 
     sampling: Sampling = field(default_factory=Sampling)
     fine: ExtraSampling = field(default_factory=ExtraSampling)
@@ -46,12 +45,17 @@ class Defaults:
 
 
 def _overridden(settings: _Settings, request: GenerationRequest) -> _Settings:
+    """Returns `settings` with the values that the request gives, except for the seed."""
     given = {each.name: getattr(request, each.name) for each in fields(settings) if each.name != "seed"}
     return replace(settings, **{name: value for name, value in given.items() if value is not None})
 
 
 class Service:
-    """It needs no pass of the model, so any thread may call it. Running the sequences is the caller's job."""
+    """Turns requests into replies, each of which holds the sequences that will answer it.
+
+    The caller runs those sequences. The service runs no pass of the model, so any thread may call it. `name`
+    is the model's name in replies.
+    """
 
     def __init__(self, prompter: Prompter, name: str, defaults: Defaults) -> None:
         self.name, self.defaults = name, defaults
@@ -61,18 +65,20 @@ class Service:
         self._vocabulary_lock = threading.Lock()
 
     def chat(self, request: ChatRequest, edit_logits: Hook | None = None) -> ChatReply:
+        """Prepares the reply to a chat request. `edit_logits` may change the logits before each draw."""
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         chat = self._writer.write(request)
         top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        steering = LogitsProcessors(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
-        sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], steering, chat)
+        processors = LogitsProcessors(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
+        sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], processors, chat)
         parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
         return ChatReply(request, self.name, self._model, sequences, parsers)
 
     def complete(
         self, request: CompletionRequest, edit_logits: Hook | None = None, should_halt: Hook | None = None
     ) -> CompletionReply:
+        """Prepares the reply to a completion request. `should_halt` may end an answer before each draw."""
         given: Any = request.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         top_logprobs = (
@@ -87,10 +93,10 @@ class Service:
         if len(prompts) * request.n > MAX_CHOICES:
             raise RequestError(f"That makes over {MAX_CHOICES} answers. Lower n, or send fewer prompts.", "n")
         tokens = [self._prompter.tokenize(each, raw=True) if each != [] else [] for each in prompts]
-        steering = LogitsProcessors(
+        processors = LogitsProcessors(
             top_logprobs=top_logprobs, edit_logits=edit_logits, should_halt=should_halt
         )
-        sequences = self._start(request, tokens, steering, None)
+        sequences = self._start(request, tokens, processors, None)
         texts = [each if isinstance(each, str) else self._prompter.detokenize(each) for each in prompts]
         return CompletionReply(request, self.name, self._model, sequences, texts)
 
@@ -98,13 +104,12 @@ class Service:
         self,
         request: GenerationRequest,
         prompts: list[list[int]],
-        steering: LogitsProcessors,
+        processors: LogitsProcessors,
         chat: Chat | None,
     ) -> list[TokenSequence]:
-        sampling, fine = (
-            _overridden(self.defaults.sampling, request),
-            _overridden(self.defaults.fine, request),
-        )
+        """Returns `request.n` sequences for each prompt. A prompt's sequences get consecutive seeds."""
+        sampling = _overridden(self.defaults.sampling, request)
+        extra_sampling = _overridden(self.defaults.fine, request)
         seed = sampling.seed if request.seed is None else request.seed
         limits = (
             request.n_predict,
@@ -118,7 +123,7 @@ class Service:
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         stop = list(filter(None, self.defaults.stop if stop is None else stop))
         matcher, bias = self._matcher(request, chat), self._bias(request)
-        steering = replace(steering, bias=bias, shown=self._markers if matcher else steering.shown)
+        processors = replace(processors, bias=bias, shown=self._markers if matcher else processors.shown)
         return [
             self._prompter.start(
                 tokens,
@@ -126,8 +131,8 @@ class Service:
                 max_tokens,
                 stop,
                 cache_prompt=request.cache_prompt,
-                fine=fine,
-                steering=replace(steering, constraint=matcher.copy() if matcher else None),
+                fine=extra_sampling,
+                steering=replace(processors, constraint=matcher.copy() if matcher else None),
             )
             for tokens in prompts
             for index in range(request.n)
@@ -141,11 +146,17 @@ class Service:
         return self._vocabulary.matcher(grammar)
 
     def _bias(self, request: GenerationRequest) -> dict[int, float]:
+        """Returns the bias for each token, from `logit_bias` and `ignore_eos`.
+
+        As in llama-server, a key may be text instead of a token id, and a bias of false bans the token.
+        """
         given = request.logit_bias
         biases: dict[int, float] = {}
         for key, bias in given.items() if isinstance(given, dict) else given:
-            if len(str(key)) > _MAX_BIASED_TEXT:
-                raise RequestError(f"A key of logit_bias is over {_MAX_BIASED_TEXT} characters. Shorten it.")
+            if len(str(key)) > _MAX_BIAS_KEY_CHARACTERS:
+                raise RequestError(
+                    f"A key of logit_bias is over {_MAX_BIAS_KEY_CHARACTERS} characters. Shorten it."
+                )
             if isinstance(key, int) or (isinstance(given, dict) and key.removeprefix("-").isdecimal()):
                 tokens = self._prompter.checked_ids([int(key)])
             else:
@@ -157,7 +168,11 @@ class Service:
 
     @cached_property
     def _markers(self) -> dict[int, bytes]:
-        """Control tokens print nothing, but the parser must see those that mark calls and reasoning."""
+        """The bytes of the control tokens that mark tool calls and reasoning.
+
+        Control tokens usually print nothing, but the parser must see these.
+        """
         marks, model = self._writer.marks or THINK, self._model
-        tokens = self._prompter.split("".join((OPENING, CLOSING, PYTHON_TAG, marks.start, marks.end)))
+        call_markers = dict.fromkeys(marker for form in FORMATS for marker in form.markers)
+        tokens = self._prompter.split("".join((*call_markers, marks.start, marks.end)))
         return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}

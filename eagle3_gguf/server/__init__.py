@@ -1,1 +1,1 @@
-"""HTTP only. `api` reads requests and writes replies, and the engine decodes."""
+"""The HTTP server. It leaves requests and replies to `api`, and generation to `Engine`."""

@@ -1,4 +1,4 @@
-"""Who may talk to the server. These checks come before a body is read."""
+"""Checks a request's Host, Origin and API key, before its body is read."""
 
 import hashlib
 import hmac
@@ -24,7 +24,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _host_name(authority: str) -> str:
-    """Empty if it is malformed."""
+    """Returns the host of `host[:port]`, in lower case, or "" if the text is malformed."""
     try:
         parts = urlsplit(f"//{authority}")
     except ValueError:
@@ -35,6 +35,7 @@ def _host_name(authority: str) -> str:
 
 
 def _origin(text: str) -> str:
+    """Returns an origin from `--cors-origins` as a browser would send it, and refuses a malformed one."""
     origin = text.lower().removesuffix("/")
     if origin != "*" and not _host_name(origin.partition("://")[2]):
         raise Eagle3Error(
@@ -44,17 +45,25 @@ def _origin(text: str) -> str:
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()  # so that not even a key's length shows in the time taken
+    """Hashes a key, so that the time that a comparison takes does not reveal even its length."""
+    return hashlib.sha256(key).digest()
 
 
 @dataclass(frozen=True)
 class Access:
-    keys: tuple[bytes, ...] = ()  # digests
+    """Says who may use the server. Each `check_` method raises `HttpError` for a request that may not.
+
+    `keys` are the digests of the API keys, and with none no key is needed. `origins` are allowed besides the
+    server's own, and `hosts` besides the loopback names.
+    """
+
+    keys: tuple[bytes, ...] = ()
     origins: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()  # besides loopback's own names
+    hosts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, keys: list[str], origins: list[str], hosts: list[str]) -> "Access":
+        """Builds it from the command line's values, and refuses any that are malformed."""
         if not all(key and key.isascii() and key.isprintable() for key in keys):
             raise Eagle3Error("An API key is empty, or is not printable ASCII. Give another.")
         if not all(names := tuple(map(_host_name, hosts))):
@@ -62,7 +71,7 @@ class Access:
         return cls(tuple(_digest(key.encode()) for key in keys), tuple(map(_origin, origins)), names)
 
     def check_host(self, scope: Scope) -> None:
-        """A web page can point its own name at 127.0.0.1, and then only this header gives it away."""
+        """Stops DNS rebinding, in which a web page points its own host name at 127.0.0.1."""
         name = _host_name(Headers(scope=scope).get("host", "localhost"))
         if not is_loopback(name) and name not in self.hosts:
             raise HttpError(
@@ -70,6 +79,7 @@ class Access:
             )
 
     def check_origin(self, scope: Scope) -> None:
+        """Refuses a request from a web page that is neither the server's own nor listed."""
         headers = Headers(scope=scope)
         origin, host = headers.get("origin"), headers.get("host", "").lower()
         allowed = (*self.origins, f"http://{host}", f"https://{host}")
@@ -95,7 +105,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Gate:
-    """Middleware that lets a request pass unless `check` raises."""
+    """Middleware that lets a request pass unless `check` raises `HttpError`."""
 
     app: ASGIApp
     check: Callable[[Scope], None]

@@ -1,4 +1,4 @@
-"""Carries a request from the queue to its last byte."""
+"""Admits requests to the worker's queue, and sends their replies, whole or as server-sent events."""
 
 import asyncio
 import logging
@@ -24,39 +24,43 @@ KEEP_ALIVE_SECONDS = 1.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
+    (b"x-accel-buffering", b"no"),  # Without this, nginx would buffer the stream.
 ]
 
-PieceBatch = dict[int, list[Piece]]  # by choice
+PieceBatch = dict[int, list[Piece]]  # The key is the index of a choice.
 
 logger = logging.getLogger(__name__)
 
 
-class _Exchange:
-    """One reply's job, seen from the event loop."""
+class _JobHandle:
+    """The event loop's side of a job. It collects the pieces, and cancels the job if the client leaves."""
 
     def __init__(self, reply: Reply, receive: Receive) -> None:
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._updated = asyncio.get_running_loop(), asyncio.Event()
         self.job = Job(reply.sequences, self._wake, streams=reply.request.stream)
         self.unfinished = len(reply.sequences)
         self.watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
 
     def _wake(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._news.set)
+        """Wakes `batches`. The worker's thread calls it."""
+        with suppress(RuntimeError):  # The event loop may have closed.
+            self._loop.call_soon_threadsafe(self._updated.set)
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.job.cancelled = True
-        self._news.set()
+        self._updated.set()
 
     async def batches(self) -> AsyncIterator[PieceBatch]:
-        """Until all is answered or the client is gone. An empty one comes after each spell of silence."""
+        """Yields new pieces until every choice has ended, or the job is cancelled or fails.
+
+        After `KEEP_ALIVE_SECONDS` with no pieces, it yields an empty batch.
+        """
         while self.unfinished and not self.job.cancelled:
-            timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._news.set)
-            await self._news.wait()
-            self._news.clear()
+            timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._updated.set)
+            await self._updated.wait()
+            self._updated.clear()
             timer.cancel()
             batch: PieceBatch = defaultdict(list)
             while self.job.pieces:
@@ -66,17 +70,18 @@ class _Exchange:
             yield batch
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
+def _server_sent_events(chunks: Iterable[Json]) -> bytes:
     return b"".join([b"data: %s\n\n" % to_json(chunk) for chunk in chunks])
 
 
 class AdmissionControl:
-    """Admits so many requests at a time, running or waiting."""
+    """Admits up to `places` requests at a time, running or queued, and answers any more with a 429."""
 
     def __init__(self, worker: Worker, places: int) -> None:
         self._worker, self._places = worker, places
 
     async def answer(self, prepare: Callable[[], Reply], scope: Scope, receive: Receive, send: Send) -> None:
+        """Admits a request and sends its reply. `prepare` tokenizes, so it runs off the event loop."""
         if not self._places:
             raise HttpError(429, "The queue is full. Try again soon, or raise --max-queue or -np.")
         self._places -= 1
@@ -86,22 +91,22 @@ class AdmissionControl:
             self._places += 1
 
     async def _answer(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, started = _Exchange(reply, receive), time.monotonic()
-        self._worker.submit(exchange.job)
+        handle, started = _JobHandle(reply, receive), time.monotonic()
+        self._worker.submit(handle.job)
         try:
             if reply.request.stream:
-                await self._stream(reply, exchange, send)
+                await self._stream(reply, handle, send)
             else:
-                await (await self._whole(reply, exchange))(scope, receive, send)
+                await (await self._whole(reply, handle))(scope, receive, send)
         finally:
-            exchange.job.cancelled = True
-            exchange.watcher.cancel()
-        error, counts = exchange.job.error, usage(reply.sequences, reply.request.n)
+            handle.job.cancelled = True
+            handle.watcher.cancel()
+        error, counts = handle.job.error, usage(reply.sequences, reply.request.n)
         if error and not isinstance(error, Eagle3Error | HttpError):
             log_failure(error)
         logger.info(
             "%s %s: %d prompt tokens (%d cached) and %d generated, in %.2f s",
-            "Failed" if error else "Cancelled" if exchange.unfinished else "Answered",
+            "Failed" if error else "Cancelled" if handle.unfinished else "Answered",
             scope["path"],
             counts["prompt_tokens"],
             counts["prompt_tokens_details"]["cached_tokens"],
@@ -109,35 +114,42 @@ class AdmissionControl:
             time.monotonic() - started,
         )
 
-    async def _whole(self, reply: Reply, exchange: _Exchange) -> Response:
+    async def _whole(self, reply: Reply, handle: _JobHandle) -> Response:
         answers: PieceBatch = {}
-        async for batch in exchange.batches():
+        async for batch in handle.batches():
             answers |= batch
-        if exchange.unfinished:
-            return HttpError.of(exchange.job.error or HttpError(400, "The client has gone.")).response()
+        if handle.unfinished:
+            return HttpError.of(handle.job.error or HttpError(400, "The client has gone.")).response()
         whole = reply.whole(answers[index] for index in sorted(answers))
         return Response(to_json(whole), media_type="application/json")
 
-    async def _stream(self, reply: Reply, exchange: _Exchange, send: Send) -> None:
+    async def _stream(self, reply: Reply, handle: _JobHandle, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         sent = time.monotonic()
-        async for batch in exchange.batches():
-            data = _events(chunk for index, pieces in batch.items() for chunk in reply.chunks(index, pieces))
+        async for batch in handle.batches():
+            data = _server_sent_events(
+                chunk for index, pieces in batch.items() for chunk in reply.chunks(index, pieces)
+            )
             if data or time.monotonic() - sent > KEEP_ALIVE_SECONDS / 2:
+                # With no data, an empty comment keeps the connection alive.
                 await send({"type": "http.response.body", "body": data or b":\n\n", "more_body": True})
                 sent = time.monotonic()
-        if error := exchange.job.error:
-            ending = _events([HttpError.of(error).body()])
+        if error := handle.job.error:
+            ending = _server_sent_events([HttpError.of(error).body()])
         else:
-            ending = _events(reply.closing_chunks()) + b"data: [DONE]\n\n"
+            ending = _server_sent_events(reply.closing_chunks()) + b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": ending})
 
     def response(self, prepare: Callable[[], Reply]) -> Response:
-        return _Deferred(partial(self.answer, prepare))
+        """Returns the response for a route that generates. `prepare` is called if the request is admitted."""
+        return _DeferredResponse(partial(self.answer, prepare))
 
 
-class _Deferred(Response):
-    """Starlette's own responses notice a client that has gone only when they next write."""
+class _DeferredResponse(Response):
+    """A response that hands the connection to `answer`.
+
+    Starlette's own responses notice that a client has left only when they next write.
+    """
 
     def __init__(self, answer: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()

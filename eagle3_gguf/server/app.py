@@ -1,4 +1,4 @@
-"""The routes."""
+"""Defines the server's routes, and `make_app` joins them with the middleware."""
 
 import base64
 import hashlib
@@ -36,20 +36,20 @@ from eagle3_gguf.server.metrics import CONTENT_TYPE, Metrics
 from eagle3_gguf.server.model_info import model_card, properties
 from eagle3_gguf.server.worker import log_failure
 
-MAX_TOKENIZED = 1 << 20  # characters or tokens
+MAX_TOKENIZED = 1 << 20  # This counts characters for /tokenize, and tokens for /detokenize.
 
 
-def _openai_routes(engine: Engine, service: Service, desk: AdmissionControl) -> APIRouter:
+def _openai_routes(engine: Engine, service: Service, admission: AdmissionControl) -> APIRouter:
     router, card = APIRouter(), model_card(engine, service)
-    answers: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
+    may_stream: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
-    @router.post("/chat/completions", responses=answers)
+    @router.post("/chat/completions", responses=may_stream)
     async def chat_completions(request: ChatRequest) -> Response:
-        return desk.response(partial(service.chat, request))
+        return admission.response(partial(service.chat, request))
 
-    @router.post("/completions", responses=answers)
+    @router.post("/completions", responses=may_stream)
     async def completions(request: CompletionRequest) -> Response:
-        return desk.response(partial(service.complete, request))
+        return admission.response(partial(service.complete, request))
 
     @router.get("/models")
     async def models() -> Json:
@@ -80,6 +80,7 @@ def _token_routes(engine: Engine) -> APIRouter:
         try:
             return {"id": token, "piece": piece.decode()}
         except UnicodeDecodeError:
+            # llama-server also gives a token that is only part of a character as a list of bytes.
             return {"id": token, "piece": list(piece)}
 
     @router.post("/tokenize")
@@ -99,7 +100,7 @@ def _token_routes(engine: Engine) -> APIRouter:
 
 
 def _page_headers(page: str) -> dict[str, str]:
-    """The browser then runs only the page's own script and style, and fetches from nowhere else."""
+    """Returns headers that let the chat page run only its own script and style, and call only this server."""
     hashes = {
         tag: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
         for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
@@ -135,7 +136,7 @@ def _status_routes(engine: Engine, service: Service, metrics: Metrics) -> APIRou
     return router
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = explain(error.errors())
     elif isinstance(error, HTTPException):
@@ -146,8 +147,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 @dataclass(frozen=True)
-class _LastResort:
-    """Middleware. Starlette's own would log the error's text, which may quote a prompt."""
+class _CatchUnexpectedErrors:
+    """Middleware that answers with a 500. Starlette's own logs the error's text, which may quote a prompt."""
 
     app: ASGIApp
 
@@ -156,7 +157,7 @@ class _LastResort:
             await self.app(scope, receive, send)
         except Exception as error:
             log_failure(error)
-            with suppress(RuntimeError):  # the response had begun
+            with suppress(RuntimeError):  # The response may have begun already.
                 await HttpError.of(error).response()(scope, receive, send)
 
 
@@ -169,24 +170,28 @@ def make_app(
     *,
     on_loopback: bool,
 ) -> FastAPI:
+    """Builds the application. `desk` admits the requests that generate.
+
+    The Host header is checked only if the server listens `on_loopback`.
+    """
     app = FastAPI(
         title="eagle3-gguf",
         version=version("eagle3-gguf"),
-        docs_url=None,  # those pages load scripts from elsewhere
+        docs_url=None,  # FastAPI's documentation pages load scripts from other sites.
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"model": ErrorBody}},
     )
     openai_routes = _openai_routes(engine, service, desk)
     app.include_router(openai_routes, prefix="/v1")
-    app.include_router(openai_routes, include_in_schema=False)  # for a base URL without /v1
+    app.include_router(openai_routes, include_in_schema=False)  # Some clients' base URL has no /v1.
     app.include_router(_token_routes(engine))
     app.include_router(_status_routes(engine, service, metrics))
     for kind in (RequestValidationError, HTTPException, HttpError, Eagle3Error):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
 
-    # The last one added meets a request first. A browser's preflight carries no key.
-    app.add_middleware(_LastResort)
+    # The middleware added last sees a request first. CORS precedes the key check, as a preflight has no key.
+    app.add_middleware(_CatchUnexpectedErrors)
     app.add_middleware(JsonBodies)
     app.add_middleware(Gate, check=access.check_key)
     if access.origins:

@@ -1,7 +1,6 @@
 """Reads a request's body within limits, before anything parses it."""
 
 import asyncio
-import codecs
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,14 +14,15 @@ from eagle3_gguf.server.errors import HttpError
 
 MAX_BODY_BYTES = 8 * MIB
 MAX_NESTING = 64
-MAX_CONTAINERS = 1 << 17  # objects and arrays
+MAX_CONTAINERS = 1 << 17  # This counts objects and arrays together.
 _READ_SECONDS = 60
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# As signed bytes, an opening bracket becomes 1 and a closing one -1, so their running sum is the depth.
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-async def _read(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes:
     too_large = HttpError(413, f"The body is over the limit of {MAX_BODY_BYTES // MIB} MiB. Send less.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -31,25 +31,34 @@ async def _read(request: Request) -> bytes:
         body += part
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
+    # The codec drops a byte-order mark. Invalid bytes pass through, for `check_json` to say where they are.
+    return body.decode("utf-8-sig", "surrogateescape").encode("utf-8", "surrogateescape")
 
 
 def check_json(body: bytes) -> None:
+    """Refuses a body that is not JSON.
+
+    Nesting and containers are counted first, to bound the parser's work.
+    """
     outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    steps = np.frombuffer(outside_strings.translate(_STEPS, _NOT_BRACKETS), np.int8)
+    steps = np.frombuffer(outside_strings.translate(_DEPTH_STEPS, _NOT_BRACKETS), np.int8)
     if steps[: 2 * MAX_CONTAINERS].cumsum().max(initial=0) > MAX_NESTING:
         raise HttpError(400, f"The JSON nests over {MAX_NESTING} levels. Flatten it.")
     if len(steps) > 2 * MAX_CONTAINERS:
         raise HttpError(400, f"The JSON has over {MAX_CONTAINERS} objects and arrays. Send less.")
     try:
-        from_json(body, allow_inf_nan=False)  # stricter than Python's parser, about half characters too
+        # Unlike Python's parser, this one refuses NaN and unpaired surrogates.
+        from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise HttpError(400, f"The body is not valid JSON ({error}). Send a JSON object in UTF-8.") from None
 
 
 @dataclass(frozen=True)
 class JsonBodies:
-    """Middleware. Like llama-server it takes any Content-Type, since `curl -d` sends a wrong one."""
+    """Middleware that reads and checks the body of each POST, and passes it on as JSON.
+
+    Like llama-server it accepts any Content-Type, since `curl -d` sends a wrong one.
+    """
 
     app: ASGIApp
 
@@ -57,7 +66,7 @@ class JsonBodies:
         if scope["method"] != "POST":
             return await self.app(scope, receive, send)
         try:
-            body = await asyncio.wait_for(_read(Request(scope, receive)), _READ_SECONDS)
+            body = await asyncio.wait_for(_read_body(Request(scope, receive)), _READ_SECONDS)
             check_json(body)
         except ClientDisconnect:
             return None

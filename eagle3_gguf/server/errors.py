@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Turns exceptions into error responses in OpenAI's shape."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from eagle3_gguf.api.openai.requests import RequestError
 from eagle3_gguf.text.prompter import PromptTooLongError
 
 _RETRY = {"Retry-After": "1"}
+# Each status has an error type and headers. One that is not listed is an "invalid_request_error".
 _KINDS: dict[int, tuple[str, dict[str, str]]] = {
     401: ("authentication_error", {"WWW-Authenticate": "Bearer"}),
     403: ("permission_error", {}),
@@ -33,6 +34,8 @@ class ErrorBody(BaseModel):
 
 
 class HttpError(Exception):
+    """An error with its HTTP status, whose message is safe to send to the client."""
+
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
@@ -43,6 +46,7 @@ class HttpError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
+        """Turns an `Eagle3Error` into a 400, and an unexpected error into a 500 that omits its text."""
         if isinstance(error, HttpError):
             return error
         if not isinstance(error, Eagle3Error):

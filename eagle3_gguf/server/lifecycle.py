@@ -1,4 +1,4 @@
-"""Listens, serves, and on a signal finishes what it has begun."""
+"""Opens the socket, runs the server, and shuts it down gracefully on a signal."""
 
 import asyncio
 import errno
@@ -15,21 +15,26 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.process.heap import use_one_heap
-from eagle3_gguf.process.signals import ENDING_SIGNALS
+from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
 from eagle3_gguf.server.access import Access, is_loopback
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.app import make_app
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.worker import Worker
 
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, or they may reuse it just as it closes
-_LAST_WORDS_SECONDS = 2
+# This is longer than clients keep an idle connection, or they could reuse one just as it closes.
+_IDLE_CONNECTION_SECONDS = 75
+# After a second signal, clients have this long to receive their errors before their connections are dropped.
+_GRACE_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
 
 def _cause(error: OSError | ValueError) -> str:
-    """os.strerror knows neither the resolver's numbers, which are positive on macOS, nor Winsock's."""
+    """Returns why a socket could not be opened.
+
+    `os.strerror` would not do: it knows neither the resolver's error numbers nor Winsock's.
+    """
     if isinstance(error, socket.gaierror | ValueError):
         return "there is no such address"
     if error.errno == errno.EADDRINUSE:
@@ -38,7 +43,11 @@ def _cause(error: OSError | ValueError) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Call it before loading, so that a taken port shows at once. Clients wait until the model is ready."""
+    """Returns a listening socket, on IPv4 if the host has both kinds of address.
+
+    Call it before loading the model, so that a port in use is reported at once. Clients that connect
+    meanwhile wait until the model is ready.
+    """
     try:
         addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
@@ -52,6 +61,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that finishes its requests after one signal, and fails them after a second."""
+
     def __init__(self, config: uvicorn.Config, worker: Worker, url: str) -> None:
         super().__init__(config)
         self._worker, self._url = worker, url
@@ -59,21 +70,17 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own raises the signal again at the end, but a clean stop is a success."""
+        """Replaces uvicorn's method, which raises the signal again, so that a clean stop exits with 0."""
         heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, self.handle_exit) for number in heeded}
-        try:
+        with handling_signals(heeded, self.handle_exit):
             logger.info("Listening on %s", self._url)
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = True
         if self._signals:
             self._worker.give_up()
-            asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self._drop_connections)
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
         self._signals += 1
 
     def _drop_connections(self) -> None:
@@ -87,6 +94,7 @@ class _Server(uvicorn.Server):
 
 
 def run_server(listener: socket.socket, engine: Engine, service: Service, access: Access, queue: int) -> None:
+    """Serves until a signal comes. Up to `queue` requests may wait beyond those that have a slot."""
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
@@ -104,7 +112,7 @@ def run_server(listener: socket.socket, engine: Engine, service: Service, access
         config = uvicorn.Config(
             app,
             loop="asyncio",
-            http="h11",  # it limits the size of headers
+            http="h11",  # This parser limits the size of headers.
             ws="none",
             lifespan="off",
             log_level="error",

@@ -8,7 +8,7 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# What each counter gains when an answer ends.
+# Each counter has its help text, and a function that gives what a finished sequence adds to it.
 _COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
     "llamacpp:prompt_tokens": (
         "Prompt tokens read.",
@@ -35,6 +35,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
 
 
 class Metrics:
+    """One server's metrics. The worker updates `passes`, `processing` and `deferred` itself."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
@@ -55,6 +57,7 @@ class Metrics:
         self.deferred = Gauge("llamacpp:requests_deferred", "Answers waiting for a slot.", registry=registry)
 
     def count(self, sequence: TokenSequence) -> None:
+        """Adds a sequence that has ended, failed or been cancelled."""
         for name, (_, amount) in _COUNTERS.items():
             self._counters[name].inc(amount(sequence))
         for depth, accepted in enumerate(sequence.tally.accepted_at):
@@ -62,4 +65,5 @@ class Metrics:
         self._answers.labels("error" if sequence.error else sequence.finish_reason or "cancelled").inc()
 
     def text(self) -> bytes:
+        """Returns the body of `/metrics`."""
         return generate_latest(self._registry)

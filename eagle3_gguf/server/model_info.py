@@ -1,4 +1,4 @@
-"""What `/v1/models` and `/props` say, in llama-server's shapes."""
+"""Describes the model and the server's settings, in llama-server's shapes."""
 
 import math
 from dataclasses import asdict
@@ -11,6 +11,7 @@ from eagle3_gguf.engine import Engine
 
 
 def model_card(engine: Engine, service: Service) -> Json:
+    """Returns the model's entry in `/v1/models`."""
     model = engine.prompter.model
     meta = {
         "n_vocab": model.vocabulary_size,
@@ -30,6 +31,7 @@ def model_card(engine: Engine, service: Service) -> Json:
 
 
 def properties(engine: Engine, service: Service) -> Json:
+    """Returns the body of `/props`."""
     defaults, prompter = service.defaults, engine.prompter
     limit = -1 if defaults.max_tokens is None else defaults.max_tokens
     params = asdict(defaults.sampling) | asdict(defaults.fine)

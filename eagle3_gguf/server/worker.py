@@ -1,4 +1,4 @@
-"""The thread that runs the engine, and the queue of requests that it serves."""
+"""The thread that runs `Engine` for the server, and the queue of requests that it serves."""
 
 import logging
 import threading
@@ -15,21 +15,31 @@ from eagle3_gguf.results import Piece
 from eagle3_gguf.server.errors import HttpError
 from eagle3_gguf.server.metrics import Metrics
 
-# Each wake takes a core from the engine's threads, so quick rounds go out a few at a time.
+# Waking the event loop takes a core from llama.cpp's threads, so fast rounds are sent a few at a time.
 _WAKE_SECONDS = 0.04
+# Free heap memory goes back to the system after this many answers.
 _ANSWERS_BETWEEN_TRIMS = 32
 
 logger = logging.getLogger(__name__)
 
 
-def log_failure(error: BaseException) -> None:
-    """Without the error's own text, which may quote a prompt."""
+def _describe(error: BaseException) -> str:
+    """Returns the error's type and where it was raised, but not its text, which may quote a prompt."""
     where = traceback.extract_tb(error.__traceback__)[-1]
-    logger.warning("A request failed with %s at %s:%s.", type(error).__name__, where.filename, where.lineno)
+    return f"{type(error).__name__} at {where.filename}:{where.lineno}"
+
+
+def log_failure(error: BaseException) -> None:
+    """Logs that a request failed, in words that cannot reveal its prompt."""
+    logger.warning("A request failed with %s.", _describe(error))
 
 
 class Job:
-    """One request's sequences. The worker calls `wake` when there are pieces to take, or an error."""
+    """One request's sequences, and the pieces that they have produced.
+
+    The worker's thread calls `wake` when there are pieces to take, or an error. Setting `cancelled` makes the
+    worker drop the sequences before its next round.
+    """
 
     def __init__(self, sequences: list[TokenSequence], wake: Callable[[], object], *, streams: bool) -> None:
         self.indices = {sequence: index for index, sequence in enumerate(sequences)}
@@ -40,6 +50,7 @@ class Job:
         self._next_wake = 0.0
 
     def deliver(self, sequence: TokenSequence) -> None:
+        """Queues a sequence's new text. A job that does not stream gets it only when the sequence ends."""
         if sequence.error:
             self.fail(sequence.error)
         elif sequence.ended:
@@ -57,17 +68,18 @@ class Job:
 
 
 class Worker:
-    """First come, first served. Use it in a `with` block."""
+    """Runs jobs on its own thread, first come, first served. A `with` block starts and stops the thread."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
         self._arrivals: deque[Job] = deque()
         self._arrived = threading.Event()
-        self._jobs: dict[TokenSequence, Job] = {}  # the worker's own, in order of arrival
+        self._jobs: dict[TokenSequence, Job] = {}  # They are in order of arrival. Only the worker edits it.
         self._served: list[TokenSequence] = []
-        # After a shared pass fails, each runs alone up to this length. Only one that fails alone is to blame.
-        self._suspects: dict[TokenSequence, int] = {}
-        self._ended = 0
+        # After a shared pass fails, each of its sequences runs alone until it has this many tokens.
+        # Only one that also fails alone gets an error.
+        self._isolated: dict[TokenSequence, int] = {}
+        self._ended_count = 0
         self._refusing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="engine")
         metrics.processing.set_function(self._processing)
@@ -89,7 +101,7 @@ class Worker:
         self._arrived.set()
 
     def give_up(self) -> None:
-        """Fail every request, present and future."""
+        """Makes every running, queued and future request fail with a 503."""
         self._refusing = True
 
     def _processing(self) -> int:
@@ -98,14 +110,16 @@ class Worker:
     def _work(self) -> None:
         while not self._closed:
             try:
-                self._turn()
-            except BaseException as error:  # a panic in Rust is one. Without this thread, all would hang.
+                self._step()
+            except BaseException as error:
+                # A panic in llguidance is no `Exception`. If this thread died, every request would hang.
                 log_failure(error)
                 jobs, self._jobs = set(self._jobs.values()), {}
                 for job in jobs:
                     job.fail(HttpError(500, "The engine failed. The server's log says where. Try again."))
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
+        """Takes in new jobs, drops cancelled ones, and runs one round. It blocks while there is no work."""
         if not self._jobs:
             self._arrived.wait()
             self._arrived.clear()
@@ -117,22 +131,27 @@ class Worker:
                 job.fail(HttpError(503, "The server is shutting down. Try again when it is back."))
             if job.cancelled or sequence.ended:
                 self._report(sequence)
-        self._suspects = {
+        self._isolated = {
             each: goal
-            for each, goal in self._suspects.items()
+            for each, goal in self._isolated.items()
             if each in self._jobs and len(each.tokens) < goal
         }
-        if waiting := list(self._suspects)[:1] or list(self._jobs)[: self._engine.parallel]:
-            self._round(waiting)
+        if waiting := list(self._isolated)[:1] or list(self._jobs)[: self._engine.parallel]:
+            self._run_round(waiting)
 
-    def _round(self, waiting: list[TokenSequence]) -> None:
+    def _run_round(self, waiting: list[TokenSequence]) -> None:
         try:
             self._served = self._engine.advance(waiting)
             self._metrics.passes.inc()
         except Exception as error:
             if len(waiting) > 1:
-                # Reading its tokens again gives a sequence one more, and the second shows that it can go on.
-                self._suspects = {each: len(each.tokens) + 2 for each in waiting}
+                logger.warning(
+                    "A pass shared by %d answers failed with %s. Each will be tried alone.",
+                    len(waiting),
+                    _describe(error),
+                )
+                # The repeated prefill yields one token, and a second shows that decoding works too.
+                self._isolated = {each: len(each.tokens) + 2 for each in waiting}
                 return
             log_failure(error)
             self._served = waiting
@@ -141,13 +160,14 @@ class Worker:
             self._report(sequence)
 
     def _report(self, sequence: TokenSequence) -> None:
+        """Passes a sequence's progress to its job, and retires the sequence if it ended or was cancelled."""
         job = self._jobs[sequence]
-        if job.cancelled or sequence.ended:  # first, so that a client that has its reply finds it counted
+        if job.cancelled or sequence.ended:  # Counting comes first, so the metrics never lag a reply.
             del self._jobs[sequence]
             sequence.sampler.close()
             self._metrics.count(sequence)
-            self._ended += 1
-            if self._ended % _ANSWERS_BETWEEN_TRIMS == 0:
+            self._ended_count += 1
+            if self._ended_count % _ANSWERS_BETWEEN_TRIMS == 0:
                 release_free_memory()
         if not job.cancelled:
             job.deliver(sequence)

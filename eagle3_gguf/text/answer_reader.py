@@ -1,22 +1,36 @@
-"""Reads an answer that is still being written.
+"""The parts from which parsers of a streaming answer are built.
 
-A reader is a generator that yields whenever it needs more text, so it can be written as if all were there.
+A parser is a generator that yields whenever it needs more text, so it can be written as if the whole answer
+were there. It calls another with `yield from`.
 """
 
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
 _Result = TypeVar("_Result")
+# A step of a parser yields to wait for more text, and then returns its result.
 Reading = Generator[None, None, _Result]
+# A sink receives text as soon as it is known where that text belongs.
 Sink = Callable[[str], object]
 
 
 class Event(NamedTuple):
+    """A fragment of a parsed answer.
+
+    The text of a "call" is its function's name, and "arguments" follow it.
+    """
+
     kind: Literal["content", "reasoning_content", "call", "arguments"]
-    text: str  # of a call, its function's name
+    text: str
 
 
 class AnswerReader:
+    """Holds the text that is not parsed yet, and the events that were found so far.
+
+    `content`, `reasoning`, `call` and `arguments` are sinks that add an event of their kind. `ended` is set
+    once no more text will come.
+    """
+
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
@@ -39,11 +53,15 @@ class AnswerReader:
             self.events.append(event)
 
     def take(self, count: int) -> str:
+        """Removes and returns the first `count` unread characters."""
         taken, self.unread = self.unread[:count], self.unread[count:]
         return taken
 
     def opens_with(self, *markers: str) -> Reading[str | None]:
-        """The marker that comes next, after any white space. Nothing is taken unless one does."""
+        """Consumes and returns the marker that comes next, after any white space.
+
+        If none of them does, it consumes nothing and returns None.
+        """
         while True:
             text = self.unread.lstrip()
             if found := next((marker for marker in markers if text.startswith(marker)), None):
@@ -59,14 +77,16 @@ class AnswerReader:
         self.unread = self.unread.lstrip()
 
     def until(self, marker: str, sink: Sink, *, trim: bool = False, or_before: str = "") -> Reading[bool]:
-        """Pass on the text before `marker`, and say whether that came. `trim` drops white space before it.
+        """Sends the text before `marker` to `sink`, consumes the marker, and returns whether it came.
 
-        `or_before` is another marker to stop at, which stays unread.
+        `trim` drops white space before the marker. `or_before` is a second marker to stop at, which stays
+        unread.
         """
         markers = (marker, or_before) if or_before else (marker,)
         while (
             not (found := [at for each in markers if (at := self.unread.find(each)) >= 0]) and not self.ended
         ):
+            # Any tail that could be the start of a marker is held back.
             starts = range(max(len(self.unread) - max(map(len, markers)), 0), len(self.unread) + 1)
             held = next(at for at in starts if any(each.startswith(self.unread[at:]) for each in markers))
             sink(self.take(len(self.unread[:held].rstrip()) if trim else held))
@@ -77,13 +97,13 @@ class AnswerReader:
         return bool(found)
 
     def collect(self, marker: str) -> Reading[tuple[str, bool]]:
-        """The same, all at once."""
+        """Consumes up to and including `marker`. Returns the text before it, and whether it came."""
         parts: list[str] = []
         found = yield from self.until(marker, parts.append)
         return "".join(parts), found
 
     def json_object(self, sink: Sink) -> Reading[None]:
-        """Pass on one, which must come next."""
+        """Sends the JSON object that comes next to `sink`, as its text arrives."""
         depth, in_string, escaped = 0, False, False
         while True:
             for index, character in enumerate(self.unread):
@@ -100,6 +120,7 @@ class AnswerReader:
             yield
 
     def rest(self, sink: Sink) -> Reading[None]:
+        """Sends all the remaining text to `sink`."""
         while True:
             sink(self.take(len(self.unread)))
             if self.ended:

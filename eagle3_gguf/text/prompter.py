@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.config.limits import check_max_tokens
 from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.logits_processors import LogitsProcessors
@@ -15,26 +16,35 @@ from eagle3_gguf.text.template import CHATML, ChatTemplate, TemplateMessage
 
 Prompt = str | Iterable[TemplateMessage] | Iterable[int]
 
+# Text with more characters than this for each token of the context is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class PromptTooLongError(Eagle3Error, ValueError):
-    """No answer would fit in the context. llama-cpp-python's users expect a `ValueError`."""
+    """The prompt leaves no room for an answer. It is a `ValueError` too, as in llama-cpp-python."""
 
 
 class Prompter:
-    """It reads only the vocabulary, so other threads may use it during a pass."""
+    """Tokenizes prompts for one model, and starts sequences from them.
+
+    It reads only the model's vocabulary, so other threads may use it during a pass. `template` is Jinja
+    source, or "chatml", and replaces the model's own chat template.
+    """
 
     def __init__(self, model: LlamaModel, context_size: int, template: str | None = None) -> None:
         self.model, self.context_size = model, context_size
-        self.lock = threading.RLock()  # keeps the model from being closed meanwhile
+        self.lock = threading.RLock()  # The model is not closed while this is held.
         self.bos, self.eos = (
-            model.piece(token, special=True).decode(errors="replace") for token in (model.bos, model.eos)
+            lossy_text(model.piece(token, special=True)) for token in (model.bos, model.eos)
         )
         template = template or model.header.text("tokenizer.chat_template") or "chatml"
         self.template = ChatTemplate(CHATML if template == "chatml" else template, bos=self.bos, eos=self.eos)
 
     def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+        """Returns the tokens of a user's message, of a list of messages, or of token ids.
+
+        With `raw`, text is tokenized as it is, with no chat template.
+        """
         if raw and system is not None:
             raise Eagle3Error("--system needs the chat template, which --raw turns off. Drop one of them.")
         if isinstance(prompt, str) and raw:
@@ -52,13 +62,14 @@ class Prompter:
         return self.tokenize_rendered(self.template.render(turns))
 
     def checked_ids(self, tokens: Iterable[int]) -> list[int]:
+        """Returns the ids as a list, and refuses any that is outside the vocabulary."""
         ids, size = [int(token) for token in tokens], self.model.vocabulary_size
         if not all(0 <= token < size for token in ids):
             raise Eagle3Error(f"Token ids must run from 0 to {size - 1}.")
         return ids
 
     def tokenize_rendered(self, text: str) -> list[int]:
-        """For what a chat template wrote, which may hold the BOS and EOS that the tokenizer adds."""
+        """Tokenizes a chat template's output, without doubling a BOS or EOS that the tokenizer adds."""
         text = text.removeprefix(self.bos) if self.model.adds_bos else text
         return self._tokenize(text.removesuffix(self.eos) if self.model.adds_eos else text)
 
@@ -68,13 +79,14 @@ class Prompter:
         return self.split(text, add_special=True)
 
     def split(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
-        """The tokens of any text, whether or not it would fit in the context."""
+        """Returns the tokens of any text, whether or not they would fit in the context."""
         with self.lock:
             return self.model.tokenize(text, add_special=add_special, parse_special=parse_special)
 
     def detokenize(self, tokens: Iterable[int]) -> str:
+        """Returns the text of the tokens, with control tokens spelled out."""
         pieces = [self.model.piece(token, special=True) for token in self.checked_ids(tokens)]
-        return b"".join(pieces).decode(errors="replace")
+        return lossy_text(b"".join(pieces))
 
     def _too_long(self, size: str) -> Eagle3Error:
         return PromptTooLongError(
@@ -86,6 +98,11 @@ class Prompter:
         self, tokens: list[int], sampling: Sampling, max_tokens: int | None, stop: str | Iterable[str] | None,
         *, cache_prompt: bool, fine: ExtraSampling | None = None, steering: LogitsProcessors | None = None,
     ) -> TokenSequence:  # fmt: skip
+        """Returns a sequence that is ready for prefill, and refuses a prompt that is empty or too long.
+
+        With no `max_tokens`, or a negative one, the answer may fill the context. `fine` holds the less common
+        sampling parameters, and `steering` the logits processors.
+        """
         check_max_tokens(max_tokens)
         text, limit = StoppingText(() if stop is None else stop), self.context_size
         if not tokens:

@@ -17,17 +17,18 @@ from eagle3_convert.errors import Eagle3Error
 
 TemplateMessage = Mapping[str, Any]
 
-# For models that bring no template.
+# This template is used for a model that has none.
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _REMEDY = "Pass another with --chat-template-file, or use --raw."
+# Looking for this text in a rendered prompt shows what a template does with a message.
 _PROBE = "eagle3-probe-text"
 
 
 class _GenerationTag(Extension):
-    """transformers marks the assistant's turns with this tag for training. It renders as its body."""
+    """Renders `{% generation %}`, with which transformers marks the assistant's turns, as its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -36,12 +37,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's own `tojson` filter, which escapes for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -50,12 +51,13 @@ def _environment() -> SandboxedEnvironment:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
+    environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
 
 
 def date_variables(day: date) -> dict[str, Any]:
+    """Returns the template variables that give the date, in llama-server's formats."""
     return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
 
 
@@ -72,11 +74,13 @@ def _check_messages(messages: Sequence[TemplateMessage]) -> list[dict[str, Any]]
 
 
 def continues(messages: Sequence[TemplateMessage]) -> bool:
-    """Whether the last message is the start of the answer."""
+    """Returns whether the last message is the start of an answer, which the model is to continue."""
     return len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
 
 class ChatTemplate:
+    """A model's chat template, which is probed with sample messages to learn what input it needs."""
+
     def __init__(self, source: str, *, bos: str, eos: str) -> None:
         self.source = source
         self._bos, self._eos = bos, eos
@@ -86,7 +90,11 @@ class ChatTemplate:
         return _environment().from_string(self.source)
 
     def render(self, messages: Sequence[TemplateMessage], variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt for the assistant's next turn. A last message from the assistant is continued."""
+        """Returns the prompt for the assistant's next turn.
+
+        A last message from the assistant is continued. If the template has no system role, the system text
+        goes in front of the next message.
+        """
         turns, is_continued = _check_messages(messages), continues(messages)
         if len(turns) > 1 and turns[0]["role"] == "system" and not self._takes_system_role:
             turns[0:2] = [turns[1] | {"content": f"{turns[0]['content']}\n{turns[1]['content']}"}]
@@ -124,11 +132,11 @@ class ChatTemplate:
             raise Eagle3Error(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} {_REMEDY}"
             ) from error
-        except Exception as error:  # a template is a program, and can fail in any way
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
 
     def _probe(self, *roles: str, as_parts: bool, text: str = _PROBE) -> str:
-        """The prompt for some turns, the first of which says `text`. Empty if the template refuses them."""
+        """Renders one turn for each role, with `text` in the first. Returns "" if the template fails."""
         turns = [{"role": role, "content": "Hello" if index else text} for index, role in enumerate(roles)]
         try:
             return self._render(turns, as_parts=as_parts)
@@ -142,14 +150,14 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some templates for multimodal models print text only from a list of parts."""
+        """Whether the template prints content only from a list of parts, as some multimodal ones do."""
         return _PROBE not in self._probe("user", as_parts=False) and _PROBE in self._probe(
             "user", as_parts=True
         )
 
     @cached_property
     def part_separator(self) -> str:
-        """Between the parts of a message. A template that reads parts itself runs them together."""
+        """The text that joins a message's parts. It is empty if the template can read parts itself."""
         as_parts = self._probe("user", as_parts=True)
         return "" if _PROBE in as_parts and not re.search(r"['\"]type['\"]", as_parts) else "\n"
 

@@ -9,7 +9,7 @@ from eagle3_gguf import Eagle3Error, Engine
 from tests.support.prompts import PROMPT
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-ASCII = dict.fromkeys(range(97, 259), -100.0)  # llama-cpp-python drops bytes that are not UTF-8
+ASCII = dict.fromkeys(range(97, 259), -100.0)  # llama-cpp-python drops bytes that are not UTF-8.
 TOOL = {
     "name": "pick",
     "parameters": {"type": "object", "properties": {"n": {"const": 4}}, "required": ["n"]},

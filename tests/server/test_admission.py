@@ -10,7 +10,8 @@ from tests.support.prompts import chat_of
 from tests.support.serving import CHAT, start_server
 from tests.support.systems import sends_signals
 
-ENDLESS = chat_of()  # the tiny model never ends an answer, and would take many minutes to fill this context
+# The tiny model never ends an answer, and would take many minutes to fill the context.
+ENDLESS = chat_of()
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_a_full_queue_says_when_to_retry_and_leavers_free_their_places(narrow, p
     with narrow.sending(CHAT, ENDLESS):
         narrow.wait_for(processing=1)
         with narrow.sending(CHAT, ENDLESS | {"stream": True}) as queued:
-            assert queued.getresponse().readline() == b":\n"  # a keep-alive
+            assert queued.getresponse().readline() == b":\n"  # This is a keep-alive.
             narrow.wait_for(processing=1, deferred=1)
             with narrow.sending(CHAT, ENDLESS) as refused:
                 response = refused.getresponse()

@@ -26,15 +26,17 @@ def nested(levels):
         (b" " * (MAX_BODY_BYTES + 1), 413, "over the limit"),
         (b"", 400, "not valid JSON"),
         (b'{"content": "\xff"}', 400, "not valid JSON"),
+        (b'\xef\xbb\xbf{"content": "\xff"}', 400, "invalid unicode"),
+        ('{"content": "a"}'.encode("utf-16"), 400, "not valid JSON"),
         (b'{"content": "\\ud800"}', 400, "not valid JSON"),
         (b'{"x": NaN}', 400, "not valid JSON"),
         (b'{"x": ' + b"9" * 9999 + b"}", 400, "not valid JSON"),
         (b"[]", 400, "The body is not valid"),
         (b'{"content": "' + b"a " * 600_000 + b'"}', 400, "over the limit"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
-def test_bodies(server, body, status, phrase):
+def test_a_body_is_accepted_or_refused_with_its_cause(server, body, status, phrase):
     found, reply = server.call("/tokenize", body, {"Content-Type": "application/x-www-form-urlencoded"})
     assert found == status
     assert phrase in json.dumps(reply)

@@ -84,7 +84,7 @@ def test_a_key_is_asked_for_and_stop_frees_the_slot(page, tiny):
         expect(page.get_by_label("Message")).to_have_value("Hi")
         page.get_by_label("API key").fill("open")
         page.get_by_role("button", name="Send").click()
-        expect(page.locator("#rate")).to_contain_text("estimated speed-up")  # while it still runs
+        expect(page.locator("#rate")).to_contain_text("estimated speed-up")  # The answer is still running.
         page.get_by_role("button", name="Stop").dispatch_event("click")
         expect(page.locator("#send")).to_have_text("Send")
         expect(page.get_by_role("alert")).to_be_hidden()

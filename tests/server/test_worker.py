@@ -12,7 +12,7 @@ from tests.support.prompts import PROMPT
 
 
 def submit(worker, engine, prompt, max_tokens):
-    """The job, its sequence, and an event for its end."""
+    """Submits a greedy request, and returns its job, its sequence, and an event that is set when it ends."""
     sequence = engine.prompter.start(prompt, Sampling(temperature=0), max_tokens, None, cache_prompt=True)
     worker.submit(job := Job([sequence], (done := threading.Event()).set, streams=False))
     return job, sequence, done
@@ -53,4 +53,27 @@ def test_a_request_that_breaks_the_pass_harms_no_other(tiny, plain, monkeypatch,
         expected = greedy(plain, sequence.tokens[: sequence.prompt_length], max_tokens=200)
         assert job.pieces[0][1].result.tokens == expected.tokens
     assert "RuntimeError" in caplog.text
+    assert "private" not in caplog.text
+
+
+def test_a_pass_that_fails_only_when_shared_is_logged(tiny, plain, monkeypatch, caplog):
+    verify = Target.verify
+
+    def fail_when_shared(target, plans):
+        if len(plans) > 1:
+            raise RuntimeError("private words")
+        return verify(target, plans)
+
+    monkeypatch.setattr(Target, "verify", fail_when_shared)
+    with Engine(tiny.target, tiny.good, threads=1, parallel=2) as engine:
+        worker = Worker(engine, Metrics())
+        # Both are queued before the thread starts, so they share a pass.
+        jobs = [submit(worker, engine, prompt, 8) for prompt in (PROMPT, [10])]
+        with worker:
+            assert all(done.wait(60) for *_, done in jobs)
+    for job, sequence, _ in jobs:
+        expected = greedy(plain, sequence.tokens[: sequence.prompt_length], max_tokens=8)
+        assert job.pieces[0][1].result.tokens == expected.tokens
+    assert "A pass shared by 2 answers failed with RuntimeError at" in caplog.text
+    assert "A request failed" not in caplog.text
     assert "private" not in caplog.text

@@ -16,7 +16,7 @@ from tests.support import tiny_models
 from tests.support.prompts import PROMPT
 
 GRAMMARS = [
-    'root ::= ("a" | "ab") "bc"',  # these two defeat a greedy lexer
+    'root ::= ("a" | "ab") "bc"',  # A greedy lexer gets this grammar and the next wrong.
     'root ::= word "x" word\nword ::= [a-z]+',
     'root ::= "(" root ")" root | ',
     'root ::= [^a-y\\n\\]] [-+/] [a\\-c^] . "\\x41\\u00e9\\t\\"\\\\" [δ-ω]{2}',
@@ -89,7 +89,7 @@ def test_gbnf_allows_the_tokens_that_llama_cpp_allows(plain, grammar):
     assert_matches_llama_cpp(plain.prompter.model, grammar, walks=10)
 
 
-def test_so_do_the_grammars_that_llama_cpp_ships(plain, llama_sources):
+def test_the_grammars_that_llama_cpp_ships_allow_the_same_tokens(plain, llama_sources):
     paths = sorted((llama_sources / "grammars").glob("*.gbnf"))
     assert len(paths) > 5
     for path in paths:

@@ -88,7 +88,7 @@ def prepared(source, **fields):
 
 
 def parse(chat, text, random=None):
-    """Reasoning, content and calls, from text that comes in random pieces."""
+    """Returns the reasoning, content and calls that are parsed from text that comes in random pieces."""
     cuts = [0, *(np.flatnonzero(random.random(len(text)) < 0.4) if random else [])]
     parser, found = (
         AnswerParser(chat.reasoning, chat.form),

@@ -1,4 +1,4 @@
-"""Where llama-cpp-python's calls differ from OpenAI's requests."""
+"""Translates llama-cpp-python's calls into OpenAI's requests, and the replies back."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
@@ -18,12 +18,13 @@ _Request = TypeVar("_Request", ChatRequest, CompletionRequest)
 
 
 def _request(kind: type[_Request], arguments: Json) -> _Request:
+    """Builds a request from a method's arguments, and refuses any that are not valid."""
     limit, grammar = arguments["max_tokens"], arguments["grammar"]
     changes = {
         "max_tokens": None if isinstance(limit, int) and limit <= 0 else limit,
         "top_logprobs": arguments.get("top_logprobs") if arguments["logprobs"] else None,
         "mirostat": arguments["mirostat_mode"],
-        "grammar": getattr(grammar, "_grammar", grammar),  # a LlamaGrammar only holds its text
+        "grammar": getattr(grammar, "_grammar", grammar),  # A `LlamaGrammar` only holds GBNF text.
         "logit_bias": {
             str(token): False if bias == float("-inf") else bias
             for token, bias in dict(arguments["logit_bias"] or {}).items()
@@ -35,7 +36,8 @@ def _request(kind: type[_Request], arguments: Json) -> _Request:
         raise explain(error.errors()) from None
 
 
-def _in_turn(processors: Hook | Iterable[Hook] | None) -> Hook | None:
+def _chain_processors(processors: Hook | Iterable[Hook] | None) -> Hook | None:
+    """Returns one hook that applies the logits processors in order, or None if there are none."""
     if not processors:
         return None
     if callable(processors):
@@ -44,7 +46,7 @@ def _in_turn(processors: Hook | Iterable[Hook] | None) -> Hook | None:
 
 
 def _with_tools(arguments: Json) -> Json:
-    """`functions` and `function_call` are the older names."""
+    """Translates the older `functions` and `function_call` into `tools` and `tool_choice`."""
     functions, call = arguments["functions"], arguments["function_call"]
     return arguments | {
         "functions": None,
@@ -54,6 +56,11 @@ def _with_tools(arguments: Json) -> Json:
 
 
 class Adapter:
+    """Answers llama-cpp-python's calls, whose arguments come as a dict.
+
+    `run` yields a sequence's pieces as they are generated, and `run_to_end` returns them all at once.
+    """
+
     def __init__(
         self, prompter: Prompter, name: str, run: Callable[[TokenSequence], Iterable[Piece]],
         run_to_end: Callable[[TokenSequence], list[Piece]],
@@ -67,33 +74,36 @@ class Adapter:
             raise RequestError("The prompt is a list of prompts. Give one, as text or token ids.")
         if not request.prompt and self._model.bos >= 0:
             request.prompt = [self._model.bos]
-        hooks = _in_turn(arguments["logits_processor"]), arguments["stopping_criteria"] or None
+        hooks = _chain_processors(arguments["logits_processor"]), arguments["stopping_criteria"] or None
         return self._answer(self._service.complete(request, *hooks))
 
     def chat(self, arguments: Json) -> Json | Iterator[Json]:
         request = _request(ChatRequest, _with_tools(arguments))
-        reply = self._service.chat(request, _in_turn(arguments["logits_processor"]))
+        reply = self._service.chat(request, _chain_processors(arguments["logits_processor"]))
         return self._answer(reply, bool(arguments["functions"]) or isinstance(request.tool_choice, NamedTool))
 
-    def _answer(self, reply: Reply, older_names: bool = False) -> Json | Iterator[Json]:
+    def _answer(self, reply: Reply, with_function_call: bool = False) -> Json | Iterator[Json]:
         (sequence,) = reply.sequences
         if reply.request.stream:
             chunks = (chunk for piece in self._run(sequence) for chunk in reply.chunks(0, [piece]))
-            return (_restyled(chunk, reply.request.model, older_names) for chunk in chunks)
-        whole = _restyled(reply.whole([self._run_to_end(sequence)]), reply.request.model, older_names)
+            return (_in_llama_cpp_shape(chunk, reply.request.model, with_function_call) for chunk in chunks)
+        whole = _in_llama_cpp_shape(
+            reply.whole([self._run_to_end(sequence)]), reply.request.model, with_function_call
+        )
         del whole["usage"]["prompt_tokens_details"]
-        for count in ("completion_tokens", "total_tokens"):  # llama-cpp-python leaves out the EOS
+        for count in ("completion_tokens", "total_tokens"):  # llama-cpp-python does not count the EOS.
             whole["usage"][count] -= self._model.ends_answer(sequence.tokens[-1])
         return whole
 
 
-def _restyled(reply: Json, name: str | None, older_names: bool) -> Json:
+def _in_llama_cpp_shape(reply: Json, name: str | None, with_function_call: bool) -> Json:
+    """Edits a reply or a chunk where llama-cpp-python's differs from the server's."""
     reply.pop("timings", None)
     (choice,) = reply["choices"]
     message: dict[str, Any] = choice.get("message", choice.get("delta", {}))
     if "delta" in choice and "role" in message:
         del message["content"]
-    if older_names and "tool_calls" in message:
+    if with_function_call and "tool_calls" in message:
         message["function_call"] = message["tool_calls"][0]["function"]
     if "text" in choice and choice["logprobs"]:
         del choice["logprobs"]["content"]

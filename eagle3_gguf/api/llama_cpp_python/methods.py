@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from eagle3_gguf.decoding import sequence as decoding
 from eagle3_gguf.decoding.logits_processors import Hook
+from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.results import Piece
 from eagle3_gguf.text.prompter import Prompter
 
@@ -18,20 +18,23 @@ Json = dict[str, Any]
 
 
 class LlamaCppPythonMethods(ABC):
+    """Gives `Engine` these methods. A subclass supplies the two attributes and runs the sequences."""
+
     prompter: Prompter
     model_path: Path
 
     @abstractmethod
-    def _run(self, sequence: decoding.TokenSequence) -> Generator[Piece, None, None]: ...
+    def _run(self, sequence: TokenSequence) -> Generator[Piece, None, None]:
+        """Runs a sequence, and yields its pieces as they are generated."""
 
     @abstractmethod
-    def _run_to_end(self, sequence: decoding.TokenSequence) -> list[Piece]: ...
+    def _run_to_end(self, sequence: TokenSequence) -> list[Piece]:
+        """Runs a sequence to its end, and returns all its pieces."""
 
     @cached_property
     def _adapter(self) -> "Adapter":
-        from eagle3_gguf.api.llama_cpp_python.adapter import (
-            Adapter,  # pydantic would slow every command's start
-        )
+        # Importing pydantic at the top would slow the start of every command.
+        from eagle3_gguf.api.llama_cpp_python.adapter import Adapter
 
         return Adapter(self.prompter, str(self.model_path), self._run, self._run_to_end)
 
@@ -46,7 +49,7 @@ class LlamaCppPythonMethods(ABC):
         logits_processor: Hook | Sequence[Hook] | None = None, grammar: object = None,
         logit_bias: Mapping[int, float] | None = None,
     ) -> Json | Iterator[Json]:  # fmt: skip
-        """Continue `prompt`. `tfs_z` does nothing, as in llama-cpp-python."""
+        """Continues `prompt`. `tfs_z` does nothing, as in llama-cpp-python."""
         arguments = dict(locals())
         return self._adapter.complete(arguments)
 
@@ -65,6 +68,6 @@ class LlamaCppPythonMethods(ABC):
         logit_bias: Mapping[int, float] | None = None, logprobs: bool | None = None,
         top_logprobs: int | None = None,
     ) -> Json | Iterator[Json]:  # fmt: skip
-        """Answer `messages`. Reasoning stays in the content, as in llama-cpp-python."""
+        """Answers `messages`. Reasoning stays in the content, as in llama-cpp-python."""
         arguments = dict(locals())
         return self._adapter.chat(arguments)

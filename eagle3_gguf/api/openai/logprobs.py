@@ -1,21 +1,23 @@
-"""Logprobs in OpenAI's two shapes."""
+"""Formats logprobs for chat replies and for completion replies."""
 
 from collections import deque
 from typing import Any
 
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.results import Logprob, Piece
 
 
 class LogprobQueue:
-    """Holds each token back with its text, so that those of a stop string and the EOS never show."""
+    """Holds back each logprob until its token's text is sent, so that a stop string's never appear."""
 
     def __init__(self, model: LlamaModel) -> None:
         self._model = model
         self._waiting: deque[Logprob] = deque()
-        self._ahead = 0  # bytes by which the released text is ahead of the released tokens
+        self._ahead = 0  # The released text is this many bytes ahead of the released tokens.
 
     def release(self, piece: Piece) -> list[Logprob]:
+        """Queues the piece's logprobs, except an EOS's, and returns those whose text has now been sent."""
         self._waiting += [each for each in piece.logprobs if not self._model.ends_answer(each.token)]
         self._ahead += len(piece.text.encode())
         released = []
@@ -27,7 +29,7 @@ class LogprobQueue:
 
 
 def _text(model: LlamaModel, token: int) -> str:
-    return model.piece(token, special=True).decode(errors="replace")
+    return lossy_text(model.piece(token, special=True))
 
 
 def _entry(model: LlamaModel, token: int, logprob: float) -> dict[str, Any]:
@@ -36,6 +38,7 @@ def _entry(model: LlamaModel, token: int, logprob: float) -> dict[str, Any]:
 
 
 def chat_logprobs(model: LlamaModel, logprobs: list[Logprob]) -> dict[str, Any]:
+    """Returns the `logprobs` field of a chat choice."""
     content = [
         _entry(model, each.token, each.logprob)
         | {"top_logprobs": [_entry(model, *top) for top in each.likeliest]}
@@ -45,7 +48,10 @@ def chat_logprobs(model: LlamaModel, logprobs: list[Logprob]) -> dict[str, Any]:
 
 
 def completion_logprobs(model: LlamaModel, logprobs: list[Logprob], offset: int) -> dict[str, Any]:
-    """OpenAI's lists, and `content`, which llama-server gives in their place."""
+    """Returns the `logprobs` field of a completion choice, whose text starts at character `offset`.
+
+    It has OpenAI's lists, and also the `content` that llama-server gives instead.
+    """
     tokens, offsets = [_text(model, each.token) for each in logprobs], []
     for token in tokens:
         offsets.append(offset)

@@ -1,4 +1,7 @@
-"""What a client may send: OpenAI's fields, and llama-server's additions. Unknown ones are ignored."""
+"""The requests that a client may send: OpenAI's fields and llama-server's. Unknown fields are ignored.
+
+The docstring of a model here is also its description in the server's `/openapi.json`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -7,30 +10,41 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Strict
 
 from eagle3_convert.errors import Eagle3Error
 
-MAX_CHOICES = 16  # for all of a request's prompts together
+MAX_CHOICES = 16  # This limit is for all of a request's prompts together.
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 MAX_BIASES = 4096
 
 _Item = TypeVar("_Item")
-# Millions of wrong items would otherwise each get an error.
+# Validation stops at the first wrong item, or millions of them would each get an error.
 BoundedList = Annotated[list[_Item], Field(fail_fast=True)]
 Object = dict[str, Any]
 Bias = StrictBool | Annotated[float, Field(allow_inf_nan=False)]
 
-# llama-server's samplers that we lack, and the values that turn them off.
-_LACKING = {"dry_multiplier": (0,), "xtc_probability": (0,), "dynatemp_range": (0,), "top_n_sigma": (-1, 0)}
+# We lack these samplers of llama-server's, so only the values that turn them off are accepted.
+_MISSING_SAMPLERS = {
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
+}
 
 
 class RequestError(Eagle3Error):
+    """A request is not valid. `param` names the field at fault, if there is one."""
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
 
 
 def explain(errors: Iterable[Mapping[str, Any]]) -> RequestError:
-    """One message for pydantic's errors. Of a union's, the one that got furthest says most."""
+    """Turns pydantic's errors into one.
+
+    Our own validators' errors come first. Otherwise the deepest is chosen, since it comes from the member of
+    a union that came closest to matching.
+    """
     error = max(errors, key=lambda each: (each["type"] == "value_error", len(each["loc"])))
     types = ("str", "int", "float", "bool", "body", *_UNION_MEMBERS)
     path = [str(part) for part in error["loc"] if part not in types and not {"[", "-"} & set(str(part))]
@@ -41,6 +55,8 @@ def explain(errors: Iterable[Mapping[str, Any]]) -> RequestError:
 
 
 class RequestModel(BaseModel):
+    """The base of every part of a request. A field that is null counts as left out."""
+
     model_config = ConfigDict(extra="ignore")
 
     @model_validator(mode="before")
@@ -54,13 +70,15 @@ class RequestModel(BaseModel):
 
 
 class Part(RequestModel):
+    """One part of a message whose content is a list."""
+
     type: Literal["text", "refusal"]
     text: str = ""
     refusal: str = ""
 
     @model_validator(mode="before")
     @classmethod
-    def _only_text(cls, data: Any) -> Any:
+    def _refuse_media(cls, data: Any) -> Any:
         kind = str(data.get("type")) if isinstance(data, dict) else ""
         if any(word in kind for word in ("image", "audio", "video", "file")):
             raise ValueError("Images, audio, video and files are not supported. Send text only.")
@@ -68,6 +86,8 @@ class Part(RequestModel):
 
 
 class Call(RequestModel):
+    """The function and the arguments of an earlier tool call."""
+
     name: str
     arguments: str | Object = "{}"
 
@@ -88,13 +108,15 @@ class Message(RequestModel):
     function_call: Call | None = None
 
     @model_validator(mode="after")
-    def _says_something(self) -> "Message":
+    def _require_content(self) -> "Message":
         if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise ValueError(f"A message from {self.role} has no content. Give it some text.")
         return self
 
 
 class Function(RequestModel):
+    """A function that the model may call, with a JSON schema for its parameters."""
+
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str = ""
     parameters: Object = {"type": "object", "properties": {}}
@@ -110,16 +132,20 @@ class NamedFunction(RequestModel):
 
 
 class NamedTool(RequestModel):
+    """A `tool_choice` that forces a call to one function."""
+
     type: Literal["function"] = "function"
     function: NamedFunction
 
 
 class NamedSchema(RequestModel):
+    """The `json_schema` of a `response_format`, which holds the schema itself under `schema`."""
+
     body: Object = Field({}, alias="schema")
 
     @model_validator(mode="before")
     @classmethod
-    def _not_the_schema_itself(cls, data: Any) -> Any:
+    def _refuse_bare_schema(cls, data: Any) -> Any:
         if isinstance(data, dict) and "schema" not in data and {"type", "properties"} & data.keys():
             raise ValueError("response_format.json_schema is itself a schema. Put that under its key schema.")
         return data
@@ -135,11 +161,12 @@ class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
+# pydantic puts these class names in an error's path, where they would mean nothing to a client.
 _UNION_MEMBERS = ("NamedTool", "NamedFunction")
 
 
 class GenerationRequest(RequestModel):
-    """Whatever is left out takes the server's default."""
+    """The fields that chat and completion requests share. One that is left out takes the server's default."""
 
     model: str | None = Field(None, description="Not checked: there is one model.")
     stream: bool = False
@@ -178,9 +205,9 @@ class GenerationRequest(RequestModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_what_is_lacking(cls, data: Any) -> Any:
+    def _refuse_unsupported_fields(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            used = [name for name, off in _LACKING.items() if data.get(name) not in (None, *off)]
+            used = [name for name, off in _MISSING_SAMPLERS.items() if data.get(name) not in (None, *off)]
             if data.get("functions"):
                 raise ValueError("functions is not supported. Send them as tools, with tool_choice.")
             if used := used + [name for name in ("lora", "suffix") if data.get(name)]:

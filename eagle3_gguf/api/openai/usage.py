@@ -1,4 +1,4 @@
-"""OpenAI's `usage` and llama-server's `timings`."""
+"""Computes OpenAI's `usage` and llama-server's `timings` from sequences."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 
 
 def usage(sequences: list[TokenSequence], per_prompt: int) -> dict[str, Any]:
-    """A prompt counts once, however many answers it gets."""
+    """Returns the token counts. Each prompt has `per_prompt` consecutive sequences, and is counted once."""
     firsts = sequences[::per_prompt]
-    read = sum(each.prompt_length for each in firsts)
-    written = sum(len(each.tokens) - each.prompt_length for each in sequences)
+    prompt_tokens = sum(each.prompt_length for each in firsts)
+    generated = sum(len(each.tokens) - each.prompt_length for each in sequences)
     return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": sum(each.tally.cached_tokens for each in firsts)},
     }
 
@@ -27,13 +27,13 @@ def _speeds(prefix: str, tokens: int, seconds: float) -> dict[str, float]:
 
 
 def timings(sequence: TokenSequence) -> dict[str, float]:
-    """The engine's time, so far. As in llama-server, the first token counts with the prompt."""
+    """Returns a sequence's timings so far. As in llama-server, the first token's time counts as prefill."""
     tally = sequence.tally
-    read, accepted = sequence.prompt_length - tally.cached_tokens, sum(tally.accepted_at)
+    prefilled, accepted = sequence.prompt_length - tally.cached_tokens, sum(tally.accepted_at)
     figures = {
         "cache_n": tally.cached_tokens,
-        "prompt_n": read,
-        **_speeds("prompt", read, tally.prompt_seconds),
+        "prompt_n": prefilled,
+        **_speeds("prompt", prefilled, tally.prompt_seconds),
         "predicted_n": len(sequence.tokens) - sequence.prompt_length,
         **_speeds("predicted", tally.rounds + accepted, tally.seconds),
         "draft_n": tally.drafted,

@@ -1,7 +1,7 @@
-"""Translates llama.cpp's GBNF.
+"""Translates llama.cpp's GBNF into llguidance's dialect of Lark.
 
-Every character becomes a terminal of its own. llguidance's converter makes longer ones, which match greedily
-and so lose some of a grammar's sentences.
+Every character becomes a terminal of its own. llguidance's converter makes longer terminals, which match
+greedily and so reject some text that the grammar allows.
 """
 
 import re
@@ -35,7 +35,8 @@ def _refuse(problem: str) -> Eagle3Error:
     return Eagle3Error(f"The grammar {problem}. Give GBNF, as llama.cpp's grammars/README.md describes it.")
 
 
-def _character(spelling: str) -> str:
+def _unescape(spelling: str) -> str:
+    """Returns the character that `spelling`, a character or a backslash escape, stands for."""
     if len(spelling) == 1:
         return spelling
     if spelling[1:] in _ESCAPES:
@@ -45,22 +46,25 @@ def _character(spelling: str) -> str:
     raise _refuse(f"has the unknown escape {spelling}")
 
 
-def _text(body: str) -> str:
-    characters = [literal(_character(each)) for each in re.findall(_CHARACTER, body, re.DOTALL)]
+def _string_literal(body: str) -> str:
+    """Translates what stands between a pair of quotes."""
+    characters = [literal(_unescape(each)) for each in re.findall(_CHARACTER, body, re.DOTALL)]
     return "(" + (" ".join(characters) or '""') + ")"
 
 
-def _set(body: str) -> str:
+def _character_class(body: str) -> str:
+    """Translates what stands between a pair of square brackets."""
     if body == "^":
         return "/(?s:.)/"
     ranges = [
-        "-".join(f"\\x{{{ord(_character(end)):x}}}" for end in ends if end)
+        "-".join(f"\\x{{{ord(_unescape(end)):x}}}" for end in ends if end)
         for ends in _RANGE.findall(body.removeprefix("^"))
     ]
     return f"/[{'^' * body.startswith('^')}{''.join(ranges)}]/"
 
 
 def _definitions(source: str) -> Iterator[tuple[str, list[re.Match[str]]]]:
+    """Yields the name of each rule, and the tokens of its right-hand side."""
     tokens = [token for token in _TOKEN.finditer(source) if token.lastgroup != "space"]
     starts = [index for index, token in enumerate(tokens) if token.lastgroup == "definition"]
     if not starts or starts[0]:
@@ -70,17 +74,18 @@ def _definitions(source: str) -> Iterator[tuple[str, list[re.Match[str]]]]:
 
 
 def _expression(name: str, tokens: list[re.Match[str]], names: dict[str, str], rules: Rules) -> str:
-    groups: list[list[str]] = [[]]  # one for each open parenthesis
+    """Translates the right-hand side of the rule `name`. `names` maps GBNF's rule names to ours."""
+    groups: list[list[str]] = [[]]  # Each open parenthesis adds a list to this stack.
     for token in tokens:
         kind, items = token.lastgroup, groups[-1]
         if kind == "name":
             items.append(names[token[0]])
         elif kind in ("text", "set"):
-            items.append((_text if kind == "text" else _set)(token[kind]))
+            items.append((_string_literal if kind == "text" else _character_class)(token[kind]))
         elif kind == "repeat" and items and items[-1] != "|":
             items[-1] = rules.rule(items[-1] + "".join(token[0].split()))
         elif token[0] in (".", "|"):
-            items.append("|" if token[0] == "|" else _set("^"))
+            items.append("|" if token[0] == "|" else _character_class("^"))
         elif token[0] == "(":
             if len(groups) > MAX_NESTING:
                 raise _refuse(f"nests over {MAX_NESTING} levels in {name}")
@@ -98,9 +103,9 @@ def _expression(name: str, tokens: list[re.Match[str]], names: dict[str, str], r
 
 
 def add_gbnf(rules: Rules, source: str) -> str:
-    """Returns the name of its root."""
+    """Adds a GBNF grammar to `rules`, and returns the name of its root rule."""
     definitions = dict(_definitions(source)) if len(source) <= MAX_GRAMMAR_CHARACTERS else None
-    if definitions is None or len(definitions) + _repeats(definitions) > MAX_RULES:
+    if definitions is None or len(definitions) + _count_repetitions(definitions) > MAX_RULES:
         raise Eagle3Error(
             f"The grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters, or of {MAX_RULES} rules "
             "and repetitions. Simplify it."
@@ -114,5 +119,5 @@ def add_gbnf(rules: Rules, source: str) -> str:
     return root
 
 
-def _repeats(definitions: dict[str, list[re.Match[str]]]) -> int:
+def _count_repetitions(definitions: dict[str, list[re.Match[str]]]) -> int:
     return sum(token.lastgroup == "repeat" for tokens in definitions.values() for token in tokens)

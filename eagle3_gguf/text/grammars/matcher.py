@@ -1,4 +1,7 @@
-"""Follows an answer through a grammar. Its work for each token is bounded, and it never aborts."""
+"""Follows an answer through a grammar, token by token, with llguidance.
+
+The work for each token is bounded, and a grammar that fails raises an error instead of aborting the process.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +14,13 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.deep_stack import call_on_deep_stack
 
-_SPECIAL = b"\xff"  # llguidance's mark for a token that is not text
-# A GBNF grammar goes a character at a time, so one mask takes many steps. This many are about 0.2 s.
+_SPECIAL = b"\xff"  # llguidance takes a token that starts with this byte as a control token.
+# A GBNF grammar advances a character at a time, so one token mask takes many steps. These take about 0.2 s.
 _LIMITS = llguidance.LLParserLimits(step_max_items=4_000_000, verbose_errors=False)
 
 
 class _Tokens:
-    """What llguidance's `TokenizerWrapper` reads."""
+    """Presents a model's vocabulary in the shape that llguidance's `TokenizerWrapper` reads."""
 
     bos_token_id = None
 
@@ -30,11 +33,15 @@ class _Tokens:
         self._single_bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
+        """Tokenizes `text` with one token for each byte."""
         return [self._single_bytes[byte] for byte in text if byte in self._single_bytes]
 
 
 class Vocabulary:
-    """Slow to make, so keep it. `shown` are the control tokens that an answer prints."""
+    """A model's vocabulary as llguidance indexes it. It is slow to build, so keep it between requests.
+
+    `shown` gives the bytes of the control tokens that an answer prints, such as `<tool_call>`.
+    """
 
     def __init__(self, model: LlamaModel, shown: Mapping[int, bytes]) -> None:
         if not model.ending_tokens:
@@ -48,10 +55,12 @@ class Vocabulary:
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         source = llguidance.LLMatcher.grammar_from_lark(grammar)
         native = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-        native.compute_bitmask()  # so that a grammar that can't start fails now, and not in a shared pass
+        # A grammar that allows no first token must fail now, and not in a pass that other requests share.
+        native.compute_bitmask()
         return native
 
     def matcher(self, grammar: str) -> "Matcher":
+        """Compiles a grammar from `Rules.grammar`, and refuses one that llguidance cannot use."""
         native = call_on_deep_stack(lambda: self._compile(grammar))
         if native.is_error():
             raise Eagle3Error(
@@ -61,12 +70,14 @@ class Vocabulary:
 
 
 def _cause(native: Any) -> str:
-    """Without the place in our own grammar, which the user has never seen."""
+    """Returns llguidance's error without its position, since the user never sees the generated grammar."""
     first: str = native.get_error().partition("\n")[0].replace("NoExtensionBias", "no token fits it")
     return (first.partition("): ")[2] if first.startswith("at ") else first)[:300].rstrip(".: ")
 
 
 class Matcher:
+    """Tracks one answer's position in a grammar. It is the `Constraint` of a sequence's logits processors."""
+
     def __init__(self, native: llguidance.LLMatcher, endings: frozenset[int]) -> None:
         self._native, self._endings = native, endings
 
@@ -74,22 +85,25 @@ class Matcher:
         return Matcher(self._native.deep_copy(), self._endings)
 
     def allows(self, token: int) -> bool:
+        """Returns whether `token` may come next. An end-of-generation token may once the grammar is met."""
         if token in self._endings:
             return self._native.is_accepting()
         return self._native.validate_tokens([token]) == 1
 
     def forbidden(self) -> NDArray[np.bool_]:
+        """Returns a mask over the vocabulary that is true for each token that may not come next."""
         allowed = self._native.compute_logit_bias()
-        self._check()
+        self._raise_if_failed()
         forbidden: NDArray[np.bool_] = np.frombuffer(allowed, np.uint8) == 0
         return forbidden
 
     def accept(self, token: int) -> None:
+        """Advances past `token`."""
         if token not in self._endings:
             self._native.consume_token(token)
-        self._check()
+        self._raise_if_failed()
 
-    def _check(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._native.is_error():
             raise Eagle3Error(
                 f"The schema or grammar can't go on ({_cause(self._native)}). Correct or simplify it."

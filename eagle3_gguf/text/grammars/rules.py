@@ -3,17 +3,17 @@
 import json
 
 ANYTHING = "/(?s:.*)/"
-# Bounded, or a weak model can write white space until the context is full.
+# Optional white space is bounded, or a weak model could write it until the context is full.
 GAP = r"/[ \n]{0,4}/"
 
 
 def literal(text: str) -> str:
-    """`text` as it is, whatever it holds."""
+    """Returns an expression that matches exactly `text`."""
     return json.dumps(text, ensure_ascii=False)
 
 
 class Rules:
-    """Each method takes an expression, and returns a name to use in others."""
+    """Collects a grammar's rules. Methods that add one return its name, for use in other expressions."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -34,13 +34,14 @@ class Rules:
         return self.rule(" | ".join(expressions))
 
     def terminal(self, expression: str) -> str:
-        """A regular expression, which matches as much as it can and gives nothing back."""
+        """Adds a terminal: a regular expression that matches as much as it can, and never backtracks."""
         return self.define(self.new_name("TERMINAL"), expression)
 
     def shortest(self, expression: str) -> str:
-        """A regular expression that ends at its first match."""
+        """Adds a lazy rule: a regular expression that ends at its first match."""
         return self.define(self.new_name(), expression, "[lazy]")
 
     def grammar(self, start: str) -> str:
-        # With forcing, fixed text could be spelled only by the tokens that the tokenizer would choose.
+        """Returns the source of the whole grammar, with the expression `start` as its start rule."""
+        # Without `no_forcing`, fixed text could be spelled only in the tokens that the tokenizer chooses.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines])

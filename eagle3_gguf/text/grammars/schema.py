@@ -1,4 +1,4 @@
-"""JSON schemas, read as llama-server reads them."""
+"""Turns a JSON schema into a grammar rule, and interprets it as llama-server does."""
 
 import json
 import re
@@ -11,49 +11,54 @@ from eagle3_gguf.text.grammars.rules import Rules
 Schema = dict[str, Any]
 
 MAX_SCHEMA_CHARACTERS = 1 << 17
-MAX_PROPERTIES = 400  # of one object
+MAX_PROPERTIES = 400  # This limit is for each object.
 
-_OPTIONS = {
-    "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",  # bounded, or a weak model may write nothing else
+_LLGUIDANCE_OPTIONS = {
+    # White space is bounded, or a weak model may write nothing else.
+    "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",
     "coerce_one_of": True,
     "json_allow_general_unicode_escapes": True,
-    "lenient": True,  # about keywords that no grammar can express, such as uniqueItems
+    "lenient": True,  # This ignores keywords that no grammar can express, such as uniqueItems.
 }
-# Look-arounds, word boundaries and back-references. Tools that users can't edit often have them.
+# llguidance has no look-arounds, word boundaries or back-references. A pattern with one is dropped instead of
+# refused, since it often comes from a tool that the user cannot edit.
 _NOT_REGULAR = re.compile(r"(?<!\\)(\\\\)*(\(\?<?[=!]|\\[bB1-9k])")
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalProperties")
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
-    """The schema and all that it holds."""
+def _subschemas(schema: Any) -> Iterator[Schema]:
+    """Yields the schema and every schema that is nested in it."""
     if isinstance(schema, list):
         for item in schema:
-            yield from _parts(item)
+            yield from _subschemas(item)
     elif isinstance(schema, dict):
         yield schema
-        yield from _parts([schema.get(key) for key in _CHILDREN])
-        yield from _parts(
+        yield from _subschemas([schema.get(key) for key in _CHILDREN])
+        yield from _subschemas(
             [list(each.values()) for each in map(schema.get, _NAMED_CHILDREN) if isinstance(each, dict)]
         )
 
 
-def _merges(part: Schema) -> bool:
-    """Whether its properties may come from several places, none of which may then forbid the others'."""
+def _merges_properties(part: Schema) -> bool:
+    """Returns whether an object's properties come from several schemas, so that none may forbid the rest."""
     several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
     return several or ("properties" in part and any(key in part for key in (*_COMBINATIONS, "$ref")))
 
 
 def _put_required_first(part: Schema) -> None:
-    """The order is fixed, and a model that starts with what it must give can then still add the rest."""
+    """Moves the required properties to the front.
+
+    The grammar fixes their order, and a model that starts with the required ones can then still add the rest.
+    """
     properties, required = part.get("properties"), part.get("required")
     if isinstance(properties, dict) and isinstance(required, list):
         part["properties"] = dict(sorted(properties.items(), key=lambda item: item[0] not in required))
 
 
-def _close(part: Schema) -> None:
-    """Left open, an object lets a model add properties for ever."""
+def _forbid_other_properties(part: Schema) -> None:
+    """Makes `additionalProperties` false by default, or a model could add properties without end."""
     properties, required = part.get("properties"), part.get("required", [])
     if isinstance(properties, dict) and isinstance(required, list):
         part.setdefault("type", "object")
@@ -63,12 +68,12 @@ def _close(part: Schema) -> None:
 
 
 def add_schema(rules: Rules, schema: Schema) -> str:
-    """Returns the name of a rule for one JSON value."""
+    """Adds a rule for one JSON value that fits `schema`, and returns its name. `schema` is not changed."""
     if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
         raise Eagle3Error(
             f"A JSON schema is over the limit of {MAX_SCHEMA_CHARACTERS} characters. Simplify it."
         )
-    parts = list(_parts(schema := json.loads(text)))
+    parts = list(_subschemas(schema := json.loads(text)))
     if any(not str(part.get("$ref", "#")).startswith("#") for part in parts):
         raise Eagle3Error("A JSON schema has a $ref outside itself, and nothing is fetched. Put it in $defs.")
     members = [part.get(key) for part in parts for key in ("properties", "required")]
@@ -76,11 +81,11 @@ def add_schema(rules: Rules, schema: Schema) -> str:
         raise Eagle3Error(
             f"An object in a JSON schema is over the limit of {MAX_PROPERTIES} properties. Split it."
         )
-    may_close = not any(map(_merges, parts))
+    may_close = not any(map(_merges_properties, parts))
     for part in parts:
         if _NOT_REGULAR.search(str(part.get("pattern"))):
             del part["pattern"]
         _put_required_first(part)
         if may_close:
-            _close(part)
-    return rules.rule("%json " + json.dumps(schema | {"x-guidance": _OPTIONS}))
+            _forbid_other_properties(part)
+    return rules.rule("%json " + json.dumps(schema | {"x-guidance": _LLGUIDANCE_OPTIONS}))

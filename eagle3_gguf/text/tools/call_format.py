@@ -1,4 +1,4 @@
-"""What the forms have in common."""
+"""The base classes of the tool-call formats. `detection.FORMATS` lists the formats themselves."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,37 +13,54 @@ OPENING, CLOSING = "<tool_call>", "</tool_call>"
 
 @dataclass(frozen=True)
 class ToolCallFormat(ABC):
-    """A grammar holds every call to its form, so a reader need only expect that the answer is cut short."""
+    """The grammar and the parser for one way of writing tool calls, given one request's tools.
 
-    sign: ClassVar[str]  # a pattern for how a template of this form prints a call to `probe`
+    `tools` maps the name of each tool that may be called to the schema of its parameters. `parallel` allows
+    several calls in one answer. The grammar keeps every call well formed, so the only fault that the parser
+    must expect is an answer that is cut short.
+    """
 
-    tools: dict[str, Schema]  # the parameters of each that may be called
+    # This pattern matches how a chat template of this format prints a call to the function `probe`.
+    sign: ClassVar[str]
+    # These markers may be control tokens, which an answer must then print for the parser to see them.
+    markers: ClassVar[tuple[str, ...]] = ()
+    # Some models open a call without closing their reasoning. This is the tag that then ends it.
+    ends_reasoning: ClassVar[str] = ""
+
+    tools: dict[str, Schema]
     parallel: bool = True
 
     @abstractmethod
     def calls(self, rules: Rules) -> str:
-        """An expression for an answer that is only calls."""
+        """Returns a grammar expression for an answer that consists only of calls."""
 
     @abstractmethod
     def text_or_calls(self, rules: Rules, text: str) -> str:
-        """One that leaves the choice to the model. `text` is a terminal for any answer."""
+        """Returns an expression that lets the model choose whether to call. `text` matches any answer."""
 
     @abstractmethod
-    def read(self, answer: AnswerReader) -> Reading[None]: ...
+    def read(self, answer: AnswerReader) -> Reading[None]:
+        """Parses the answer, after any reasoning, into content, calls and arguments."""
 
 
 class TaggedFormat(ToolCallFormat):
-    """Calls in <tool_call> tags, which may follow some text."""
+    """A format whose calls stand between <tool_call> tags, and may follow some text."""
+
+    markers = (OPENING, CLOSING)
 
     @abstractmethod
     def _call(self, rules: Rules, name: str) -> str:
-        """An expression for what stands between the tags."""
+        """Returns an expression for what stands between the tags in a call to the tool `name`."""
 
     @abstractmethod
-    def _read_call(self, answer: AnswerReader) -> Reading[None]: ...
+    def _read_call(self, answer: AnswerReader) -> Reading[None]:
+        """Parses what stands between the tags."""
 
     def _read_name(self, answer: AnswerReader, before: str, after: str) -> Reading[str | None]:
-        """Starts a call. One that is cut short before its name is whole stays text."""
+        """Starts a call, and returns its name, which stands between `before` and `after`.
+
+        If the answer ends before the name does, the text becomes content and the result is None.
+        """
         head, is_whole = yield from answer.collect(after)
         if not is_whole:
             answer.content(OPENING + head)
@@ -52,6 +69,7 @@ class TaggedFormat(ToolCallFormat):
         return name
 
     def after_opening(self, rules: Rules) -> str:
+        """Returns an expression for all that follows the first opening tag, including any further calls."""
         call = rules.either(*(self._call(rules, name) for name in self.tools))
         closed = rules.rule(f"{call} {rules.terminal(f'{GAP} {literal(CLOSING)}')}")
         more = f"({rules.terminal(f'{GAP} {literal(OPENING)}')} {closed})*"

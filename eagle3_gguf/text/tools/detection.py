@@ -1,4 +1,4 @@
-"""Finds a template's form, and teaches the Hermes form to a model whose template has none that we read."""
+"""Finds a chat template's tool-call format, and prompts for Hermes's if it has none that we know."""
 
 import json
 import re
@@ -13,6 +13,9 @@ from eagle3_gguf.text.tools.qwen_xml import QwenXml
 
 Turn = dict[str, Any]
 
+# These are all the tool-call formats. A template gets the first whose `sign` matches.
+FORMATS: tuple[type[ToolCallFormat], ...] = (QwenXml, Hermes, Llama3)
+
 _INSTRUCTION = """You can call these tools:
 {tools}
 
@@ -24,7 +27,7 @@ Its result will come back in <tool_response> tags."""
 
 
 def detect_format(template: ChatTemplate) -> type[ToolCallFormat] | None:
-    """By how it prints a call."""
+    """Renders a sample call, and returns the format that the template printed it in, if we know it."""
     parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
     tool = {"type": "function", "function": {"name": "probe", "description": "x", "parameters": parameters}}
     call = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
@@ -37,8 +40,7 @@ def detect_format(template: ChatTemplate) -> type[ToolCallFormat] | None:
         prompt = template.render(turns, {"tools": [tool]})
     except Eagle3Error:
         return None
-    forms: tuple[type[ToolCallFormat], ...] = (QwenXml, Hermes, Llama3)
-    return next((form for form in forms if re.search(form.sign, prompt)), None)
+    return next((form for form in FORMATS if re.search(form.sign, prompt)), None)
 
 
 def _json(value: Any) -> str:
@@ -46,7 +48,10 @@ def _json(value: Any) -> str:
 
 
 def spell_out(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-    """The same conversation in plain system, user and assistant turns."""
+    """Rewrites a conversation with tools as plain system, user and assistant turns.
+
+    Calls and results become text in the Hermes format, and the system message describes `tools`.
+    """
     plain: list[Turn] = []
     last_role = None
     for turn in map(dict, turns):

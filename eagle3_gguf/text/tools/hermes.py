@@ -1,4 +1,4 @@
-"""<tool_call>{"name": "f", "arguments": {...}}</tool_call>, as Hermes, Qwen2.5 and Qwen3 write."""
+"""The tool-call format of Hermes, Qwen2.5 and Qwen3."""
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
 from eagle3_gguf.text.grammars.rules import GAP, Rules, literal
@@ -9,6 +9,8 @@ _BEFORE_NAME, _AFTER_NAME = '{"name": "', '", "arguments": '
 
 
 class Hermes(TaggedFormat):
+    """A call is `<tool_call>{"name": "f", "arguments": {...}}</tool_call>`."""
+
     sign = r'<tool_call>\s*\{\s*"name": ?"probe"'
 
     def _call(self, rules: Rules, name: str) -> str:

@@ -1,4 +1,4 @@
-"""{"name": "f", "parameters": {...}} as the whole answer, as Llama 3.1 to 3.3 write. They make one call."""
+"""The tool-call format of Llama 3.1 to 3.3."""
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
 from eagle3_gguf.text.grammars.rules import ANYTHING, GAP, Rules, literal
@@ -9,7 +9,10 @@ PYTHON_TAG = "<|python_tag|>"
 
 
 def _heads(name: str) -> list[str]:
-    """Each ends with the name, so that an answer in JSON about something else stays an answer."""
+    """Returns the ways in which a call to the tool `name` can start.
+
+    Each includes the name, so that an answer in JSON about something else is not taken for a call.
+    """
     kinds = ("", '"type": "function", ')
     return [f'{tag}{{{kind}"name": "{name}"' for tag in ("", PYTHON_TAG) for kind in kinds]
 
@@ -18,7 +21,10 @@ _AFTER_HEAD = ', "parameters": '
 
 
 class Llama3(ToolCallFormat):
+    """The whole answer is one call, `{"name": "f", "parameters": {...}}`, with no tags around it."""
+
     sign = r'\{"name": "probe", "parameters"'
+    markers = (PYTHON_TAG,)
 
     def _head(self, name: str) -> str:
         return f"{GAP} ({' | '.join(map(literal, _heads(name)))})"
