@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.system.cpu import MAX_THREADS as MAX_THREADS
 
 DEFAULT_DRAFT_WINDOW = 512
 MIN_DRAFT_WINDOW = 64
