@@ -3,13 +3,16 @@
 `eagle3_convert/_moved.py` gives them their old paths. Nothing else may import this module.
 """
 
+import inspect
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
+from eagle3_gguf.cli.options import DeviceOptions, EngineOptions, SamplingOptions
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.limits import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW, MAX_INT32
@@ -190,3 +193,43 @@ def fit_memory(
 ) -> MemoryFit:
     """Runs `fit_to_memory` on the config that these settings make up."""
     return fit_to_memory(files, replace(blueprint._config(), devices=flags, ctx_size=ctx_size), layout)
+
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+_ENGINE_FLAGS = """
+    model draft ctx_size threads n_gpu_layers no_draft chain stock_kernels chat_template_file no_lookup
+    no_tree draft_window
+""".split()  # noqa: SIM905
+_FLAGS = {**inspect.signature(EngineOptions).parameters, **inspect.signature(SamplingOptions).parameters}
+
+# These are the Typer annotations of flags that are now declared as fields of a flag group.
+Chain = _FLAGS["chain"].annotation
+DraftWindow = _FLAGS["draft_window"].annotation
+MaxTokens = _FLAGS["max_tokens"].annotation
+MinP = _FLAGS["min_p"].annotation
+NoLookup = _FLAGS["no_lookup"].annotation
+NoTree = _FLAGS["no_tree"].annotation
+RepeatPenalty = _FLAGS["repeat_penalty"].annotation
+Seed = _FLAGS["seed"].annotation
+StockKernels = _FLAGS["stock_kernels"].annotation
+Stop = _FLAGS["stop"].annotation
+TemplateFile = _FLAGS["chat_template_file"].annotation
+TopK = _FLAGS["top_k"].annotation
+TopP = _FLAGS["top_p"].annotation
+
+
+def engine_arguments(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `Engine` that are among a command's parameters and its `**devices`."""
+    return {name: parameters[name] for name in _ENGINE_FLAGS} | dict(parameters.get("devices", {}))
+
+
+def with_device_flags(command: _Command) -> _Command:
+    """Shows Typer the device flags, except -ngl, in place of the command's `**devices`."""
+    signature = inspect.signature(command)
+    *own, _ = signature.parameters.values()
+    flags = inspect.signature(DeviceOptions).parameters.values()
+    added = [flag for flag in flags if flag.name not in _ENGINE_FLAGS]
+    command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    command.__annotations__.update({flag.name: flag.annotation for flag in added})
+    return command
