@@ -86,6 +86,8 @@ api.usage = api.openai.usage
 
 bench.peaks = bench.peak_memory
 bench.plot  draw>plot_benchmark
+bench.prompts
+    text.prompt_files: Case>PromptCase read_prompts
 bench.race = bench.contenders
     Answer>TimedAnswer Run>PromptAnswers enter_peer>start_peer_contender line_up>make_contenders
     race>run_contenders

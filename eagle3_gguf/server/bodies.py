@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from eagle3_convert.files.inputs import MIB
+from eagle3_convert.files.text import without_byte_order_mark
 from eagle3_gguf.server.errors import HttpError
 
 MAX_BODY_BYTES = 8 * MIB
@@ -31,8 +32,7 @@ async def _read_body(request: Request) -> bytes:
         body += part
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    # The codec drops a byte-order mark. Invalid bytes pass through, for `check_json` to say where they are.
-    return body.decode("utf-8-sig", "surrogateescape").encode("utf-8", "surrogateescape")
+    return without_byte_order_mark(bytes(body))
 
 
 def check_json(body: bytes) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created_metrics, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
 from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.process.prometheus import omit_creation_times
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -38,7 +39,7 @@ class Metrics:
     """One server's metrics. The worker updates `passes`, `processing` and `deferred` itself."""
 
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+        omit_creation_times()
         self._registry = registry = CollectorRegistry()
         self._counters = {
             name: Counter(name, text, registry=registry) for name, (text, _) in _COUNTERS.items()

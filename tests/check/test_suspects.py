@@ -9,7 +9,7 @@ from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.check.recording import Recorder
 from eagle3_gguf.check.scoring import Scorer
 from eagle3_gguf.check.suspects import search, suspects_of
-from eagle3_gguf.models.defaults import BUNDLED_DRAFTER
+from eagle3_gguf.models.defaults import EXAMPLE_DRAFTER
 from eagle3_gguf.text.prompt_files import read_prompts
 
 
@@ -24,7 +24,7 @@ def diagnose(smollm, tmp_path_factory):
     scorer = Scorer(recorder.context, 0, 2, 512)
 
     def run(fault):
-        rewire(BUNDLED_DRAFTER, planted := folder / "planted.gguf", fault)
+        rewire(EXAMPLE_DRAFTER, planted := folder / "planted.gguf", fault)
 
         def score(overrides):
             rewire(planted, folder / "variant.gguf", overrides)

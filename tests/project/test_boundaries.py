@@ -10,7 +10,7 @@ SOURCES = [*ROOT.glob("eagle3_gguf/**/*.py"), *ROOT.glob("convert/eagle3_convert
 PROCESS_WIDE = (
     r"signal\.signal\(|os\.environ\[.*\] =|os\.environ\.(setdefault|update|pop)|os\._exit|os\.dup2|"
     r"llama_log_set|torch\.(manual_seed|set_num_threads)|threading\.stack_size|std(out|err)\.reconfigure|"
-    r"\.e3_watch|\(\"(backend_register|set_abort_callback|mallopt)\""
+    r"disable_created_metrics|\.e3_watch|\(\"(backend_register|set_abort_callback|mallopt)\""
 )
 
 

@@ -22,6 +22,11 @@ def decode_text(data: bytes, name: object) -> str:
     return text
 
 
+def without_byte_order_mark(data: bytes) -> bytes:
+    """Drops UTF-8's byte-order mark, for a parser that takes bytes and checks them itself."""
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
 def lossy_text(data: bytes) -> str:
     """Decodes bytes that must never be refused, such as a log line or part of a character in a token."""
     return data.decode(errors="replace")
