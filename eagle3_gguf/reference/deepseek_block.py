@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .block import CONFIDENCE_HEAD, EMBEDDING, HEAD, MARKOV_EMBEDDING, MARKOV_HEAD, BlockReference, Sight
+from .block import (
+    CONFIDENCE_HEAD,
+    EMBEDDING,
+    HEAD,
+    MARKOV_EMBEDDING,
+    MARKOV_HEAD,
+    AttentionRule,
+    BlockReference,
+)
 from .number_formats import decode_fp8, decode_mxfp4
 
 V4, V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
@@ -50,7 +58,7 @@ class DeepseekBlockReference(BlockReference):
             block_size=settings["dspark_block_size"],
             anchor_row_drafts=True,
             mask_token=settings["dspark_noise_token_id"],
-            sights=[Sight(settings["sliding_window"])] * stages,
+            sights=[AttentionRule(settings["sliding_window"])] * stages,
             vocabulary=len(embedding),
             eps=settings["rms_norm_eps"],
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .block import EMBEDDING, HEAD, BlockReference, Sight
+from .block import EMBEDDING, HEAD, AttentionRule, BlockReference
 from .rope import rope_frequencies, rope_settings, yarn_magnitude
 
 # Any other value of these settings needs arithmetic that is not implemented here.
@@ -24,13 +24,13 @@ _PLAIN_SETTINGS = {
 }
 
 
-def _sight(settings: Mapping[str, Any], layer_type: str) -> Sight:
+def _sight(settings: Mapping[str, Any], layer_type: str) -> AttentionRule:
     window = settings["sliding_window"] if layer_type == "sliding_attention" else None
     if "transformer_layer_config" in settings:
         causal = window is not None and not settings.get("sliding_window_non_causal", True)
-        return Sight(window, window_follows_row=False, causal=causal)
+        return AttentionRule(window, window_follows_row=False, causal=causal)
     causal = settings.get("is_causal", settings.get("causal", window is not None))
-    return Sight(window, window_follows_row=True, causal=causal)
+    return AttentionRule(window, window_follows_row=True, causal=causal)
 
 
 class Qwen3BlockReference(BlockReference):

@@ -90,12 +90,12 @@ def test_an_output_that_is_in_use_is_explained_and_kept(files_in_use, tmp_path):
 
 
 def test_the_slower_of_two_conversions_takes_the_others_file(files_in_use, tiny, tmp_path, monkeypatch):
-    def lose_the_race(checkpoint, output, quantisation):
+    def lose_the_race(checkpoint, target, output, quantisation):
         write(output, b"first")
         write(output, b"second")
 
     monkeypatch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "convert_target", lose_the_race)
+    monkeypatch.setattr(cache, "write_converted", lose_the_race)
     assert ModelSources.locate(tiny.folder, None, no_draft=True).target_file().read_bytes() == b"first"
 
 

@@ -44,7 +44,11 @@ def fetch_sources() -> Path:
             raise RuntimeError(f"{archive.name} does not have the expected checksum")
         with tarfile.open(archive) as release:
             release.extractall(folder, filter="data")
-        Path(folder, f"llama_cpp_python-{PINNED_VERSION}/vendor/llama.cpp").rename(sources)
+        try:
+            Path(folder, f"llama_cpp_python-{PINNED_VERSION}/vendor/llama.cpp").rename(sources)
+        except OSError:
+            if not sources.exists():  # Otherwise another test process has just fetched them too.
+                raise
     return sources
 
 

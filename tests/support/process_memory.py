@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import psutil
 
+from eagle3_gguf.system import memory
+
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _SAMPLE_SECONDS = 0.01
 
@@ -22,9 +24,7 @@ def peak_memory() -> int:
     """Returns the most bytes that this process has had resident."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+    return memory.peak_memory()
 
 
 def wait_for_peak(child: "subprocess.Popen[bytes]") -> int:
