@@ -22,9 +22,11 @@ def resident_bytes(pid: int | None = None) -> int:
 
 def peak_memory() -> int:
     """Returns the most bytes that this process has had resident."""
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    return memory.peak_memory()
+    if sys.platform != "darwin":  # On Linux, getrusage would count the parent's peak too.
+        return int(memory.peak_memory(os.getpid()))
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def wait_for_peak(child: "subprocess.Popen[bytes]") -> int:
