@@ -1,5 +1,7 @@
 """Builds the CPU kernels. Each library is optional: whatever fails to compile is left out."""
 
+import copy
+import os
 import platform
 import runpy
 import sysconfig
@@ -21,16 +23,23 @@ def library(name: str, sources: tuple[str, ...], flags: tuple[str, ...] = ()) ->
         depends=[path.as_posix() for path in SOURCES.glob("*.[ch]")],
         define_macros=[("E3_STAMP", f"{TABLE['source_stamp'](SOURCES)}u")],
         extra_compile_args=[*TABLE["COMMON_FLAGS"], *ARCHITECTURE, *flags],
-        extra_link_args=ARCHITECTURE,
+        extra_link_args=[*ARCHITECTURE, "-pthread"],
         optional=True,
         py_limited_api=True,  # they are loaded with ctypes, and use nothing of Python
     )
 
 
-class OneAtATime(build_ext):
+class InParallel(build_ext):
+    """Builds the libraries side by side. They share sources, so each needs its own folder for objects."""
+
     def build_extensions(self) -> None:
-        self.parallel = None  # the variants compile the same sources to the same object files
+        self.parallel = os.cpu_count()
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(command, extension)
 
 
 def libraries() -> list[Extension]:
@@ -38,11 +47,11 @@ def libraries() -> list[Extension]:
         return []
     variants = TABLE["variants_for"](platform.machine())
     return [
-        library("backend", TABLE["BACKEND_SOURCES"]),
+        library("backend", TABLE["BACKEND_SOURCES"], ("-pthread",)),
         *(library(name, TABLE["KERNEL_SOURCES"], flags) for name, flags in variants.items()),
     ]
 
 
 # One wheel serves every Python, but setuptools refuses that tag on a free-threaded one.
 wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp310"}
-setup(cmdclass={"build_ext": OneAtATime}, ext_modules=libraries(), options={"bdist_wheel": wheel})
+setup(cmdclass={"build_ext": InParallel}, ext_modules=libraries(), options={"bdist_wheel": wheel})

@@ -59,8 +59,8 @@ class Target:
     """Verifies trees on a target's context. Each slot owns a lane for each leaf that a tree may have.
 
     Between rounds each of those lanes holds the whole sequence, so a round touches only its own positions.
-    With `in_order`, each token is in the cell that plain decoding would give it, because attention sums in
-    the order of the cells and rounds accordingly. With several slots, the kernels restore that order.
+    Attention rounds according to the order in which it sums. With `in_order`, or with several slots, our
+    kernels are told each pass's sequences, and sum in the order of the positions wherever the cells are.
     """
 
     def __init__(self, context: TargetContext, slots: int, *, in_order: bool = False) -> None:
@@ -82,7 +82,7 @@ class Target:
         if not self.context.model.can_roll_back:
             risky = [plan for plan in plans if plan.tree and len(plan.tree) > self.context.undo_depth + 1]
             self._before = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in risky}
-        if self.slots > 1:
+        if self.slots > 1 or self._in_order:
             batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
         batch.top_k = max([plan.sequence.top_k_needed for plan in plans])
         self.context.decode(batch)
@@ -99,14 +99,8 @@ class Target:
         return verified.plan.reading + len(kept)
 
     def keepable(self, path: list[int]) -> int:
-        """Returns the number of accepted tokens that can stay in the KV cache.
-
-        Tokens off the first branch are decoded again by the next pass, so that the order of the cells matches
-        plain decoding.
-        """
-        if not self._in_order or not path or path[-1] == len(path) - 1:
-            return len(path)
-        return next(depth for depth, node in enumerate(path) if node != depth)
+        """Returns the number of accepted tokens that can stay in the KV cache, which is all of them."""
+        return len(path)
 
     def time_pass(self, size: int) -> float:
         """Returns the seconds for a chain in an empty KV cache. Its tokens vary, to use several experts."""

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from eagle3_gguf.ggml.bindings import backend_extension, call, new_context
 
+_USAGE_WEIGHTS = 1
+
 
 class Workbench:
     """Runs single operations on one device, outside any model. Shapes are in NumPy's order."""
@@ -28,18 +30,21 @@ class Workbench:
         self._stack.callback(call, "free", context)
         return context
 
-    def _allocate(self, context: int, buffer_type: int | None) -> None:
+    def _allocate(self, context: int, buffer_type: int | None) -> int:
         buffer = call(
             "backend_alloc_ctx_tensors_from_buft", context, buffer_type or call("backend_cpu_buffer_type")
         )
         if not buffer:
             raise MemoryError
         self._stack.callback(call, "backend_buffer_free", buffer)
+        return int(buffer)
 
-    def tensor(self, kind: int, shape: Sequence[int], buffer_type: int | None = None) -> int:
+    def tensor(self, kind: int, shape: Sequence[int], buffer_type: int | None = None, *, is_weights: bool = False) -> int:
         context = self._context()
         tensor = int(call("new_tensor", context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1])))
-        self._allocate(context, buffer_type)
+        buffer = self._allocate(context, buffer_type)
+        if is_weights:
+            call("backend_buffer_set_usage", buffer, _USAGE_WEIGHTS)
         return tensor
 
     def fill(self, tensor: int, data: NDArray[Any]) -> int:

@@ -2,21 +2,30 @@
 
 import ctypes
 import platform
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import c_bool, c_int, c_uint32, c_void_p
+from ctypes import c_bool, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_gguf.ggml import bindings
+from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES, codebook
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
 from eagle3_gguf.process.ggml_hooks import register_backend
+from eagle3_gguf.system.cpu import default_threads
 
-TYPES = (TensorType.Q8_0, TensorType.Q4_0, TensorType.Q5_0, TensorType.Q4_K, TensorType.Q5_K, TensorType.Q6_K)
-ATTENTION_CHUNK = 128  # in KV cells. A token's result is the same wherever it lies within its chunk.
 LIBRARIES = Path(__file__).parent
+# These types have kernels of their own. Every other type takes the general path of `src/expand.c`.
+TYPES = tuple(
+    TensorType[name]
+    for name in re.findall(r"ROW\(\w+, +GG_TYPE_(\w+)", (LIBRARIES / "src/formats.h").read_text("utf-8"))
+)
+ATTENTION_CHUNK = 128  # in KV cells. A token's result is the same wherever it lies within its chunk.
+# These are the flags of `Backend.run`, which `struct e3_selection` explains.
+ONLY_CACHES, SHARES_THREADS = 1, 2
 
 # These ggml functions are handed to the backend, in the order of `struct gg_functions`.
 _FUNCTIONS = (
@@ -89,14 +98,15 @@ class Backend:
         if not self.variants:
             raise UnavailableError(_NOT_BUILT)
 
-        self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint32, c_bool, c_bool)(("e3_select", library))
-        self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_bool, c_void_p, c_void_p, c_void_p, c_void_p)(
+        self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint64, c_bool, c_bool)(("e3_select", library))
+        self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_void_p)(
             ("e3_run", library)
         )
-        connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p)(("e3_connect", library))
-        registry = connect(
-            (c_void_p * len(_FUNCTIONS))(*map(bindings.address, _FUNCTIONS)), bindings.cpu_device()
-        )
+        for kind in CODEBOOK_TYPES:
+            library.e3_set_codebook(int(kind), c_void_p(codebook(kind).ctypes.data))
+        connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int)(("e3_connect", library))
+        functions = (c_void_p * len(_FUNCTIONS))(*map(bindings.address, _FUNCTIONS))
+        registry = connect(functions, bindings.cpu_device(), default_threads())
         register_backend(registry)
         self.device: int = bindings.call("backend_reg_dev_get", registry, 0)
 

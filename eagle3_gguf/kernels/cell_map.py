@@ -1,35 +1,28 @@
-"""This module tells the kernels how several sequences are laid out in one KV cache. See `src/shares.c`."""
+"""This module tells the kernels which sequences a pass holds. See `src/cell_map.c`."""
 
 import ctypes
 from collections.abc import Sequence
 from itertools import chain
 
-# One sequence's part of a pass: its number of tokens there, and the number that it had in the KV cache
-# before.
+# One sequence's part of a pass is its number of tokens there, and the position of the first.
 BatchSpan = tuple[int, int]
 
 
-class _NativeCellMap(ctypes.Structure):
-    """The layout of `struct e3_ledger`."""
+class _NativeSpans(ctypes.Structure):
+    """The layout of `struct e3_spans`."""
 
-    _fields_ = (
-        ("places", ctypes.c_void_p),
-        ("shares", ctypes.c_void_p),
-        ("cells", ctypes.c_int32),
-        ("count", ctypes.c_int32),
-    )
+    _fields_ = (("each", ctypes.c_void_p), ("count", ctypes.c_int32))
 
 
 class CellMap:
-    """Holds, for each KV cell, the index that its token would have in a KV cache of its own.
+    """Holds the spans from which the backend keeps track of the position of each of `cells` KV cells.
 
-    The backend fills it in during each pass. `max_shares` is the largest number of sequences in a pass.
+    `max_shares` is the largest number of sequences in a pass.
     """
 
     def __init__(self, cells: int, max_shares: int) -> None:
-        self._places = (ctypes.c_int32 * cells)()
-        self._spans = (ctypes.c_int32 * (2 * max_shares))()
-        self._native = _NativeCellMap(ctypes.addressof(self._places), ctypes.addressof(self._spans), cells, 0)
+        self._spans = (ctypes.c_int32 * (2 * min(cells, max_shares)))()
+        self._native = _NativeSpans(ctypes.addressof(self._spans), 0)
 
     def for_pass(self, shares: Sequence[BatchSpan]) -> int:
         """Records each sequence's span in the next pass, and returns the address to run that pass with."""

@@ -1,4 +1,7 @@
-"""This module chooses the kernels, and the weight types to use them for, by timing them on this CPU."""
+"""This module chooses an instruction set by timing its kernels, and checks them against llama.cpp's.
+
+Every instruction set gives the same bits, so no timing can change a result.
+"""
 
 import logging
 import math
@@ -27,6 +30,8 @@ _TOKEN_COUNTS = (1, 4, 32)  # a plain step, a typical draft, and a prefill
 _REPEATS = 8
 _MAX_MEMORY_FRACTION = 0.8  # the fraction of the available memory that packed weights may take
 _TOLERANCE = 0.05  # relative to the largest output, since the two sides quantise their inputs differently
+_STOCK_WARNING = "Using llama.cpp's own CPU kernels, which are slower: %s."
+_WRONG_RESULTS = "ours gave wrong results{}; reinstall eagle3-gguf with another compiler"
 
 _lock = threading.Lock()
 logger = logging.getLogger(__name__)
@@ -107,7 +112,7 @@ def choose_kernels() -> Kernels:
         each: _cost(each, TensorType.Q8_0) + _cost(each, TensorType.Q4_K) for each in candidates.values()
     }
     if min(costs.values()) == math.inf:
-        raise UnavailableError("ours gave wrong results; reinstall eagle3-gguf with another compiler")
+        raise UnavailableError(_WRONG_RESULTS.format(""))
     return min(costs, key=costs.__getitem__)
 
 
@@ -117,23 +122,29 @@ def fastest_kernels() -> Kernels | None:
     try:
         return choose_kernels()
     except UnavailableError as error:
-        logger.warning("Using llama.cpp's own CPU kernels, which are slower: %s.", error)
+        logger.warning(_STOCK_WARNING, error)
         return None
 
 
-def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
-    """Returns those of a model's weight types that our kernels multiply faster than llama.cpp's.
+def kernels_for(tensors: Collection[GgufTensor]) -> Kernels | None:
+    """Returns the kernels for a model, or logs why ours cannot run it and returns None."""
+    if (kernels := fastest_kernels()) is None:
+        return None
+    present = {tensor.type for tensor in tensors if len(tensor.shape) > 1}
+    if wrong := [kind.name for kind in TYPES if kind in present and _cost(kernels, kind) == math.inf]:
+        logger.warning(_STOCK_WARNING, _WRONG_RESULTS.format(" for " + ", ".join(wrong)))
+        return None
+    return kernels
 
-    The list is empty if the packed weights would not fit in memory.
+
+def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
+    """Returns those of a model's weight types that are packed as it loads.
+
+    A mapped file can be larger than memory and still run, and packed weights can't. So if they would not fit,
+    the list is empty, and the kernels pack each panel when they reach it. The results are the same.
     """
-    present = {tensor.type for tensor in tensors}
-    costs = {kind: _cost(kernels, kind) for kind in TYPES if kind in present}
-    for kind, cost in costs.items():
-        logger.debug("The %s kernels take %.2f of llama.cpp's time for %s", kernels.name, cost, kind.name)
-    types = [kind for kind, cost in costs.items() if cost < 1]
-    # A mapped file can be larger than memory and still run. Packed weights can't.
-    packed = sum(each.end - each.offset for each in tensors if each.type in types and len(each.shape) == 2)
-    if packed > _MAX_MEMORY_FRACTION * available_memory():
-        logger.warning("Multiplying with llama.cpp's slower kernels: ours would not have enough memory.")
+    matrices = [tensor for tensor in tensors if tensor.type in TYPES and len(tensor.shape) > 1]
+    if sum(each.end - each.offset for each in matrices) > _MAX_MEMORY_FRACTION * available_memory():
+        logger.info("There is not enough memory to repack the weights, so the %s kernels read them from the file.", kernels.name)
         return []
-    return types
+    return sorted({TensorType(tensor.type) for tensor in matrices})

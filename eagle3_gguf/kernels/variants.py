@@ -4,10 +4,10 @@ import zlib
 from pathlib import Path
 
 BACKEND_SOURCES = (
-    "cpu.c", "device.c", "graph.c", "outputs.c", "pack.c", "remote.c", "scatter.c", "shares.c", "taps.c",
-    "weights.c",
+    "cell_map.c", "cpu.c", "device.c", "graph.c", "nodes.c", "outputs.c", "remote.c", "scatter.c", "slices.c",
+    "taps.c", "team.c", "weights.c",
 )  # fmt: skip
-KERNEL_SOURCES = ("attention.c", "guesses.c", "product.c")
+KERNEL_SOURCES = ("tiles.c", "attention.c", "expand.c", "guesses.c", "pack.c", "product.c")
 # Contraction is off because results would differ between kernels if the compiler chose where to fuse a
 # multiplication with an addition.
 COMMON_FLAGS = (

@@ -19,7 +19,7 @@ class Batch:
     positions: list[int] = field(default_factory=list)
     lanes: list[Sequence[int]] = field(default_factory=list)
     outputs: list[bool] = field(default_factory=list)
-    # Each sequence's span of the batch. It is set only where several sequences use one KV cache.
+    # Each sequence's span of the batch. With it, our kernels sum attention in the order of the positions.
     shares: list[BatchSpan] = field(default_factory=list)
     # A device sends back at least this many of each row's likeliest tokens.
     top_k: int = 0

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.kernels.backend import ONLY_CACHES, SHARES_THREADS
 from eagle3_gguf.kernels.cell_map import CellMap
 from eagle3_gguf.llama import cache_types, footprint, stored_graphs
 from eagle3_gguf.llama.batch import Batch, Rows
@@ -46,6 +47,9 @@ class Context(KvCache, PassLogits):
         self.model, self.batch_size = model, batch_size
         self.max_outputs = min(max(outputs, lanes), batch_size)
         self.clock = other.clock if other else Clock()
+        # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of the work,
+        # such as recurrent layers, they run our kernels too.
+        self._shares_threads: bool = not (model.kernels and model.can_roll_back and model.placement.flash_attention is not False) or bool(other and other._shares_threads)
 
         params = _default_params(model, flash_attention, is_target=other is None)
         params.n_ctx = max(cells, batch_size)  # llama.cpp would shrink the batch to fit a smaller KV cache.
@@ -129,7 +133,7 @@ class Context(KvCache, PassLogits):
             status = self.clock.call(
                 kernels.backend.run,
                 kernels.table,
-                only_caches,
+                ONLY_CACHES * only_caches | SHARES_THREADS * self._shares_threads,
                 cell_map,
                 function,
                 self.pointer,

@@ -12,7 +12,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.ggml import bindings
-from eagle3_gguf.kernels.selection import fastest_kernels, types_to_take
+from eagle3_gguf.kernels.selection import kernels_for, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
@@ -77,7 +77,7 @@ class LlamaModel(Handle):
         self.has_head = with_head or is_only_a_head(self.header)
         self.devices = placement.devices_for(gpu_layers)
         self.offloaded = bool(self.devices)
-        self.kernels = None if stock_kernels or self.offloaded else fastest_kernels()
+        self.kernels = None if stock_kernels or self.offloaded else kernels_for(self.header.tensors.values())
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
@@ -89,6 +89,8 @@ class LlamaModel(Handle):
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         with logging_call() as signals, recording_log() as log:
             self._arrays = load_settings.place(params, self.devices, placement)
+            if self.kernels:  # They could not read weights that llama.cpp had repacked.
+                params.use_extra_bufts = False
             carry_on = lib.llama_progress_callback(lambda *_: not signals)
             params.progress_callback = carry_on
             with self._packing(mapped=mmap and lib.llama_supports_mmap()):

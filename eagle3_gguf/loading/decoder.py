@@ -31,7 +31,8 @@ def build_chain_decoder(pair: ModelPair, sizes: DecoderSizes) -> Decoder:
     """Builds a decoder that drafts chains of a fixed depth, or with no drafter decodes plainly."""
     target, drafter = _make_contexts(pair, sizes)
     planner = ChainPlanner(drafter, sizes.shape.depth, sizes.batch_size, _prefill_chunk(pair))
-    return Decoder(Target(target, sizes.capacity.slots), drafter, planner)
+    in_order = pair.target.kernels is not None
+    return Decoder(Target(target, sizes.capacity.slots, in_order=in_order), drafter, planner)
 
 
 def build_tree_decoder(
@@ -39,7 +40,6 @@ def build_tree_decoder(
 ) -> Decoder:
     """Builds a decoder whose planner sizes each round's trees by `costs`."""
     target, drafter = _make_contexts(pair, sizes)
-    # Keeping the cells in order costs time, and only on our kernels does it give plain decoding's bits.
     in_order = pair.target.kernels is not None
     planner = TreePlanner(
         drafter,

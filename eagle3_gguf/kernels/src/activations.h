@@ -1,43 +1,13 @@
-// A token's input, rounded to bytes block by block and laid out for the weights that it will meet.
+// Prepares a token's input for the weights that it will meet, by rounding it to bytes block by block.
 #pragma once
 
-#include "simd.h"
+#include "arithmetic.h"
 
-// Weights are summed in runs that share a scale and whose sums fit 16 bits. A group is four weights.
-E3_INLINE int run_groups(int type) { return type == GG_TYPE_Q6_K ? 4 : 8; }
-E3_INLINE int block_runs(int type) { return e3_format(type).weights / 4 / run_groups(type); }
-E3_INLINE bool has_minimums(int type) { return type == GG_TYPE_Q4_K || type == GG_TYPE_Q5_K; }
-
-// Products of whole bytes overflow 16 bits, so there Q8_0 is multiplied as 16-bit numbers instead.
-E3_INLINE bool widened(int type) { return NARROW_SUMS && type == GG_TYPE_Q8_0; }
-
-// How much larger each weight is as the kernels read it. Starting a run's sum at minus that many times the
-// sum of its inputs cancels it. Narrow sums may wrap around on the way, and still end up right.
-E3_INLINE int weight_offset(int type) {
-    switch (type) {
-    case GG_TYPE_Q4_0: return 8;
-    case GG_TYPE_Q5_0: return 16;
-    case GG_TYPE_Q5_K: return NARROW_SUMS ? 16 : 0;  // only so that sums fit; it is added back
-    case GG_TYPE_Q6_K: return 32;
-#ifdef E3_VNNI
-    case GG_TYPE_Q8_0: return 128;
-#endif
-    default: return 0;
-    }
-}
-
-// A block is words: its scale, any starting sums, any sums that meet the minimums, then its values.
-E3_INLINE int totals_at(int type) { return 1 + (weight_offset(type) ? block_runs(type) : 0); }
-E3_INLINE int values_at(int type) { return totals_at(type) + (has_minimums(type) ? 4 : 0); }
-E3_INLINE int block_words(int type) {
-    return values_at(type) + e3_format(type).weights / (widened(type) ? 2 : 4);
-}
-
-// Rounds 32 values. Returns them as bytes, and for each half the sums of its groups' first and last pairs.
+// These are 32 rounded values.
 struct rounded {
     uint32_t bytes[8];
-    uint32_t widened[16];  // each group as its values 0 and 2, then 1 and 3
-    int32_t sums[2][2];
+    uint32_t widened[16];  // Each group is two words here: its values 0 and 2, and then 1 and 3.
+    int32_t sums[2][2];    // Each half has the sum of its groups' first pairs, and that of their last pairs.
 };
 
 E3_INLINE struct rounded round_values(const float *x, float factor) {
@@ -50,7 +20,7 @@ E3_INLINE struct rounded round_values(const float *x, float factor) {
         const int8x16_t bytes = vcombine_s8(vmovn_s16(vcombine_s16(quarters[0], quarters[1])),
                                             vmovn_s16(vcombine_s16(quarters[2], quarters[3])));
         memcpy(out.bytes + 4 * half, &bytes, 16);
-        out.sums[half][0] = vaddlvq_s8(bytes);  // only their total matters where sums are wide
+        out.sums[half][0] = vaddlvq_s8(bytes);  // Where sums are wide, only their total matters.
         out.sums[half][1] = 0;
     }
 #else
@@ -85,8 +55,9 @@ E3_INLINE uint32_t starting_sum(int type, int32_t first_pairs, int32_t last_pair
                        : (uint32_t)(offset * (first_pairs + last_pairs));
 }
 
-E3_INLINE void quantise_block(const int type, const float *x, uint32_t *block) {
-    const int size = e3_format(type).weights;
+E3_INLINE void prepare_block(const int type, const float *x, uint32_t *block) {
+    const int size = E3_FORMATS[type].weights, runs = block_runs(type);
+    if (is_float(type)) return (void)memcpy(block, x, 4 * size);
     floats peaks = {0};
     for (int i = 0; i < size; i += LANES) peaks = larger(peaks, (floats)(load_words(x + i) & 0x7fffffff));
     // Below this the factor would overflow, and the block is as good as zero.
@@ -94,23 +65,26 @@ E3_INLINE void quantise_block(const int type, const float *x, uint32_t *block) {
                 scale = factor ? peak / 127 : 0;
     memcpy(block, &scale, 4);
 
-    int32_t totals[8];
-    for (int part = 0; part < size / 32; part++) {
-        const struct rounded r = round_values(x + 32 * part, factor);
-        if (widened(type))
-            memcpy(block + values_at(type), r.widened, sizeof r.widened);
+    int32_t sums[MAX_RUNS][2] = {0};
+    for (int at = 0; at < size; at += 32) {
+        const struct rounded r = round_values(x + at, factor);
+        if (is_widened(type))
+            memcpy(block + values_at(type) + at / 2, r.widened, sizeof r.widened);
         else
-            memcpy(block + values_at(type) + 8 * part, r.bytes, sizeof r.bytes);
-        const int32_t first = r.sums[0][0] + r.sums[1][0], last = r.sums[0][1] + r.sums[1][1];
-        totals[part] = first + last;
-        if (type == GG_TYPE_Q6_K)
-            for (int half = 0; half < 2; half++)
-                block[1 + 2 * part + half] = starting_sum(type, r.sums[half][0], r.sums[half][1]);
-        else if (weight_offset(type))
-            block[1 + part] = starting_sum(type, first, last);
+            memcpy(block + values_at(type) + at / 4, r.bytes, sizeof r.bytes);
+        for (int half = 0; half < 2; half++)
+            for (int pair = 0; pair < 2; pair++)
+                sums[(at + 16 * half) / E3_FORMATS[type].run][pair] += r.sums[half][pair];
     }
-    // Paired as the minimums come out of their words: bytes 0 and 2, then 1 and 3.
-    if (has_minimums(type))
-        for (int i = 0; i < 4; i++)
-            block[totals_at(type) + i] = pair_of(totals[i + (i & 2)], totals[i + (i & 2) + 2]);
+    int32_t totals[MAX_RUNS];
+    for (int run = 0; run < runs; run++) {
+        totals[run] = sums[run][0] + sums[run][1];
+        if (weight_offset(type)) block[1 + run] = starting_sum(type, sums[run][0], sums[run][1]);
+    }
+    if (!has_minimums(type)) return;
+    const float total = scale * totals[0];
+    if (runs == 1) memcpy(block + totals_at(type), &total, 4);
+    // Several totals are paired as the minimums come out of their words: bytes 0 and 2, and then 1 and 3.
+    for (int i = 0; i < runs / 2; i++)
+        block[totals_at(type) + i] = pair_of(totals[i / 2 * 4 + i % 2], totals[i / 2 * 4 + i % 2 + 2]);
 }

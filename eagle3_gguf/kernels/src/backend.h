@@ -1,21 +1,22 @@
-// What the parts of the ggml backend share.
+// What the source files of the ggml backend share.
 #pragma once
 
 #include "kernels.h"
 
 #define E3_NAME "EAGLE3"
 
-// Set once by the loader.
+// The loader sets these once.
 extern struct gg_functions ggml;
 extern struct gg_backend_device *e3_cpu_device;
 extern struct gg_backend_device e3_device;
 extern struct gg_backend_buffer_type e3_weights_type;
+extern const int8_t *e3_codebooks[GG_TYPE_COUNT];
+extern int e3_packing_threads;
 
-// Says how sequences share a cache. Its memory is the caller's.
-struct e3_ledger {
-    int32_t *places;  // for each cell, the one that its token would have in a cache of its own
-    const struct e3_share { int32_t tokens, first_place; } * shares;  // of the pass, one for each sequence
-    int32_t cells, count;
+// The sequences of a pass, in the batch's order. Its memory is the caller's.
+struct e3_spans {
+    const struct e3_span { int32_t tokens, first_position; } * each;
+    int32_t count;
 };
 
 struct e3_growable {
@@ -26,11 +27,13 @@ struct e3_growable {
 // What the calling thread wants of the backend. With nothing selected, it leaves every model alone.
 struct e3_selection {
     const struct e3_kernels *kernels;
-    uint32_t loading_types;  // while a model loads, a bit for each weight type to take
-    bool takes_embedding;    // a tied one, which is also the head
-    bool releases_source;    // weights come from a mapped file, whose pages can go once they are packed
-    bool only_caches;        // a one-layer graph whose outputs nobody reads can stop at its attention
-    const struct e3_ledger *ledger;
+    uint64_t loading_types;  // While a model loads, this has a bit for each weight type to pack.
+    bool takes_embedding;    // The embedding is also the head, so it is packed too.
+    bool releases_source;    // Weights come from a mapped file, whose pages can go once they are packed.
+    bool only_caches;        // Nobody reads this one-layer graph's outputs, so it can stop at its attention.
+    bool shares_threads;     // Part of the pass runs in llama.cpp's own backend, so its threads run ours too.
+    const struct e3_spans *spans;
+    const int32_t *positions;  // These are the positions of the batch's tokens.
 };
 
 extern _Thread_local struct e3_selection e3_selected;
@@ -38,27 +41,46 @@ extern _Thread_local struct e3_selection e3_selected;
 // weights.c
 bool e3_holds(const struct gg_tensor *tensor);
 const struct e3_kernels *e3_kernels_of(const struct gg_tensor *weights);
-struct e3_matrix e3_matrix_of(const struct gg_tensor *weights);
-void e3_look_up_rows(struct gg_tensor *node, int thread, int threads, void *original);
+struct e3_weights e3_weights_of(const struct gg_tensor *weights);
+void e3_look_up_rows(const struct gg_tensor *node, int part, int parts);
 
 // scatter.c
 bool e3_scatters(const struct gg_tensor *node);
-void e3_fill(struct gg_tensor *node, int thread, int threads, void *original);
-void e3_scatter(struct gg_tensor *node, int thread, int threads, void *original);
+void e3_fill(const struct gg_tensor *node, int part, int parts);
+void e3_scatter(const struct gg_tensor *node, int part, int parts);
 
-// shares.c
-struct e3_views {
-    const struct gg_tensor *mask;  // that they were cut from
-    bool usable;
-    struct e3_growable memory;
+// nodes.c
+bool e3_computes(const struct gg_tensor *node);
+struct e3_product e3_product_of(const struct gg_tensor *node);
+struct e3_attention e3_attention_of(const struct gg_tensor *node);
+
+// cell_map.c
+struct e3_cell_maps {
+    struct e3_cell_map *first;
 };
 
-void e3_record_places(const struct e3_ledger *ledger, const struct gg_cgraph *graph);
-void e3_cut_views(const struct e3_ledger *ledger, const struct gg_tensor *mask, struct e3_views *views);
-void e3_narrow(const struct e3_views *views, int share, struct e3_attention *attention);
+// Forgets the last graph's views.
+void e3_start_graph(struct e3_cell_maps *maps);
+// Returns each sequence's view of the KV cache for the attention at `index`, or NULL if there are none.
+const struct e3_view *e3_views_for(struct e3_cell_maps *maps, const struct gg_cgraph *graph, int index);
+void e3_narrow(const struct e3_view *views, int span, struct e3_attention *attention);
+void e3_free_cell_maps(struct e3_cell_maps *maps);
+
+// slices.c
+// Returns into how many slices one of llama.cpp's nodes is worth cutting. It is 1 if it cannot be cut.
+int e3_count_slices(const struct gg_tensor *node, int threads);
+void e3_compute_slice(const struct gg_tensor *node, int slice, int slices, struct gg_cplan plan);
+
+// team.c
+typedef void (*e3_task)(void *argument, e3_counter *claimed, int thread);
+
+// Returns a team that no other thread is using. If all are in use it returns NULL, which has no helpers.
+struct e3_team *e3_take_team(void);
+void e3_return_team(struct e3_team *team);
+// Runs a task on the caller, as thread 0, and on as many of `threads` - 1 helpers as arrive in time.
+void e3_run_task(struct e3_team *team, int threads, e3_task task, void *argument);
 
 // graph.c
 bool e3_reserve(struct e3_growable *block, size_t bytes);
-bool e3_computes(const struct gg_tensor *node);
 struct gg_backend *e3_open_backend(struct gg_backend_device *device, const char *parameters);
 void e3_set_threads(struct gg_backend *backend, int threads);

@@ -3,11 +3,11 @@
 
 #include <math.h>
 
-#include "simd.h"
+#include "panels.h"
 
-#define CHUNK 128      // cells that share a partial result
-#define STRIP 32       // cells that are read together
-#define MAX_QUERIES 6  // as many as leave AVX2 registers for two vectors each
+#define CHUNK E3_CHUNK
+#define STRIP 32       // This many cells are read together.
+#define MAX_QUERIES 6  // AVX2 has registers for two vectors of sums for this many queries.
 
 #define EACH_QUERY(q) \
     UNROLL(6)         \
@@ -43,16 +43,16 @@ E3_INLINE void fetch(struct fetcher *f, int lines) {
     f->rows.cells = rows.cells, f->offset = offset, f->rows_left = rows_left;
 }
 
-// Floats times halves: out[q][n] is the sum of left[q][k] * right[k][n], in the order of k. It serves for the
-// scores, once the keys are transposed, and for the values as they lie.
+// This multiplies floats by halves: out[q][n] is the sum of left[q][k] * right[k][n], in the order of k. It
+// serves for the scores, once the keys are transposed, and for the values as they lie.
 struct multiplication {
     const float *left;
     size_t left_stride;
-    const uint16_t *right;  // with no gaps between its rows
+    const uint16_t *right;  // It has no gaps between its rows.
     int depth, columns;
     float *out;
     size_t out_stride;
-    bool adds;  // to what `out` holds
+    bool adds;  // The product is added to what `out` holds.
 };
 
 E3_INLINE void multiply_columns(const int queries, const int vectors, const struct multiplication *m,
@@ -112,12 +112,12 @@ typedef uint16x8_t halves;
 E3_INLINE halves zip_low(halves a, halves b) { return vzip1q_u16(a, b); }
 E3_INLINE halves zip_high(halves a, halves b) { return vzip2q_u16(a, b); }
 #else
-typedef __m256i halves;  // each half of it zips apart, so it transposes two squares at once
+typedef __m256i halves;  // Its two halves zip apart, so it transposes two squares at once.
 E3_INLINE halves zip_low(halves a, halves b) { return _mm256_unpacklo_epi16(a, b); }
 E3_INLINE halves zip_high(halves a, halves b) { return _mm256_unpackhi_epi16(a, b); }
 #endif
 
-// From a row for each cell to a row for each channel, in squares of 8.
+// Turns a row for each cell into a row for each channel, in squares of 8.
 static void transpose_keys(struct strip keys, int cells, int size, uint16_t *out, struct fetcher *f) {
     for (int cell = 0; cell < cells; cell += 8) {
         fetch(f, size / 8);
@@ -152,7 +152,8 @@ static void transpose_keys(struct strip keys, int cells, int size, uint16_t *out
     }
 }
 
-// Cells often lie a power of two apart, and then their rows push each other out of the first-level cache.
+// Copies values next to each other. Cells often lie a power of two apart, and then their rows push each other
+// out of the first-level cache.
 static void gather_values(struct strip values, int cells, int size, uint16_t *out, struct fetcher *f) {
     for (int cell = 0; cell < cells; cell++) {
         if (cell % 16 == 0) fetch(f, size / 8);
@@ -165,8 +166,33 @@ static void gather_values(struct strip values, int cells, int size, uint16_t *ou
     }
 }
 
-// Turns a query's scores into weights relative to the largest. Returns that score; *sum is the weights'
-// total.
+// Converts the rows of a Q8_0 cache to halves, with no gaps between them.
+static void dequantise(struct strip rows, int cells, int size, uint16_t *out, struct fetcher *f) {
+    for (int cell = 0; cell < cells; cell++) {
+        if (cell % 16 == 0) fetch(f, size / 8);
+        const char *block = strip_row(rows, cell);
+        for (int channel = 0; channel < size; channel += 32, block += e3_block_bytes(GG_TYPE_Q8_0)) {
+            const floats scale = splat_half(block);
+            UNROLL(8)
+            for (int i = 0; i < 32; i += LANES, out += LANES) {
+                const ints values = (ints)(load_widened_bytes(block + 2 + i) << 24) >> 24;
+                store_halves(out, to_floats((words)values) * scale);
+            }
+        }
+    }
+}
+
+// Replaces each score s by tanh(s * scale).
+static void cap_scores(float *scores, int cells, float scale) {
+    for (int cell = 0; cell < cells; cell += LANES) {
+        const words doubled = (words)(load_floats(scores + cell) * (2 * scale));
+        const floats small = exponential((floats)(doubled | 0x80000000));
+        store_floats(scores + cell, (floats)((words)((1 - small) / (1 + small)) ^ (doubled & 0x80000000)));
+    }
+}
+
+// Turns a query's scores into weights relative to the largest. It returns that score, and puts the weights'
+// total in `sum`.
 static float weigh(float *scores, const char *mask, int cells, float scale, float *sum) {
     floats peaks = splat(-INFINITY);
     for (int cell = 0; cell < cells; cell += LANES) {
@@ -175,8 +201,7 @@ static float weigh(float *scores, const char *mask, int cells, float scale, floa
         peaks = larger(peaks, score);
     }
     const float peak = largest(peaks);
-    // Whole numbers add up the same in any lanes, so a tree's node may lie in another cell than it would
-    // alone.
+    // Whole numbers add up the same in any lanes, so a tree's node may lie anywhere in its chunk.
     const float unit = 1 << 24;
     words sums = {0};
     for (int cell = 0; cell < cells; cell += LANES) {

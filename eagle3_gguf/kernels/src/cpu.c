@@ -1,4 +1,4 @@
-// Which instruction sets this machine has. Built with no special flags, so that it runs anywhere.
+// Finds which instruction sets this machine has. It is built with no special flags, so that it runs anywhere.
 #include <string.h>
 
 #include "kernels.h"

@@ -1,10 +1,14 @@
-// The accelerator device that llama.cpp sees, and the calls that the loader makes.
+// Defines the accelerator device that llama.cpp sees, and the calls that the loader makes.
 #include <string.h>
 
 #include "backend.h"
 
+#define MIN_PACKED_ROWS 16
+
 struct gg_functions ggml;
 struct gg_backend_device *e3_cpu_device;
+const int8_t *e3_codebooks[GG_TYPE_COUNT];
+int e3_packing_threads = 1;
 _Thread_local struct e3_selection e3_selected;
 
 // llama.cpp asks this once to place a model's weights, and again for each context's working memory.
@@ -17,8 +21,9 @@ static struct gg_backend_buffer_type *get_buffer_type(struct gg_backend_device *
 static bool takes_weights(const struct gg_tensor *node) {
     const struct gg_tensor *weights = node->src[0];
     const bool is_head = e3_selected.takes_embedding && !strcmp(weights->name, "token_embd.weight");
+    // A matrix with few rows would be mostly padding, and some graphs use such weights in other operations.
     return e3_computes(node) && (e3_selected.loading_types >> weights->type & 1) &&
-           (node->op == GG_OP_MUL_MAT || is_head);
+           weights->ne[1] >= MIN_PACKED_ROWS && (node->op != GG_OP_GET_ROWS || is_head);
 }
 
 static bool supports_op(struct gg_backend_device *device, const struct gg_tensor *node) {
@@ -83,27 +88,42 @@ E3_EXPORT int e3_api_version(void) { return GG_BACKEND_API_VERSION; }
 
 // Returns what to register with ggml.
 E3_EXPORT struct gg_backend_reg *e3_connect(const struct gg_functions *functions,
-                                            struct gg_backend_device *cpu) {
+                                            struct gg_backend_device *cpu, int packing_threads) {
     ggml = *functions;
     e3_cpu_device = cpu;
+    e3_packing_threads = packing_threads;
     return &registry;
 }
 
-E3_EXPORT void e3_select(const struct e3_kernels *kernels, uint32_t loading_types, bool takes_embedding,
+// Gives the codebook of a type that expand.c knows. Its memory must last as long as the process.
+E3_EXPORT void e3_set_codebook(int type, const int8_t *codebook) { e3_codebooks[type] = codebook; }
+
+E3_EXPORT void e3_select(const struct e3_kernels *kernels, uint64_t loading_types, bool takes_embedding,
                          bool releases_source) {
-    e3_selected =
-        (struct e3_selection){kernels, loading_types, takes_embedding, releases_source, false, NULL};
+    e3_selected = (struct e3_selection){.kernels = kernels,
+                                        .loading_types = loading_types,
+                                        .takes_embedding = takes_embedding,
+                                        .releases_source = releases_source};
 }
 
-// Calls llama_decode or llama_encode with the kernels selected. They take a llama_batch by value.
+// This is a llama_batch, which llama_decode and llama_encode take by value.
 struct batch {
-    int32_t tokens;
-    void *arrays[6];
+    int32_t count;
+    const void *tokens, *embeddings;
+    const int32_t *positions;
+    const void *unused[3];
 };
 
-E3_EXPORT int e3_run(const struct e3_kernels *kernels, bool only_caches, const struct e3_ledger *ledger,
+enum { ONLY_CACHES = 1, SHARES_THREADS = 2 };
+
+// Calls llama_decode or llama_encode with the kernels selected.
+E3_EXPORT int e3_run(const struct e3_kernels *kernels, int flags, const struct e3_spans *spans,
                      int (*pass)(void *, struct batch), void *context, const struct batch *batch) {
-    e3_selected = (struct e3_selection){.kernels = kernels, .only_caches = only_caches, .ledger = ledger};
+    e3_selected = (struct e3_selection){.kernels = kernels,
+                                        .only_caches = flags & ONLY_CACHES,
+                                        .shares_threads = flags & SHARES_THREADS,
+                                        .spans = spans,
+                                        .positions = batch->positions};
     const int status = pass(context, *batch);
     e3_selected = (struct e3_selection){0};
     return status;

@@ -9,6 +9,8 @@
 enum {
     GG_BACKEND_API_VERSION = 3,
     GG_BACKEND_DEVICE_TYPE_ACCEL = 3,
+    GG_BACKEND_BUFFER_USAGE_WEIGHTS = 1,
+    GG_HINT_SRC0_IS_HADAMARD = 1,
     GG_STATUS_ALLOC_FAILED = -2,
     GG_TENSOR_FLAG_OUTPUT = 2,
     GG_TENSOR_FLAG_COMPUTE = 16,
@@ -18,20 +20,54 @@ enum {
     GG_TYPE_F32 = 0,
     GG_TYPE_F16 = 1,
     GG_TYPE_Q4_0 = 2,
+    GG_TYPE_Q4_1 = 3,
     GG_TYPE_Q5_0 = 6,
+    GG_TYPE_Q5_1 = 7,
     GG_TYPE_Q8_0 = 8,
+    GG_TYPE_Q2_K = 10,
+    GG_TYPE_Q3_K = 11,
     GG_TYPE_Q4_K = 12,
     GG_TYPE_Q5_K = 13,
     GG_TYPE_Q6_K = 14,
+    GG_TYPE_IQ2_XXS = 16,
+    GG_TYPE_IQ2_XS = 17,
+    GG_TYPE_IQ3_XXS = 18,
+    GG_TYPE_IQ1_S = 19,
+    GG_TYPE_IQ4_NL = 20,
+    GG_TYPE_IQ3_S = 21,
+    GG_TYPE_IQ2_S = 22,
+    GG_TYPE_IQ4_XS = 23,
     GG_TYPE_I32 = 26,
     GG_TYPE_I64 = 27,
+    GG_TYPE_IQ1_M = 29,
+    GG_TYPE_BF16 = 30,
+    GG_TYPE_TQ1_0 = 34,
+    GG_TYPE_TQ2_0 = 35,
+    GG_TYPE_MXFP4 = 39,
+    GG_TYPE_NVFP4 = 40,
+    GG_TYPE_Q1_0 = 41,
+    GG_TYPE_Q2_0 = 42,
+    GG_TYPE_F8_E4M3 = 43,
+    GG_TYPE_COUNT = 44,
 
     GG_OP_NONE = 0,
+    GG_OP_ADD = 2,
+    GG_OP_ADD_ID = 3,
+    GG_OP_SUB = 5,
+    GG_OP_MUL = 6,
+    GG_OP_DIV = 7,
+    GG_OP_NORM = 23,
+    GG_OP_RMS_NORM = 24,
+    GG_OP_L2_NORM = 27,
     GG_OP_MUL_MAT = 28,
+    GG_OP_MUL_MAT_ID = 29,
+    GG_OP_SCALE = 31,
     GG_OP_RESHAPE = 35,
     GG_OP_TRANSPOSE = 38,
     GG_OP_GET_ROWS = 39,
     GG_OP_SET_ROWS = 41,
+    GG_OP_ROPE = 45,
+    GG_OP_ARGSORT = 66,
     GG_OP_FILL = 70,
     GG_OP_FLASH_ATTN_EXT = 71,
     GG_OP_UNARY = 89,
@@ -39,7 +75,7 @@ enum {
     GG_OP_GLU = 98,
 };
 
-// A slot that ggml allows to stay empty.
+// This is a slot that ggml allows to stay empty.
 typedef void (*gg_unused)(void);
 
 struct gg_backend;
@@ -65,12 +101,20 @@ struct gg_tensor {
     char padding[8];
 };
 
+struct gg_hash_set {
+    size_t size;
+    uint32_t *used;
+    struct gg_tensor **keys;
+};
+
 struct gg_cgraph {
     int size;
     int n_nodes;
     int n_leafs;
     struct gg_tensor **nodes;
-    void *unused[8];
+    void *unused_1[4];
+    struct gg_hash_set visited_hash_set;
+    int unused_2;
     uint64_t uid;
 };
 
@@ -104,7 +148,8 @@ struct gg_backend_buffer_type_i {
     size_t (*get_alignment)(struct gg_backend_buffer_type *);
     gg_unused unused_2;
     size_t (*get_alloc_size)(struct gg_backend_buffer_type *, const struct gg_tensor *);
-    gg_unused unused_3[2];  // with no is_host, the memory is not the host's
+    gg_unused unused_3;
+    bool (*is_host)(struct gg_backend_buffer_type *);  // If this is empty, the memory is not the host's.
 };
 
 struct gg_backend_buffer_type {
@@ -202,7 +247,7 @@ struct gg_type_traits {
     gg_unused unused;
 };
 
-// What the loader hands over, each under its name in ggml less the prefix.
+// The loader hands these over. Each has its name in ggml, without the prefix.
 struct gg_functions {
     struct gg_backend_buffer *(*backend_buffer_init)(struct gg_backend_buffer_type *,
                                                      struct gg_backend_buffer_i, void *, size_t);

@@ -1,9 +1,9 @@
-// A drafter's likeliest tokens, from a row of its logits.
+// Finds a drafter's likeliest tokens in a row of its logits.
 #include <math.h>
 
 #include "simd.h"
 
-// Of `count` tokens, writes the `most` likeliest in order, with their probabilities. `scratch` has room for
+// Writes the `most` likeliest of `count` tokens in order, with their probabilities. `scratch` has room for
 // a float for each token, rounded up to 16.
 E3_EXPORT void e3_likeliest(const float *logits, const int32_t *tokens, int count, float *scratch, int most,
                             int32_t *chosen, float *probabilities) {

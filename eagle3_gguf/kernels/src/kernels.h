@@ -1,70 +1,54 @@
-// The arithmetic's interface, which knows nothing of ggml's graphs. Each instruction set has its own library
-// of these kernels, and all of them give the same bits.
+// The interface of the arithmetic, which knows nothing of ggml's graphs. Each instruction set has its own
+// library of these kernels, and all of them give the same bits.
 #pragma once
 
 #include <stdatomic.h>
 
-#include "ggml_abi.h"
+#include "formats.h"
 
 #define E3_EXPORT __attribute__((visibility("default")))
-#define E3_INLINE static inline __attribute__((always_inline))
 #define E3_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define E3_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define E3_CEIL(a, b) (((a) + (b)-1) / (b))
 #define E3_ALIGN(size) (E3_CEIL(size, 64) * 64)
 
-// A quantised block is one or two half-precision scales and some 32-bit words.
-struct e3_format {
-    int weights;
-    int halves;
-    int words;
-};
-
-E3_INLINE struct e3_format e3_format(int type) {
-    switch (type) {
-    case GG_TYPE_Q4_0: return (struct e3_format){32, 1, 4};
-    case GG_TYPE_Q5_0: return (struct e3_format){32, 1, 5};
-    case GG_TYPE_Q8_0: return (struct e3_format){32, 1, 8};
-    case GG_TYPE_Q4_K: return (struct e3_format){256, 2, 35};
-    case GG_TYPE_Q5_K: return (struct e3_format){256, 2, 43};
-    case GG_TYPE_Q6_K: return (struct e3_format){256, 1, 52};
-    default: return (struct e3_format){0, 0, 0};
-    }
-}
-
-E3_INLINE size_t e3_block_bytes(int type) { return 2 * e3_format(type).halves + 4 * e3_format(type).words; }
-
-// Packed weights come in panels of `panel_rows` rows, the last one padded. A panel has a tile for each block:
-// every row's first scale, every row's second, then every row's first word, and so on. One vector load then
-// gives four weights of several rows, and a product never needs a sum across lanes.
-struct e3_matrix {
+// A stack of matrices of one shape: a layer's experts, or a single matrix.
+//
+// Packed weights come in panels of `panel_rows` rows, and each matrix's last panel is padded. A panel has a
+// tile for each block: every row's first scale, every row's second, then every row's first word, and so on.
+// One vector load then gives four weights of several rows, and a product never needs a sum across lanes.
+//
+// Weights that are not packed lie as they do in their file. A product packs them a panel at a time.
+struct e3_weights {
     int type;
-    int panel_rows;
-    int64_t rows, columns;
+    int64_t columns, rows, matrices;
     uint8_t *data;
+    bool is_packed;
+    size_t row_stride, matrix_stride;  // These describe unpacked weights, in bytes.
+    // A type that is not tuned needs its codebook if expand.c knows it, and otherwise ggml's conversion.
+    const int8_t *codebook;
+    void (*to_float)(const void *row, float *values, int64_t count);
 };
 
-E3_INLINE size_t e3_row_bytes(const struct e3_matrix *matrix) {
-    return matrix->columns / e3_format(matrix->type).weights * e3_block_bytes(matrix->type);
+E3_INLINE size_t e3_packed_bytes(const struct e3_weights *w, int panel_rows) {
+    return w->matrices * E3_CEIL(w->rows, panel_rows) * panel_rows * e3_row_bytes(w->type, w->columns);
 }
 
-E3_INLINE size_t e3_packed_bytes(const struct e3_matrix *matrix) {
-    return E3_CEIL(matrix->rows, matrix->panel_rows) * matrix->panel_rows * e3_row_bytes(matrix);
-}
-
-void e3_pack_row(const struct e3_matrix *matrix, int64_t row, const uint8_t *blocks);
-void e3_unpack_block(const struct e3_matrix *matrix, int64_t row, int64_t index, uint8_t *block);
-
+// The output has a row of floats for each of `outer` times `inner` pairs of indices, and each row is the
+// product of one matrix with one input. `experts` names the matrix, and without it the outer index does.
 struct e3_product {
-    struct e3_matrix weights;
-    int64_t tokens;
+    struct e3_weights weights;
+    int64_t inner, outer;
     const char *input;
-    size_t input_stride;
-    float *output;  // tokens by rows
+    size_t inner_stride, outer_stride;  // An inner stride of 0 gives all of a token's experts one input.
+    const char *experts;                // This has a row of 32-bit integers for each outer index, or is NULL.
+    size_t experts_stride;
+    float *output;
 };
 
-// Rows of some heads at some tokens or cache cells. Strides are in bytes.
+// The rows of some heads, at some tokens or KV cells. Strides are in bytes.
 struct e3_heads {
+    int type;
     const char *data;
     int64_t length, heads, size;
     size_t stride, head_stride;
@@ -72,43 +56,59 @@ struct e3_heads {
 
 #define E3_HEAD_MULTIPLE 16
 #define E3_CELL_MULTIPLE 16
+#define E3_CHUNK 128  // Attention sums this many cells into each partial result.
 
 struct e3_attention {
-    struct e3_heads queries;       // float
-    struct e3_heads keys, values;  // half
-    const char *mask;              // halves added to the scores: a row of cells for each token
+    struct e3_heads queries;       // The queries are F32.
+    struct e3_heads keys, values;  // Each of these is F16 or Q8_0.
+    const char *mask;              // Each token has a row of halves, which are added to its scores.
     size_t mask_stride;
-    const float *sinks;  // a score for each head that takes weight and gives nothing; or NULL
-    float scale;
-    float *output;         // tokens by heads by the values' size
-    const int32_t *cells;  // where each column of the mask lies among the keys and values; NULL if in order
+    const float *sinks;  // Each head may have a score that takes weight and adds no value.
+    float scale, soft_cap;
+    float *output;         // Its shape is tokens by heads by the size of a value.
+    const int32_t *cells;  // This gives the cell of each column of the mask. NULL means that they are equal.
 };
 
-// Every thread runs a job's first step, then all wait, then the second step runs if the plan has one.
 struct e3_job {
     union {
         struct e3_product product;
         struct e3_attention attention;
     };
-    char *scratch;            // aligned to 64 bytes
-    _Atomic int64_t claimed;  // pieces of work taken beyond each thread's first; starts at 0
+    int threads;    // No more threads than this take part.
+    char *scratch;  // It is aligned to 64 bytes.
 };
 
-typedef void (*e3_step)(struct e3_job *job, int thread, int threads);
+// Counts the pieces of a step that threads have claimed. It starts at 0.
+typedef _Atomic int64_t e3_counter;
+
+E3_INLINE int64_t e3_claim(e3_counter *claimed, int64_t pieces) {
+    return atomic_fetch_add_explicit(claimed, pieces, memory_order_relaxed);
+}
+
+// A step claims pieces of work until none is left, so it is complete whether one thread runs it or many. It
+// must end on every thread before the next step starts.
+struct e3_step {
+    void (*run)(const struct e3_job *job, e3_counter *claimed, int thread);
+    bool is_small;  // A second thread would cost more than it saves.
+};
+
+#define E3_MAX_STEPS 2
 
 struct e3_plan {
     size_t scratch_bytes;
-    e3_step steps[2];
+    struct e3_step steps[E3_MAX_STEPS];  // An unused step has no function.
 };
 
 struct e3_kernels {
     int panel_rows;
     struct e3_plan (*plan_product)(const struct e3_product *, int threads);
     struct e3_plan (*plan_attention)(const struct e3_attention *, int threads);
+    // Packs one panel of `weights` from `rows`, which holds all its matrices with no gaps.
+    void (*pack_panel)(const struct e3_weights *weights, const uint8_t *rows, int64_t panel);
+    // Restores one block as ggml stores it. `row` counts through all the matrices.
+    void (*unpack_block)(const struct e3_weights *weights, int64_t row, int64_t index, uint8_t *block);
 };
 
-struct e3_plan e3_plan_product(const struct e3_product *product, int threads);
-struct e3_plan e3_plan_attention(const struct e3_attention *attention, int threads);
 E3_EXPORT extern const struct e3_kernels e3_kernels;
 
 // Every library carries a checksum of the sources that it was built from, so that a stale one is never used.
@@ -117,9 +117,5 @@ E3_EXPORT extern const struct e3_kernels e3_kernels;
 #endif
 E3_EXPORT extern const uint32_t e3_stamp;
 
-// Whether this CPU and system can run the library of that name.
+// Returns whether this CPU and system can run the library of that name.
 E3_EXPORT bool e3_cpu_runs(const char *variant);
-
-E3_INLINE int64_t e3_claim(struct e3_job *job, int threads) {
-    return threads + atomic_fetch_add_explicit(&job->claimed, 1, memory_order_relaxed);
-}

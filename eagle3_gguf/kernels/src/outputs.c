@@ -6,7 +6,7 @@
 #define MAX_HELD 16
 
 struct e3_holder {
-    int64_t columns, rows;  // of the logits
+    int64_t columns, rows;  // These give the shape of the logits.
     int32_t capacity, count;
     struct e3_copy {
         struct gg_backend *backend;
@@ -24,7 +24,7 @@ static struct watched {
 
 static _Thread_local struct e3_holder *holder;
 
-// Or a free entry, or none.
+// Returns the device's entry, or else a free one, or else NULL.
 static struct watched *entry_of(const struct gg_backend_device *device) {
     for (int i = 0; i < MAX_WATCHED; i++)
         if (watched[i].device == device || !watched[i].device) return &watched[i];
@@ -56,7 +56,7 @@ static struct gg_backend *open_backend(struct gg_backend_device *device, const c
     return backend;
 }
 
-// Applies to the device's later backends, for good. They behave as before unless e3_hold says otherwise.
+// Patches the device's later backends, for good. They behave as before unless e3_hold says otherwise.
 E3_EXPORT void e3_watch(struct gg_backend_device *device) {
     struct watched *entry = entry_of(device);
     if (!entry || entry->device) return;
@@ -64,5 +64,5 @@ E3_EXPORT void e3_watch(struct gg_backend_device *device) {
     device->iface.init_backend = open_backend;
 }
 
-// For the calling thread, until it is called with none.
+// Holds back the calling thread's copies, until it is called again with NULL.
 E3_EXPORT void e3_hold(struct e3_holder *chosen) { holder = chosen; }

@@ -1,141 +1,181 @@
-// Packed weights times any number of tokens.
-#include "tile.h"
+// Multiplies weights by any number of tokens. The tokens are grouped by the matrix that they use, so that a
+// layer's experts are each read once.
+#include "panels.h"
 
-#define PRIVATE_TOKENS 8             // up to here each thread rounds the input itself, which beats waiting
-#define INPUT_BYTES_IN_CACHE 196608  // tokens are taken in batches that stay in a core's second-level cache
-#define PIECE_BYTES 262144           // of weights; less is not worth claiming apart
+#define INPUT_BYTES_IN_CACHE 196608  // Tokens are taken in batches that stay in a core's second-level cache.
+#define MIN_BATCH 16
+#define PREPARED_TOGETHER 8192  // A thread claims about this many input values at a time.
+#define MIN_PIECE_BYTES 32768   // Fewer weights than this are not worth claiming apart.
 #define PREFETCH_BYTES 4096
 
-// Where a pass over a panel reads ahead: it starts at `from` and moves by `step` with each tile.
-struct lookahead {
-    const uint8_t *from;
-    size_t step;
+// A batch is some rows of the output that use one matrix. They are `count` entries of the list of rows.
+struct batch {
+    int32_t matrix, first, count;
 };
 
-typedef void (*panel_kernel)(const uint8_t *panel, int64_t tiles, struct lookahead, const uint32_t *input,
-                             float *output, int64_t output_stride);
-typedef void (*row_quantiser)(const float *x, int64_t blocks, uint32_t *row);
+struct row {
+    int32_t input, output;
+};
 
-E3_INLINE void multiply_panel(const int type, const int tokens, const uint8_t *tile, int64_t tiles,
-                              struct lookahead ahead, const uint32_t *input, float *output,
-                              int64_t output_stride) {
-    floats totals[MAX_TOKENS][VECTORS] = {0};
-    const uint32_t *blocks[MAX_TOKENS];
-    EACH_TOKEN (t) blocks[t] = input + t * tiles * block_words(type);
-    for (; tiles > 0; tiles--, tile += PANEL_ROWS * e3_block_bytes(type), ahead.from += ahead.step) {
-        add_tile(type, tokens, tile, ahead.from, blocks, totals);
-        EACH_TOKEN (t) blocks[t] += block_words(type);
+// The sizes of a product, and the parts of its scratch memory.
+struct layout {
+    int type;  // This is the tuned type that is multiplied.
+    int64_t tiles, panels, rows, inputs, batch_size;
+    size_t input_bytes, panel_bytes, expanded_bytes, own_bytes;
+    size_t batches_at, rows_at, ends_at, inputs_at, own_at;  // The scratch starts with the number of batches.
+};
+
+static struct layout layout_of(const struct e3_product *p) {
+    const struct e3_weights *w = &p->weights;
+    struct layout l = {.type = e3_tuned_type(w), .rows = p->inner * p->outer};
+    l.tiles = w->columns / E3_FORMATS[l.type].weights;
+    l.panels = E3_CEIL(w->rows, PANEL_ROWS);
+    l.inputs = p->inner_stride ? l.rows : p->outer;
+    // An odd number of cache lines keeps the tokens' inputs from competing for the same sets of the cache.
+    l.input_bytes = E3_ALIGN(e3_type_kernels[l.type].input_bytes(l.tiles)) | 64;
+    // Unpacked weights are packed again for each batch, which is worth larger batches.
+    const int64_t in_cache = INPUT_BYTES_IN_CACHE * (w->is_packed ? 1 : 4) / l.input_bytes;
+    l.batch_size = E3_MAX(MIN_BATCH, in_cache / MAX_TOKENS * MAX_TOKENS);
+    l.panel_bytes = PANEL_ROWS * e3_row_bytes(l.type, w->columns);
+    l.expanded_bytes = l.type == w->type ? 0 : E3_ALIGN(e3_row_bytes(l.type, w->columns));
+    l.own_bytes = w->is_packed ? 0 : E3_ALIGN(l.panel_bytes) + PACKED_TOGETHER * l.expanded_bytes;
+    l.batches_at = sizeof(int64_t);
+    l.rows_at = l.batches_at + (w->matrices + l.rows / l.batch_size) * sizeof(struct batch);
+    l.ends_at = l.rows_at + l.rows * sizeof(struct row);
+    l.inputs_at = E3_ALIGN(l.ends_at + w->matrices * sizeof(int32_t));
+    l.own_at = l.inputs_at + l.inputs * l.input_bytes;
+    return l;
+}
+
+E3_INLINE uint32_t matrix_of(const struct e3_product *p, int64_t outer, int64_t inner) {
+    const uint32_t matrices = p->weights.matrices;
+    if (!p->experts) return matrices == 1 ? 0 : outer / (p->outer / matrices);
+    const uint32_t expert = ((const uint32_t *)(p->experts + outer * p->experts_stride))[inner];
+    return E3_MIN(expert, matrices - 1);
+}
+
+// Sorts the output's rows by matrix, with a counting sort, and cuts each matrix's rows into batches.
+static void group_rows(const struct e3_product *p, const struct layout *l, char *scratch) {
+    struct batch *batches = (struct batch *)(scratch + l->batches_at), *next = batches;
+    struct row *rows = (struct row *)(scratch + l->rows_at);
+    int32_t *ends = memset(scratch + l->ends_at, 0, p->weights.matrices * sizeof *ends);
+    for (int64_t outer = 0; outer < p->outer; outer++)
+        for (int64_t inner = 0; inner < p->inner; inner++) ends[matrix_of(p, outer, inner)]++;
+    for (int32_t matrix = 0, first = 0; matrix < p->weights.matrices; matrix++) {
+        const int32_t end = first + ends[matrix];
+        for (ends[matrix] = first; first < end; first += next++->count)
+            *next = (struct batch){matrix, first, E3_MIN(l->batch_size, end - first)};
     }
-    EACH_TOKEN (t)
-        EACH_VECTOR (v) store_floats(output + t * output_stride + v * LANES, totals[t][v]);
+    for (int32_t outer = 0, row = 0; outer < p->outer; outer++)
+        for (int32_t inner = 0; inner < p->inner; inner++, row++)
+            rows[ends[matrix_of(p, outer, inner)]++] = (struct row){p->inner_stride ? row : outer, row};
+    *(int64_t *)scratch = next - batches;
 }
 
-#define PANEL_KERNEL(TYPE, TOKENS)                                                                   \
-    static void panel_##TYPE##_##TOKENS(const uint8_t *panel, int64_t tiles, struct lookahead ahead, \
-                                        const uint32_t *input, float *output, int64_t stride) {      \
-        multiply_panel(GG_TYPE_##TYPE, TOKENS, panel, tiles, ahead, input, output, stride);          \
-    }
-#define KERNELS(TYPE)                                                                           \
-    PANEL_KERNEL(TYPE, 1)                                                                       \
-    PANEL_KERNEL(TYPE, 2)                                                                       \
-    PANEL_KERNEL(TYPE, 3)                                                                       \
-    PANEL_KERNEL(TYPE, 4)                                                                       \
-    static void quantise_##TYPE(const float *x, int64_t blocks, uint32_t *row) {                \
-        const int type = GG_TYPE_##TYPE;                                                        \
-        for (int64_t b = 0; b < blocks; b++)                                                    \
-            quantise_block(type, x + b * e3_format(type).weights, row + b * block_words(type)); \
-    }
-#define TABLE_ROW(T) \
-    [GG_TYPE_##T] = {quantise_##T, {panel_##T##_1, panel_##T##_2, panel_##T##_3, panel_##T##_4}},
-#define EACH_TYPE(DO) DO(Q4_0) DO(Q5_0) DO(Q8_0) DO(Q4_K) DO(Q5_K) DO(Q6_K)
-
-EACH_TYPE(KERNELS)
-
-static const struct {
-    row_quantiser quantise;
-    panel_kernel multiply[MAX_TOKENS];
-} BY_TYPE[] = {EACH_TYPE(TABLE_ROW)};
-
-static int64_t row_blocks(const struct e3_product *p) {
-    return p->weights.columns / e3_format(p->weights.type).weights;
-}
-static int64_t token_words(const struct e3_product *p) {
-    return row_blocks(p) * block_words(p->weights.type);
-}
-static size_t input_bytes(const struct e3_product *p) { return E3_ALIGN(4 * p->tokens * token_words(p)); }
-
-static void quantise_tokens(const struct e3_product *p, int64_t first, int64_t end, uint32_t *input) {
-    for (int64_t token = first; token < end; token++)
-        BY_TYPE[p->weights.type].quantise((const float *)(p->input + token * p->input_stride), row_blocks(p),
-                                          input + token * token_words(p));
-}
-
-static void multiply_panels(const struct e3_product *p, const uint32_t *input, int64_t first_panel,
-                            int64_t end_panel, int64_t first_token, int64_t tokens) {
-    const int type = p->weights.type;
-    const int64_t tiles = row_blocks(p), rows = p->weights.rows, words_each = token_words(p);
-    const size_t tile_bytes = PANEL_ROWS * e3_block_bytes(type), panel_bytes = tiles * tile_bytes;
-    // Passes are kept level, since 3 + 2 tokens cost less than 4 + 1.
-    const int64_t passes = E3_CEIL(tokens, MAX_TOKENS), fewest = tokens / passes, with_more = tokens % passes;
-    const size_t step = tile_bytes / passes;
-
-    for (int64_t index = first_panel; index < end_panel; index++) {
-        const uint8_t *panel = p->weights.data + index * panel_bytes;
-        const int64_t real_rows = E3_MIN(PANEL_ROWS, rows - index * PANEL_ROWS);
-        for (int64_t pass = 0, token = first_token; pass < passes; pass++) {
-            const int count = fewest + (pass < with_more);
-            // Later passes find the panel in the cache, so all of them share in fetching the next one.
-            const size_t lead = passes == 1 ? PREFETCH_BYTES : panel_bytes + pass * tiles * step;
-            const struct lookahead ahead = {panel + lead, step};
-            const panel_kernel multiply = BY_TYPE[type].multiply[count - 1];
-            float *output = p->output + token * rows + index * PANEL_ROWS, padded[MAX_TOKENS][PANEL_ROWS];
-            if (real_rows == PANEL_ROWS) {
-                multiply(panel, tiles, ahead, input + token * words_each, output, rows);
-            } else {
-                multiply(panel, tiles, ahead, input + token * words_each, padded[0], PANEL_ROWS);
-                for (int t = 0; t < count; t++) memcpy(output + t * rows, padded[t], 4 * real_rows);
-            }
-            token += count;
+static void prepare(const struct e3_job *job, e3_counter *claimed, int thread) {
+    (void)thread;
+    const struct e3_product *p = &job->product;
+    const struct layout l = layout_of(p);
+    const int64_t piece = E3_CEIL(PREPARED_TOGETHER, p->weights.columns), inner = l.inputs / p->outer;
+    for (int64_t first; (first = e3_claim(claimed, piece)) < l.inputs;) {
+        if (first == 0) group_rows(p, &l, job->scratch);
+        for (int64_t i = first; i < E3_MIN(first + piece, l.inputs); i++) {
+            const char *values = p->input + i / inner * p->outer_stride + i % inner * p->inner_stride;
+            e3_type_kernels[l.type].prepare_input(
+                (const float *)values, l.tiles, (uint32_t *)(job->scratch + l.inputs_at + i * l.input_bytes));
         }
     }
 }
 
-static void multiply(struct e3_job *job, const uint32_t *input, int thread, int threads) {
-    const struct e3_product *p = &job->product;
-    const int64_t panels = E3_CEIL(p->weights.rows, PANEL_ROWS);
-    const int64_t batch = E3_MAX(16, INPUT_BYTES_IN_CACHE / (4 * token_words(p)) / MAX_TOKENS * MAX_TOKENS);
-    const int64_t batches = E3_CEIL(p->tokens, batch);
-    // Long pieces stream best. Several for each thread let a fast core help a slow one.
-    const int64_t each = e3_packed_bytes(&p->weights) / PIECE_BYTES / threads;
-    const int64_t pieces = threads * E3_MAX(1, E3_MIN(each, 16));
-    for (int64_t piece = thread; piece < batches * pieces; piece = e3_claim(job, threads)) {
-        const int64_t part = piece % pieces, first_token = piece / pieces * batch;
-        multiply_panels(p, input, panels * part / pieces, panels * (part + 1) / pieces, first_token,
-                        E3_MIN(batch, p->tokens - first_token));
+// Returns where a panel's weights are, whether they are packed or not.
+static const uint8_t *weights_at(const struct e3_weights *w, const struct layout *l, int64_t matrix,
+                                 int64_t panel) {
+    if (w->is_packed) return w->data + (matrix * l->panels + panel) * l->panel_bytes;
+    return w->data + matrix * w->matrix_stride + panel * PANEL_ROWS * w->row_stride;
+}
+
+// Packs some rows into a thread's own memory, and meanwhile prefetches the first half of the `next` panel.
+static void pack_for_now(const struct e3_weights *w, const struct layout *l, const uint8_t *rows, int count,
+                         const uint8_t *next, uint8_t *own) {
+    uint8_t *expanded = own + E3_ALIGN(l->panel_bytes);
+    if (count < PANEL_ROWS) memset(own, 0, l->panel_bytes);
+    for (int first = 0; first < count; first += PACKED_TOGETHER, rows += PACKED_TOGETHER * w->row_stride) {
+        const int some = E3_MIN(PACKED_TOGETHER, count - first);
+        const struct lookahead ahead = {next + first * w->row_stride / 2,
+                                        PACKED_TOGETHER * w->row_stride / 2 / l->tiles};
+        for (int row = 0; l->expanded_bytes && row < some; row++)
+            e3_expand_row(w, rows + row * w->row_stride, expanded + row * l->expanded_bytes);
+        if (l->expanded_bytes)
+            e3_pack_rows(l->type, l->tiles, expanded, l->expanded_bytes, some, own, first, ahead);
+        else
+            e3_pack_rows(l->type, l->tiles, rows, w->row_stride, some, own, first, ahead);
     }
 }
 
-static void quantise_and_multiply(struct e3_job *job, int thread, int threads) {
-    uint32_t *input = (uint32_t *)(job->scratch + thread * input_bytes(&job->product));
-    quantise_tokens(&job->product, 0, job->product.tokens, input);
-    multiply(job, input, thread, threads);
+// Multiplies one panel by a batch. `next` is where the weights that follow it are.
+static void multiply_panel(const struct e3_job *job, const struct layout *l, struct batch batch,
+                           int64_t panel, const uint8_t *next, int thread) {
+    const struct e3_weights *w = &job->product.weights;
+    const struct row *rows = (const struct row *)(job->scratch + l->rows_at) + batch.first;
+    const int real_rows = E3_MIN(PANEL_ROWS, w->rows - panel * PANEL_ROWS);
+    // Passes are kept level, since 3 + 2 tokens cost less than 4 + 1.
+    const int passes = E3_CEIL(batch.count, MAX_TOKENS), fewest = batch.count / passes,
+              with_more = batch.count % passes;
+    struct panel_pass pass;
+    pass.panel = weights_at(w, l, batch.matrix, panel), pass.tiles = l->tiles;
+    // Later passes find the panel in the cache, so all of them take part in prefetching the next one.
+    pass.ahead = (struct lookahead){passes > 1 ? next : pass.panel + PREFETCH_BYTES,
+                                    PANEL_ROWS * e3_block_bytes(l->type) / passes};
+    if (!w->is_packed) {
+        uint8_t *own = (uint8_t *)job->scratch + l->own_at + thread * l->own_bytes;
+        const size_t half = PANEL_ROWS * w->row_stride / 2;
+        pack_for_now(w, l, pass.panel, real_rows, next, own);
+        pass.panel = own, pass.ahead = (struct lookahead){next + half, half / l->tiles / passes};
+    }
+    float *output = job->product.output + panel * PANEL_ROWS, padded[MAX_TOKENS][PANEL_ROWS];
+    for (int index = 0; index < passes; index++, pass.ahead.from += l->tiles * pass.ahead.step) {
+        const int count = fewest + (index < with_more);
+        for (int t = 0; t < count; t++) {
+            pass.inputs[t] = (const uint32_t *)(job->scratch + l->inputs_at + rows[t].input * l->input_bytes);
+            pass.outputs[t] = real_rows == PANEL_ROWS ? output + rows[t].output * w->rows : padded[t];
+        }
+        e3_type_kernels[l->type].multiply[count - 1](&pass);
+        for (int t = 0; t < count && real_rows < PANEL_ROWS; t++)
+            memcpy(output + rows[t].output * w->rows, padded[t], 4 * real_rows);
+        rows += count;
+    }
 }
 
-static void quantise_together(struct e3_job *job, int thread, int threads) {
-    const int64_t tokens = job->product.tokens;
-    quantise_tokens(&job->product, tokens * thread / threads, tokens * (thread + 1) / threads,
-                    (uint32_t *)job->scratch);
+// The work is every panel of every batch. Long pieces stream best, and short ones let the threads finish
+// together, so the pieces shrink as the work runs out.
+static void multiply(const struct e3_job *job, e3_counter *claimed, int thread) {
+    const struct e3_weights *w = &job->product.weights;
+    const struct layout l = layout_of(&job->product);
+    const struct batch *batches = (const struct batch *)(job->scratch + l.batches_at);
+    const int64_t total = *(const int64_t *)job->scratch * l.panels;
+    const int64_t shortest = E3_CEIL(MIN_PIECE_BYTES, l.panel_bytes);
+    for (;;) {
+        const int64_t left = total - atomic_load_explicit(claimed, memory_order_relaxed);
+        const int64_t piece = E3_MAX(shortest, E3_MIN(left / (2 * job->threads), 2 * l.panels));
+        const int64_t first = left > 0 ? e3_claim(claimed, piece) : total, end = E3_MIN(first + piece, total);
+        if (first >= total) return;
+        for (int64_t item = first, index = first / l.panels, panel = first % l.panels; item < end; item++) {
+            const struct batch batch = batches[index];
+            const int64_t current = panel++;
+            if (panel == l.panels) panel = 0, index += item + 1 < total;
+            multiply_panel(job, &l, batch, current, weights_at(w, &l, batches[index].matrix, panel), thread);
+        }
+    }
 }
 
-static void multiply_together(struct e3_job *job, int thread, int threads) {
-    multiply(job, (const uint32_t *)job->scratch, thread, threads);
-}
-
-struct e3_plan e3_plan_product(const struct e3_product *product, int threads) {
-    if (product->tokens <= PRIVATE_TOKENS)
-        return (struct e3_plan){threads * input_bytes(product), {quantise_and_multiply}};
-    return (struct e3_plan){input_bytes(product), {quantise_together, multiply_together}};
+static struct e3_plan plan_product(const struct e3_product *p, int threads) {
+    const struct layout l = layout_of(p);
+    const bool few_inputs = l.inputs * p->weights.columns <= 2 * PREPARED_TOGETHER;
+    const bool few_weights = l.rows * l.panels * l.panel_bytes <= MIN_PIECE_BYTES;
+    return (struct e3_plan){l.own_at + threads * l.own_bytes,
+                            {{prepare, few_inputs}, {multiply, few_weights}}};
 }
 
 const uint32_t e3_stamp = E3_STAMP;
-const struct e3_kernels e3_kernels = {PANEL_ROWS, e3_plan_product, e3_plan_attention};
+const struct e3_kernels e3_kernels = {PANEL_ROWS, plan_product, e3_plan_attention, e3_pack_panel,
+                                      e3_unpack_block};

@@ -4,9 +4,9 @@
 
 #include "kernels.h"
 
-#define ERA_SHIFT 40  // ggml counts its ids up from 1
+#define ERA_SHIFT 40  // ggml counts its ids up from 1, so they stay below these bits.
 
-// The same for every worker.
+// These original functions are the same for every worker.
 static struct gg_backend *(*open)(struct gg_backend_device *, const char *);
 static struct gg_backend_buffer *(*allocate)(struct gg_backend_buffer_type *, size_t);
 static int (*compute)(struct gg_backend *, struct gg_cgraph *);
@@ -37,7 +37,7 @@ static struct gg_backend *open_backend(struct gg_backend_device *device, const c
     return backend;
 }
 
-// Before any other use of the device, and for good.
+// Patches a worker's device for good. It must be called before any other use of the device.
 E3_EXPORT void e3_watch_worker(struct gg_backend_device *device) {
     struct gg_backend_buffer_type *type = device->iface.get_buffer_type(device);
     if (!type || type->iface.alloc_buffer == allocate_and_forget) return;

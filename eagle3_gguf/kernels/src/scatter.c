@@ -1,4 +1,4 @@
-// Spreading a reduced head's logits over the whole vocabulary.
+// Spreads a reduced head's logits over the whole vocabulary.
 //
 // The drafter's graph does it with rows of one value, and llama.cpp's cost for each row makes that take
 // longer than the rest of its pass.
@@ -22,10 +22,8 @@ static float *column(const struct gg_tensor *t, int64_t index) {
     return (float *)((char *)t->data + index * t->nb[2]);
 }
 
-void e3_fill(struct gg_tensor *node, int thread, int threads, void *original) {
-    (void)node;
-    const struct gg_tensor *out = original;
-    const int64_t first = out->ne[1] * thread / threads, end = out->ne[1] * (thread + 1) / threads;
+void e3_fill(const struct gg_tensor *out, int part, int parts) {
+    const int64_t first = out->ne[1] * part / parts, end = out->ne[1] * (part + 1) / parts;
     float value;
     memcpy(&value, out->op_params, sizeof value);
     for (int64_t token = 0; token < out->ne[2]; token++) {
@@ -34,11 +32,10 @@ void e3_fill(struct gg_tensor *node, int thread, int threads, void *original) {
     }
 }
 
-void e3_scatter(struct gg_tensor *node, int thread, int threads, void *original) {
-    (void)node;
-    const struct gg_tensor *out = original, *values = out->src[0];
+void e3_scatter(const struct gg_tensor *out, int part, int parts) {
+    const struct gg_tensor *values = out->src[0];
     const int64_t *ids = out->src[1]->data, size = out->ne[1];
-    const int64_t first = values->ne[1] * thread / threads, end = values->ne[1] * (thread + 1) / threads;
+    const int64_t first = values->ne[1] * part / parts, end = values->ne[1] * (part + 1) / parts;
     for (int64_t token = 0; token < out->ne[2]; token++) {
         const float *from = column(values, token);
         float *to = column(out, token);

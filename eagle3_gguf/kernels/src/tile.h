@@ -1,117 +1,82 @@
 // The product of one tile of packed weights with one block of each of a few tokens.
 //
-// Integer sums are exact, and the few float operations come in a fixed order. So a token's result is the same
-// in any company, on any thread, and with any instruction set.
+// Integer sums are exact, and the float operations come in a fixed order. So a token's result is the same in
+// any batch, on any thread, and with any instruction set.
 #pragma once
 
-#include "activations.h"
-
-#define VECTORS 2  // each load of an input serves this many vectors of rows
-#define PANEL_ROWS (VECTORS * LANES)
-#define MAX_TOKENS 4  // as many as leave AVX2 registers for the weights
+#include "unpack.h"
 
 #define EACH_TOKEN(t) \
-    UNROLL(4)         \
+    UNROLL(8)         \
     for (int t = 0; t < tokens; t++)
 #define EACH_VECTOR(v) \
     UNROLL(2)          \
     for (int v = 0; v < VECTORS; v++)
 
-E3_INLINE floats tile_half(const uint8_t *tile, int index, int v) {
-    return load_halves(tile + 2 * (index * PANEL_ROWS + v * LANES));
-}
+typedef words sums_t[MAX_TOKENS][VECTORS];
+typedef floats totals_t[MAX_TOKENS][VECTORS];
 
-E3_INLINE words tile_word(const int type, const uint8_t *tile, int index, int v) {
-    return load_words(tile + 2 * e3_format(type).halves * PANEL_ROWS + 4 * (index * PANEL_ROWS + v * LANES));
-}
+// When the innermost sums need the registers, the compiler picks badly what else to move out of them.
+#if defined(E3_EMULATED)
+#define KEEP_IN_MEMORY(vector) (void)(vector)
+#else
+#define KEEP_IN_MEMORY(vector)                                                  \
+    do {                                                                        \
+        if (REGISTERS == 16 || tokens > 4) __asm__ volatile("" : "+m"(vector)); \
+    } while (0)
+#endif
 
-E3_INLINE words nibbles(words packed, bool high) { return (high ? packed >> 4 : packed) & 0x0f0f0f0f; }
+// Without this barrier, the compiler keeps loaded words for later groups, and spills.
+#define FORGET_LOADS() __asm__ volatile("" ::: "memory")
 
-// Bytes 0 and 2, or 1 and 3, as 16-bit numbers.
+// Returns bytes 0 and 2 of each lane, or 1 and 3, as 16-bit numbers.
 E3_INLINE words byte_pair(words four, int which) { return four >> 8 * which & 0x00ff00ff; }
 
-// Moves the bits at `from` of each byte to bit 4, and keeps only `mask` there.
-E3_INLINE words upper_bits(words packed, int from, uint32_t mask) {
-    return (from < 4 ? packed << (4 - from) : packed >> (from - 4)) & mask;
+// Returns whether a run's sum is scaled by a 16-bit multiplication, which is cheaper than a 32-bit one.
+E3_INLINE bool scales_as_pairs(int type) {
+    return has_narrow_sums(type) || (UNSIGNED_BYTES && fits_16_bits(type, E3_FORMATS[type].run));
 }
 
-// Where a block's layout repeats, the kernels loop over stages. Wholly unrolled, they outgrow the CPU's cache
-// of decoded instructions.
-E3_INLINE int block_stages(int type) { return type == GG_TYPE_Q4_K ? 4 : type == GG_TYPE_Q6_K ? 2 : 1; }
-
-// Group `g` of a stage, a byte for each weight, larger by weight_offset.
-E3_INLINE words tile_group(const int type, const uint8_t *tile, size_t stage, int g, int v) {
-#define WORD(per_stage, index) tile_word(type, tile + stage * (per_stage * 4 * PANEL_ROWS), index, v)
-    const int part = g / 8, column = g % 8;  // the K types interleave parts of 32 weights
-    switch (type) {
-    case GG_TYPE_Q4_0: return nibbles(WORD(0, g % 4), g / 4);
-    case GG_TYPE_Q5_0: return nibbles(WORD(0, 1 + g % 4), g / 4) | upper_bits(WORD(0, 0), g, 0x10101010);
-    case GG_TYPE_Q4_K: return nibbles(WORD(8, 3 + column), part);
-    case GG_TYPE_Q5_K:
-        return nibbles(WORD(0, 11 + part / 2 * 8 + column), part % 2) |
-               upper_bits(WORD(0, 3 + column), part, 0x10101010);
-    case GG_TYPE_Q6_K:
-        return nibbles(WORD(16, part % 2 * 8 + column), part / 2) |
-               upper_bits(WORD(8, 32 + column), 2 * part, 0x30303030);
-    default: return weight_offset(type) ? WORD(0, g) ^ 0x80808080 : WORD(0, g);
+// Returns a run's integer scale, out of a word of four. For narrow sums it fills both halves of the lane.
+E3_INLINE words run_scale(int type, words four, int run) {
+#if !defined(__aarch64__)
+    if (scales_as_pairs(type)) {
+        words lanes;  // An index with its top bit set gives a zero.
+        for (int lane = 0; lane < LANES; lane++)
+            lanes[lane] = (lane % 4 * 4 + run % 4) * 0x01010101u | (has_narrow_sums(type) ? 0 : 0x80800000);
+        return (words)((shorts)X86(shuffle_epi8)((native)four, (native)lanes) >> 8);
     }
-#undef WORD
-}
-
-// Q4_K and Q5_K squeeze eight 6-bit scales (which = 0) and eight minimums (1) into three words.
-// Returns four of them, a byte each.
-E3_INLINE words six_bit_numbers(const int type, const uint8_t *tile, int which, bool last_four, int v) {
-    const words first = tile_word(type, tile, which, v);
-    return last_four ? nibbles(tile_word(type, tile, 2, v), which) | upper_bits(first, 6, 0x30303030)
-                     : first & 0x3f3f3f3f;
-}
-
-// A run's integer scale, out of a word of four. Where sums are narrow it fills both halves of the lane.
-E3_INLINE words run_scale(words four, int run) {
-#if NARROW_SUMS
-    words lanes;
-    for (int lane = 0; lane < LANES; lane++) lanes[lane] = (lane % 4 * 4 + run % 4) * 0x01010101;
-    return (words)((shorts)X86(shuffle_epi8)((native)four, (native)lanes) >> 8);
-#else
-    return (words)((ints)(four << (24 - run % 4 * 8)) >> 24);
 #endif
+    return (void)type, (words)((ints)(four << (24 - run % 4 * 8)) >> 24);
 }
 
-E3_INLINE words scale_sums(words sums, words scale) {
-    return NARROW_SUMS ? multiply_pairs(sums, scale) : sums * scale;
-}
-
-// For the types with no integer scale.
+// Returns a run's sum as one 32-bit number in each lane.
 E3_INLINE words whole_sums(int type, words sums) {
-    if (widened(type)) return (words)((ints)sums >> 8);
+    if (is_widened(type)) return (words)((ints)sums >> 8);
     return NARROW_SUMS ? multiply_pairs(sums, splat_word(0x00010001)) : sums;
 }
 
-// AVX2's registers are all needed for a run's sums, and the compiler picks badly what to move out.
-#if LANES == 8 && !defined(E3_EMULATED)
-#define KEEP_IN_MEMORY(vector) __asm__ volatile("" : "+m"(vector))
-#else
-#define KEEP_IN_MEMORY(vector) (void)(vector)
-#endif
-
-typedef words sums_t[MAX_TOKENS][VECTORS];
+E3_INLINE words add_scaled(int type, words exact, words sums, words scale) {
+    return scales_as_pairs(type) ? add_pair_products(exact, sums, scale)
+                                 : exact + whole_sums(type, sums) * scale;
+}
 
 #if defined(__aarch64__)
 
-// Adds four groups, from `g` on.
+// Adds the products of four groups, from `g` on.
 E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile, size_t stage, int g,
                           const uint32_t *const *values, sums_t sums) {
-    int8x16_t w[VECTORS][4], x[MAX_TOKENS];
+    int8x16_t w[VECTORS][4];
     UNROLL(4)
     for (int i = 0; i < 4; i++)
-        EACH_VECTOR (v) w[v][i] = (int8x16_t)tile_group(type, tile, stage, g + i, v);
-    EACH_TOKEN (t) x[t] = (int8x16_t)load_words(values[t] + g);
+        EACH_VECTOR (v) w[v][i] = (int8x16_t)unpack((struct rows){tile, type, v, stage}, WEIGHTS, g + i);
     int paired = 0;
 #ifdef __ARM_FEATURE_MATMUL_INT8
     // One instruction multiplies eight values of two tokens by eight weights of two rows.
-    UNROLL(2)
+    UNROLL(4)
     for (; paired + 2 <= tokens; paired += 2) {
-        const int64x2_t first = (int64x2_t)x[paired], second = (int64x2_t)x[paired + 1];
+        const int64x2_t first = (int64x2_t)load_words(values[paired] + g),
+                        second = (int64x2_t)load_words(values[paired + 1] + g);
         const int8x16_t both[2] = {(int8x16_t)vzip1q_s64(first, second),
                                    (int8x16_t)vzip2q_s64(first, second)};
         EACH_VECTOR (v) {
@@ -127,81 +92,81 @@ E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile,
         }
     }
 #endif
-    UNROLL(4)
-    for (int t = paired; t < tokens; t++)
+    UNROLL(8)
+    for (int t = paired; t < tokens; t++) {
+        const int8x16_t x = (int8x16_t)load_words(values[t] + g);
         EACH_VECTOR (v) {
             int32x4_t sum = (int32x4_t)sums[t][v];
-            sum = vdotq_laneq_s32(vdotq_laneq_s32(sum, w[v][0], x[t], 0), w[v][1], x[t], 1);
-            sums[t][v] = (words)vdotq_laneq_s32(vdotq_laneq_s32(sum, w[v][2], x[t], 2), w[v][3], x[t], 3);
+            sum = vdotq_laneq_s32(vdotq_laneq_s32(sum, w[v][0], x, 0), w[v][1], x, 1);
+            sums[t][v] = (words)vdotq_laneq_s32(vdotq_laneq_s32(sum, w[v][2], x, 2), w[v][3], x, 3);
         }
+    }
 }
 
 #else
 
 E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile, size_t stage, int g,
                           const uint32_t *const *values, sums_t sums) {
+    words four[VECTORS] = {0};
     UNROLL(8)
-    for (int step = 0; step < 4 << widened(type); step++) {
-        const int group = g + (step >> widened(type)), odd = step & widened(type);
+    for (int step = 0; step < 4 << is_widened(type); step++) {
+        const int group = g + (step >> is_widened(type)), odd = step & is_widened(type);
         words w[VECTORS];
         EACH_VECTOR (v) {
-            w[v] = tile_group(type, tile, stage, group, v);
+            if (!odd || !e3_has(type, E3_LOOKED_UP))
+                four[v] = unpack((struct rows){tile, type, v, stage}, WEIGHTS, group);
+            w[v] = four[v];
             // A byte in the top of its 16 bits keeps its sign, and is 256 times too large.
-            if (widened(type)) w[v] = odd ? w[v] & 0xff00ff00 : (words)X86(slli_epi16)((native)w[v], 8);
+            if (is_widened(type)) w[v] = odd ? w[v] & 0xff00ff00 : (words)X86(slli_epi16)((native)w[v], 8);
         }
         EACH_TOKEN (t) {
-            const words x = splat_word(values[t][widened(type) ? 2 * group + odd : group]);
+            const words x = splat_word(values[t][is_widened(type) ? 2 * group + odd : group]);
             const bool first = !weight_offset(type) && group % run_groups(type) == 0 && !odd;
             EACH_VECTOR (v) {
-                if (!widened(type))
+                if (!is_widened(type))
                     sums[t][v] = add_byte_products(sums[t][v], w[v], x, first);
                 else
                     sums[t][v] =
                         first ? multiply_pairs(w[v], x) : add_words(sums[t][v], multiply_pairs(w[v], x));
             }
         }
-        __asm__ volatile("" ::: "memory");  // or the compiler keeps loaded words for later groups, and spills
+        FORGET_LOADS();
     }
 }
 
 #endif
 
-// Fetches a share of some later tile. The shares are spread through the work so that it never waits for them.
-E3_INLINE void prefetch_share(const int type, const uint8_t *ahead, int share, int shares) {
+// Prefetches one of several portions of a later tile. They are spread through the work, which never waits.
+E3_INLINE void prefetch_portion(const int type, const uint8_t *ahead, int portion, int portions) {
     const int lines = E3_CEIL(PANEL_ROWS * e3_block_bytes(type), 64);
     UNROLL(32)
-    for (int line = lines * share / shares; line < lines * (share + 1) / shares; line++)
+    for (int line = lines * portion / portions; line < lines * (portion + 1) / portions; line++)
         __builtin_prefetch(ahead + 64 * line);
 }
 
-#define MAX_RUNS 16
-
-E3_INLINE void unpack_scales(const int type, const uint8_t *tile, words scales[MAX_RUNS][VECTORS]) {
-    UNROLL(16)
-    for (int run = 0; run < block_runs(type); run++) {
-        EACH_VECTOR (v) {
-            const words four = has_minimums(type) ? six_bit_numbers(type, tile, 0, run / 4, v)
-                                                  : tile_word(type, tile, 48 + run / 4, v);
-            scales[run][v] = run_scale(four, run);
-            KEEP_IN_MEMORY(scales[run][v]);
-        }
-    }
-}
-
-// The exact integer product of a tile and a block, each run under its own integer scale.
+// Computes the exact integer product of a tile and a block, with each run under its own integer scale.
 E3_INLINE void sum_runs(const int type, const int tokens, const uint8_t *tile, const uint8_t *ahead,
                         const uint32_t *const *blocks, sums_t exact) {
-    const int stages = block_stages(type), runs = block_runs(type) / stages, groups = run_groups(type);
+    const int stages = E3_FORMATS[type].stages, runs = block_runs(type) / stages, groups = run_groups(type);
+    const bool has_scales = block_runs(type) > 1;
     words scales[MAX_RUNS][VECTORS];
-    if (runs > 1) unpack_scales(type, tile, scales);
+    UNROLL(16)
+    for (int run = 0; run < block_runs(type) * has_scales; run++)
+        EACH_VECTOR (v) {
+            scales[run][v] =
+                run_scale(type, unpack((struct rows){tile, type, v, 0}, RUN_SCALES, run / 4), run);
+            KEEP_IN_MEMORY(scales[run][v]);
+        }
     EACH_TOKEN (t)
         EACH_VECTOR (v) exact[t][v] = (words){0};
 
+    // The compiler would unroll a count that it can see, and the code would outgrow the CPU's cache of
+    // decoded instructions.
     int hidden = stages;
-    if (stages > 1) __asm__("" : "+r"(hidden));  // a count that the compiler can see, it unrolls
+    if (stages > 1) __asm__("" : "+r"(hidden));
     for (int stage = 0; stage < hidden; stage++, ahead += PANEL_ROWS * e3_block_bytes(type) / stages) {
         const uint32_t *values[MAX_TOKENS];
-        EACH_TOKEN (t) values[t] = blocks[t] + values_at(type) + stage * runs * groups;
+        EACH_TOKEN (t) values[t] = blocks[t] + values_at(type) + (stage * runs * groups << is_widened(type));
         UNROLL(8)
         for (int run = 0; run < runs; run++) {
             sums_t sums;
@@ -211,49 +176,78 @@ E3_INLINE void sum_runs(const int type, const int tokens, const uint8_t *tile, c
             }
             UNROLL(2)
             for (int g = run * groups; g < (run + 1) * groups; g += 4) {
-                prefetch_share(type, ahead, g / 4, stages * runs * groups / 4);
+                prefetch_portion(type, ahead, g / 4, stages * runs * groups / 4);
                 add_groups(type, tokens, tile, stage, g, values, sums);
             }
             EACH_VECTOR (v) {
-                const words scale = runs > 1 ? scales[stage * runs + run][v] : (words){0};
+                const words scale = has_scales ? scales[stage * runs + run][v] : (words){0};
                 EACH_TOKEN (t) {
-                    exact[t][v] += runs > 1 ? scale_sums(sums[t][v], scale) : whole_sums(type, sums[t][v]);
-                    if (runs > 1) KEEP_IN_MEMORY(exact[t][v]);
+                    exact[t][v] = has_scales ? add_scaled(type, exact[t][v], sums[t][v], scale)
+                                             : whole_sums(type, sums[t][v]);
+                    if (has_scales) KEEP_IN_MEMORY(exact[t][v]);
                 }
             }
         }
     }
 }
 
-// For each token, the sum over runs of a scale (which = 0) or a minimum (1) times the total of its inputs.
-E3_INLINE void times_totals(const int type, const int tokens, const uint8_t *tile, int which, int v,
+// Sums, for each token, every run's scale or minimum times the total of that run's inputs.
+E3_INLINE void times_totals(const struct rows r, const int tokens, enum part part,
                             const uint32_t *const *blocks, words sums[MAX_TOKENS]) {
     EACH_TOKEN (t) sums[t] = (words){0};
-    UNROLL(4)
-    for (int i = 0; i < 4; i++) {
-        const words pair = byte_pair(six_bit_numbers(type, tile, which, i / 2, v), i % 2);
-        EACH_TOKEN (t) sums[t] += multiply_pairs(pair, splat_word(blocks[t][totals_at(type) + i]));
+    UNROLL(8)
+    for (int i = 0; i < block_runs(r.type) / 2; i++) {
+        const words pair = byte_pair(unpack(r, part, i / 2), i % 2);
+        EACH_TOKEN (t)
+            sums[t] = add_pair_products(sums[t], pair, splat_word(blocks[t][totals_at(r.type) + i]));
     }
 }
 
-E3_INLINE void add_tile(const int type, const int tokens, const uint8_t *tile, const uint8_t *ahead,
-                        const uint32_t *const *blocks, floats totals[MAX_TOKENS][VECTORS]) {
+E3_INLINE void add_quantised_tile(const int type, const int tokens, const uint8_t *tile, const uint8_t *ahead,
+                                  const uint32_t *const *blocks, totals_t totals) {
+    const bool has_run_minimums = has_minimums(type) && block_runs(type) > 1;
     sums_t exact;
     sum_runs(type, tokens, tile, ahead, blocks, exact);
     EACH_VECTOR (v) {
+        const struct rows r = {tile, type, v, 0};
         words extra[MAX_TOKENS];
-        if (has_minimums(type) && weight_offset(type)) {
-            times_totals(type, tokens, tile, 0, v, blocks, extra);
-            EACH_TOKEN (t) exact[t][v] += extra[t] * weight_offset(type);
+        if (centre(type)) {
+            times_totals(r, tokens, RUN_SCALES, blocks, extra);
+            EACH_TOKEN (t) exact[t][v] += extra[t] * centre(type);
         }
-        if (has_minimums(type)) times_totals(type, tokens, tile, 1, v, blocks, extra);
-        const floats scale = tile_half(tile, 0, v),
-                     shift = has_minimums(type) ? -tile_half(tile, 1, v) : (floats){0};
+        if (has_run_minimums) times_totals(r, tokens, RUN_MINIMUMS, blocks, extra);
+        const floats scale = (floats)unpack(r, SCALE, 0);
+        const floats minimum = has_minimums(type) ? (floats)unpack(r, MINIMUM, 0) : (floats){0};
         EACH_TOKEN (t) {
             const floats input_scale = (floats)splat_word(blocks[t][0]);
             totals[t][v] = fused(to_floats(exact[t][v]), scale * input_scale, totals[t][v]);
-            if (has_minimums(type))
-                totals[t][v] = fused(to_floats(extra[t]), shift * input_scale, totals[t][v]);
+            if (has_run_minimums)
+                totals[t][v] = fused(to_floats(extra[t]), minimum * input_scale, totals[t][v]);
+            else if (has_minimums(type))
+                totals[t][v] = fused(minimum, (floats)splat_word(blocks[t][totals_at(type)]), totals[t][v]);
+            if (tokens > 4) KEEP_IN_MEMORY(totals[t][v]);
         }
     }
+}
+
+// Each block's sum starts afresh, so that the CPU can work on the next block while it waits for this one.
+E3_INLINE void add_float_tile(const int type, const int tokens, const uint8_t *tile, const uint8_t *ahead,
+                              const uint32_t *const *blocks, totals_t totals) {
+    totals_t sums = {0};
+    UNROLL(16)
+    for (int index = 0; index < E3_FORMATS[type].weights; index++) {
+        prefetch_portion(type, ahead, index, E3_FORMATS[type].weights);
+        floats w[VECTORS];
+        EACH_VECTOR (v) w[v] = (floats)unpack((struct rows){tile, type, v, 0}, WEIGHTS, index);
+        EACH_TOKEN (t) {
+            const floats x = (floats)splat_word(blocks[t][index]);
+            EACH_VECTOR (v) sums[t][v] = index ? fused(w[v], x, sums[t][v]) : w[v] * x;
+        }
+        FORGET_LOADS();
+    }
+    EACH_TOKEN (t)
+        EACH_VECTOR (v) {
+            totals[t][v] += sums[t][v];
+            if (tokens > 2) KEEP_IN_MEMORY(totals[t][v]);
+        }
 }
