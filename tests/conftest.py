@@ -11,7 +11,6 @@ import pytest
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.config.device_flags import DeviceFlags
-from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.llama.devices import backend_names
 from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
@@ -28,14 +27,6 @@ def private_cache(tmp_path_factory):
     """Gives the tests their own download cache, so that they convert afresh and leave the user's alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def every_type_wins():
-    """Puts every type on our kernels, whatever the clock says. kernels/test_selection.py undoes this."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("eagle3_gguf.llama.model.types_to_take", lambda *_: list(TYPES))
         yield
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.engine_config import EngineConfig
@@ -18,6 +19,7 @@ from eagle3_gguf.config.limits import MAX_CONTEXT, check_optional
 from eagle3_gguf.doctor.gpus import BACKENDS, BUILD_NEEDS, find_gpus
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.backend import UnavailableError
+from eagle3_gguf.kernels.coverage import ProductPath, fractions_by_path
 from eagle3_gguf.kernels.selection import choose_kernels, variants
 from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
@@ -87,6 +89,13 @@ def _memory(fit: MemoryFit) -> dict[str, Any]:
     }
 
 
+def _weights(target: GgufHeader, fit: MemoryFit, kernels: Any) -> dict[ProductPath, float]:
+    """Returns the fraction of the target's weights that takes each path. Ours run only if all is on the CPU."""
+    layout = fit.setup.layout
+    is_offloaded = layout.target_placement.devices_for(layout.gpu_layers)
+    return fractions_by_path(target, uses_our_kernels=kernels["in_use"] != "stock" and not is_offloaded)
+
+
 def examine(
     flags: DeviceFlags, model: ModelArgument | None = None, draft: ModelArgument | None = None, *,
     ctx_size: int | None = None, no_draft: bool = False, parallel: int | None = None,
@@ -122,6 +131,7 @@ def examine(
                 threads=default_threads(),
                 devices=flags,
             )
-            _, fit = plan_load(config, stack)
+            files, fit = plan_load(config, stack)
             found["memory"] = _memory(fit)
+            found["weights"] = _weights(files.headers[files.target], fit, found["kernels"])
     return found

@@ -23,6 +23,9 @@ def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     reason = kernels.get("reason")
     chosen = f"{kernels['in_use']} (this CPU can run {', '.join(kernels['available'])})"
     yield "CPU kernels", f"llama.cpp's own: {reason}" if reason else chosen
+    if weights := found.get("weights"):
+        paths = {"tuned": "our tuned kernels", "general": "our general path", "stock": "llama.cpp's kernels"}
+        yield "Weights", ", ".join(f"{part:.1%} on {paths[path]}" for path, part in weights.items() if part)
     for label, cache in zip(("Our cache", "Hub cache"), found["caches"].values(), strict=True):
         yield (
             label,

@@ -39,7 +39,9 @@ class Workbench:
         self._stack.callback(call, "backend_buffer_free", buffer)
         return int(buffer)
 
-    def tensor(self, kind: int, shape: Sequence[int], buffer_type: int | None = None, *, is_weights: bool = False) -> int:
+    def tensor(
+        self, kind: int, shape: Sequence[int], buffer_type: int | None = None, *, is_weights: bool = False
+    ) -> int:
         context = self._context()
         tensor = int(call("new_tensor", context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1])))
         buffer = self._allocate(context, buffer_type)

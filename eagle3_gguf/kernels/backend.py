@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_bool, c_int, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as TensorType
 
+from eagle3_convert.readers.gguf_header import NewerType
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES, codebook
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
@@ -19,10 +21,11 @@ from eagle3_gguf.system.cpu import default_threads
 
 LIBRARIES = Path(__file__).parent
 # These types have kernels of their own. Every other type takes the general path of `src/expand.c`.
-TYPES = tuple(
-    TensorType[name]
+TYPES: tuple[IntEnum, ...] = tuple(
+    TensorType[name] if name in TensorType.__members__ else NewerType[name]
     for name in re.findall(r"ROW\(\w+, +GG_TYPE_(\w+)", (LIBRARIES / "src/formats.h").read_text("utf-8"))
 )
+KV_TYPES = frozenset({"f16", "q8_0"})  # Our attention reads a KV cache of these types.
 ATTENTION_CHUNK = 128  # in KV cells. A token's result is the same wherever it lies within its chunk.
 # These are the flags of `Backend.run`, which `struct e3_selection` explains.
 ONLY_CACHES, SHARES_THREADS = 1, 2

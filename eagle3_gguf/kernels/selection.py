@@ -11,14 +11,14 @@ import time
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
-from eagle3_convert.readers.gguf_header import GgufTensor
+from eagle3_convert.readers.gguf_header import BLOCK_SIZES, GgufTensor
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.ggml.workbench import Workbench, workbench
 from eagle3_gguf.kernels.backend import TYPES, Backend, Kernels, UnavailableError
@@ -46,9 +46,9 @@ class Trial:
 
 
 @cache
-def trial(kernels: Kernels | None, kind: TensorType) -> Trial:
+def trial(kernels: Kernels | None, kind: int) -> Trial:
     """Returns the best times of a few products on one thread. None selects llama.cpp's kernels."""
-    block, block_bytes = GGML_QUANT_SIZES[kind]
+    block, block_bytes = BLOCK_SIZES[kind]
     random = np.random.default_rng(0)
     # Any two of these bytes make an ordinary half-precision float, wherever the type keeps its scales.
     blocks = random.integers(0x20, 0x3C, _ROWS * _COLUMNS // block * block_bytes, dtype=np.uint8)
@@ -80,7 +80,7 @@ def _best_time(bench: Workbench, graph: int) -> float:
     return best
 
 
-def _cost(kernels: Kernels, kind: TensorType) -> float:
+def _cost(kernels: Kernels, kind: int) -> float:
     """Returns the kernels' time relative to llama.cpp's.
 
     It is infinite if the results disagree, which a faulty compiler could cause.
@@ -137,7 +137,7 @@ def kernels_for(tensors: Collection[GgufTensor]) -> Kernels | None:
     return kernels
 
 
-def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[TensorType]:
+def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[IntEnum]:
     """Returns those of a model's weight types that are packed as it loads.
 
     A mapped file can be larger than memory and still run, and packed weights can't. So if they would not fit,
@@ -145,6 +145,9 @@ def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[Ten
     """
     matrices = [tensor for tensor in tensors if tensor.type in TYPES and len(tensor.shape) > 1]
     if sum(each.end - each.offset for each in matrices) > _MAX_MEMORY_FRACTION * available_memory():
-        logger.info("There is not enough memory to repack the weights, so the %s kernels read them from the file.", kernels.name)
+        logger.info(
+            "There is not enough memory to repack the weights, so the %s kernels read them from the file.",
+            kernels.name,
+        )
         return []
-    return sorted({TensorType(tensor.type) for tensor in matrices})
+    return [kind for kind in TYPES if any(tensor.type == kind for tensor in matrices)]

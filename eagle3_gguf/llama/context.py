@@ -47,9 +47,9 @@ class Context(KvCache, PassLogits):
         self.model, self.batch_size = model, batch_size
         self.max_outputs = min(max(outputs, lanes), batch_size)
         self.clock = other.clock if other else Clock()
-        # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of the work,
-        # such as recurrent layers, they run our kernels too.
-        self._shares_threads: bool = not (model.kernels and model.can_roll_back and model.placement.flash_attention is not False) or bool(other and other._shares_threads)
+        # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of a round's
+        # work, they run our kernels too.
+        self._shares_threads: bool = not model.is_all_ours or bool(other and other._shares_threads)
 
         params = _default_params(model, flash_attention, is_target=other is None)
         params.n_ctx = max(cells, batch_size)  # llama.cpp would shrink the batch to fit a smaller KV cache.

@@ -12,6 +12,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.ggml import bindings
+from eagle3_gguf.kernels.backend import KV_TYPES
 from eagle3_gguf.kernels.selection import kernels_for, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.devices import Placement
@@ -148,6 +149,13 @@ class LlamaModel(Handle):
                 f"{self.header.name} ({self.header.architecture}) does not generate text token by token. "
                 f"Pass a causal language model with {flag}."
             )
+
+    @property
+    def is_all_ours(self) -> bool:
+        """Whether our kernels do all the heavy work of a pass, which they don't for recurrent layers."""
+        placement = self.placement
+        has_our_attention = placement.flash_attention is not False and set(placement.cache_types) <= KV_TYPES
+        return self.kernels is not None and self.can_roll_back and has_our_attention
 
     def running(self) -> AbstractContextManager[None]:
         """Returns the scope that must wrap every call which builds or runs this model's graphs."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.config.engine_config import EngineConfig
+from eagle3_gguf.decoding.planning.expected_costs import expected_costs
 from eagle3_gguf.decoding.planning.saved_costs import SavedCosts
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.kernels.backend import LIBRARIES
@@ -52,7 +53,7 @@ def load(config: EngineConfig, stack: ExitStack) -> Loaded:
         costs = saved_costs(pair, config.threads, layout.gpu_layers)
     decoder = build_decoder(pair, config, sizes, costs.model if costs else None)
     if costs:
-        costs.load_or_measure(decoder.target)
+        costs.load_or_measure(decoder.target, expected_costs(pair.target.header))
         stack.callback(costs.save)
     return Loaded(pair, fit, sizes, Scheduler(decoder, sizes.capacity.parallel, sizes.committed_cells), costs)
 

@@ -6,7 +6,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 MAX_THREADS = 512  # ggml's limit
+_DEVICES = Path("/sys/devices")
 
 
 def choose_threads(asked: int | None) -> int:
@@ -14,21 +17,27 @@ def choose_threads(asked: int | None) -> int:
 
 
 def default_threads() -> int:
-    """Returns one thread for each core that this process may use.
+    """Returns one thread for each performance core that this process may use.
 
-    Like llama.cpp, it leaves out hyper-threads and Apple's efficiency cores, which only make the others wait.
-    A machine with up to four logical CPUs uses them all.
+    Like llama.cpp, it leaves out hyper-threads, and Apple's and Intel's efficiency cores. It never leaves a
+    process that has several logical CPUs with a single thread.
     """
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
     cores = len(cpus)
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         if sys.platform == "darwin":
-            cores = int(
-                subprocess.check_output(
-                    ["sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL
-                )
-            )
+            command = ["sysctl", "-n", "hw.perflevel0.physicalcpu"]
+            cores = int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        elif sys.platform == "linux":
+            cores = _performance_cores(cpus)
         else:
-            topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings"
-            cores = len({Path(topology.format(cpu)).read_text() for cpu in cpus})
-    return min(max(cores, min(len(cpus), 4)), MAX_THREADS)
+            cores = psutil.cpu_count(logical=False) or cores
+    return min(max(cores, min(len(cpus), 2)), MAX_THREADS)
+
+
+def _performance_cores(cpus: set[int]) -> int:
+    """Counts the cores behind some of Linux's logical CPUs. Efficiency cores count only if all of them are."""
+    if (listing := _DEVICES / "cpu_core/cpus").exists():  # Only Intel's hybrid CPUs have this list.
+        ranges = [[int(end) for end in part.split("-")] for part in listing.read_text().split(",")]
+        cpus = {cpu for cpu in cpus if any(ends[0] <= cpu <= ends[-1] for ends in ranges)} or cpus
+    return len({(_DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in cpus})

@@ -7,8 +7,9 @@ from eagle3_convert import convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.loop import accept
 from eagle3_gguf.decoding.planning.plan import Plan
-from eagle3_gguf.decoding.verify import Target
+from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.tree import ROOT, Tree
+from eagle3_gguf.kernels.cell_map import CellMap
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from scripts.compare_plain import compare
@@ -81,16 +82,20 @@ def rounding_against_plain(target, drafter, **options):
 @needs_kernels
 @pytest.mark.parametrize("options", [{"temperature": 0, "repeat_penalty": 1.5}, {"temperature": 0.9}])
 def test_on_our_kernels_trees_give_the_very_bits_of_plain_decoding(tiny, covered, monkeypatch, options):
-    plans = watch_plans(monkeypatch)
+    plans, paths, keep = watch_plans(monkeypatch), [], Verified.keep
+    monkeypatch.setattr(Verified, "keep", lambda self, path: paths.append(path) or keep(self, path))
     assert rounding_against_plain(covered, tiny.good, **options) == 0
-    assert sum(plan.reading > 0 for plan in plans) > 20  # branches were taken
+    assert sum(path[-1] >= len(path) for path in paths) > 20  # Side branches were accepted.
+    assert (
+        sum(plan.reading > 0 for plan in plans) == 2
+    )  # Only the two prompts were read, and no branch again.
 
 
 @needs_kernels
-@pytest.mark.parametrize("fault", ["holes in the cache", "branches across chunks"])
+@pytest.mark.parametrize("fault", ["no map of the cells", "branches across chunks"])
 def test_each_rule_behind_those_bits_is_needed(tiny, covered, monkeypatch, fault):
-    if fault == "holes in the cache":
-        monkeypatch.setattr(Target, "keepable", lambda self, path: len(path))
+    if fault == "no map of the cells":
+        monkeypatch.setattr(CellMap, "for_pass", lambda *_: None)
     else:
         monkeypatch.setattr("eagle3_gguf.loading.decoder.ATTENTION_CHUNK", 10**6)
     # An answer crosses only a few chunks, and need not take a branch there.

@@ -1,15 +1,19 @@
 """`doctor` describes this machine, and advises on GPUs that llama.cpp does not use."""
 
 import json
+import re
 
 import pytest
 
+from eagle3_convert import convert_target
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.doctor import findings
 from eagle3_gguf.doctor.gpus import SystemGpu
 from eagle3_gguf.doctor.report import format_findings
 from eagle3_gguf.process.pin import PINNED_VERSION
+from tests.support import tiny_models
 from tests.support.commands import assert_refused, run_cli
+from tests.support.systems import needs_kernels
 
 
 def test_it_shows_the_engine_the_kernels_the_caches_and_what_a_model_takes(tiny, planned, tmp_path):
@@ -23,6 +27,24 @@ def test_it_shows_the_engine_the_kernels_the_caches_and_what_a_model_takes(tiny,
     assert sum(host.values()) - host["room"] == pytest.approx(sum(planned.fit.footprint.values()), rel=0.01)
     text = format_findings(found)
     assert all(each in text for each in (PINNED_VERSION, str(tmp_path), "Memory, with -c 2048"))
+
+
+@needs_kernels
+def test_it_shows_what_fraction_of_the_weights_our_kernels_take(tiny, tmp_path, monkeypatch):
+    def weights_row(model):
+        lines = format_findings(findings.examine(DeviceFlags(), model)).splitlines()
+        return next(line for line in lines if line.startswith("Weights")).removeprefix("Weights").strip()
+
+    assert weights_row(tiny.target) == "100.0% on our tuned kernels"
+    folder = tiny_models.target(intermediate_size=100).save(
+        tmp_path / "odd"
+    )  # 16 does not divide these rows.
+    convert_target(folder, odd := tmp_path / "odd.gguf", "f32")
+    assert re.fullmatch(
+        r"[78]\d.\d% on our tuned kernels, [12]\d.\d% on llama.cpp's kernels", weights_row(odd)
+    )
+    monkeypatch.setenv("EAGLE3_GGUF_KERNELS", "none of them")
+    assert weights_row(tiny.target) == "100.0% on llama.cpp's kernels"
 
 
 def test_a_missing_model():

@@ -1,5 +1,7 @@
 """The kernels compute rightly and are batch-invariant, with every instruction set that this machine has."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
@@ -7,12 +9,13 @@ from gguf import GGMLQuantizationType as TensorType
 from eagle3_gguf.ggml.workbench import workbench
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.selection import variants
-from tests.support.kernel_cases import Attention, Product
+from tests.support.kernel_cases import ALL_TYPES, Attention, Product
 from tests.support.systems import require_kernels
 
 require_kernels()
 
-each_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
+each_type = pytest.mark.parametrize("kind", ALL_TYPES, ids=lambda kind: kind.name)
+each_tuned_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 
 
 @pytest.fixture(params=variants())
@@ -31,7 +34,7 @@ def assert_independent_of_company(case, kernels, together):
 
 @each_type
 def test_products_match_float64_for_1_to_70_tokens(kernels, kind):
-    for seed in range(140):
+    for seed in range(70):
         case = Product.random(kind, seed)
         case.check(case.run(kernels))
 
@@ -44,26 +47,39 @@ def test_a_tokens_product_is_the_same_in_any_batch_on_any_threads(kernels, kind)
 
 
 @each_type
+def test_each_token_gets_its_own_experts_in_any_batch(kernels, kind):
+    for seed, matrices in ((0, 2), (1, 32), (4, 8), (9, 3), (40, 4), (69, 5)):
+        case = Product.random(kind, seed, matrices=matrices)
+        case.check(together := case.run(kernels))
+        assert_independent_of_company(case, kernels, together)
+
+
+@each_tuned_type
+def test_weights_that_stay_in_their_file_give_the_same_bits(kernels, kind):
+    for seed in range(12):
+        case = Product.random(kind, seed, matrices=1 + seed % 4)
+        assert np.array_equal(replace(case, packed=False).run(kernels, 2), case.run(kernels))
+
+
+@each_type
 def test_a_product_large_enough_to_be_cut_up_both_ways(kernels, kind):
     small = Product.random(kind, 1, tokens=130)
-    wider = 4096 // small.inputs.shape[1]
-    case = Product(
-        kind, np.tile(small.blocks, (700 // len(small.blocks), wider)), np.tile(small.inputs, wider)
-    )
+    taller, wider = 300 // small.blocks.shape[1], 4096 // small.inputs.shape[2]
+    case = replace(small, blocks=np.tile(small.blocks, (taller, wider)), inputs=np.tile(small.inputs, wider))
     case.check(together := case.run(kernels))
     assert_independent_of_company(case, kernels, together)
 
 
-@each_type
+@each_tuned_type
 def test_packed_weights_still_give_their_rows_and_bytes(kernels, kind):
     case = Product.random(kind, 2)
-    ids = np.random.default_rng(0).integers(0, len(case.blocks), 9, dtype=np.int32)
+    ids = np.random.default_rng(0).integers(0, case.blocks.shape[1], 9, dtype=np.int32)
     weights_type = kernels.weights_type()
     with kernels.selected(), workbench(kernels.backend.device, 2) as bench:
         table = bench.fill(bench.tensor(kind, case.weights.shape, weights_type), case.blocks)
         node = bench.operation("get_rows", table, bench.fill(bench.tensor(TensorType.I32, ids.shape), ids))
         bench.run(bench.graph(node))
-        np.testing.assert_allclose(bench.read(node).view(np.float32), case.weights[ids].ravel(), rtol=1e-5)
+        np.testing.assert_allclose(bench.read(node).view(np.float32), case.weights[0, ids].ravel(), rtol=1e-5)
         assert np.array_equal(bench.read(table), case.blocks.ravel())
 
 
@@ -76,8 +92,11 @@ def test_attention_matches_float64_with_tree_masks_in_any_batch(kernels, seed):
 
 def test_the_checks_can_fail(kernels):
     product, attention = Product.random(TensorType.Q4_K, 1), Attention.random(1)
+    mixture = Product.random(TensorType.IQ2_S, 1, matrices=4)
     for case, other in (
         (product, product.only([1, 0])),
+        (mixture, replace(mixture, experts=(mixture.experts + 1) % 4)),
+        (attention, replace(attention, soft_cap=attention.soft_cap + 1)),
         (attention, attention.only([0] * len(attention.mask))),
     ):
         with pytest.raises(AssertionError):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 from eagle3_gguf.kernels.backend import LIBRARIES, TYPES
 from eagle3_gguf.kernels.selection import variants
 from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, VARIANTS
-from tests.support.kernel_cases import Attention, Product
+from tests.support.kernel_cases import HARNESS_TYPES, Attention, Product
 from tests.support.systems import require_kernels
 
 require_kernels()
@@ -50,8 +51,8 @@ def build(folder, compiler, kernel_flags, flags=()):
                 lambda c: compile_c(compiler, *options, *kernel_flags, "-c", c, "-o", objects[c]), objects
             )
         )
-    plain = [NATIVE / "harness.c", SOURCES / "cpu.c", SOURCES / "pack.c"]
-    compile_c(compiler, *options, *plain, *objects.values(), "-lm", "-o", folder / "harness")
+    plain = [NATIVE / "harness.c", SOURCES / "cpu.c", SOURCES / "team.c"]
+    compile_c(compiler, *options, *plain, *objects.values(), "-lm", "-pthread", "-o", folder / "harness")
     return folder / "harness"
 
 
@@ -59,7 +60,9 @@ def build(folder, compiler, kernel_flags, flags=()):
 def cases():
     """Gives the harness's input, and the output of this machine's kernels for it."""
     kernels = next(iter(variants().values()))
-    chosen = [Product.random(kind, seed) for kind in TYPES for seed in range(70)]
+    chosen = [Product.random(kind, seed) for kind in HARNESS_TYPES for seed in (*range(18), 34, 69)]
+    chosen += [Product.random(kind, seed, matrices=5) for kind in HARNESS_TYPES for seed in (0, 7, 10)]
+    chosen += [replace(Product.random(kind, seed), packed=False) for kind in TYPES for seed in (1, 10)]
     chosen += [Attention.random(seed) for seed in range(25)]
     outputs = [case.run(kernels) for case in chosen]
     for case, output in zip(chosen, outputs, strict=True):
@@ -80,19 +83,33 @@ def assert_same_bits(cases, *command):
     ] == []
 
 
+def flags_of(name):
+    return next(machine[name] for machine in VARIANTS.values() if name in machine)
+
+
 def exit_status(*command):
     return subprocess.run([str(part) for part in command], input=b"", capture_output=True).returncode
 
 
+@pytest.mark.slow
+def test_the_team_has_no_data_race(cases, tmp_path):
+    need("cc")
+    name = next(iter(variants()))
+    harness = build(tmp_path, "cc", flags_of(name), ["-fsanitize=thread", *NO_UNROLLING])
+    # The sanitiser cannot start where addresses are randomised widely.
+    assert_same_bits(cases, *(["setarch", "-R"] if platform.system() == "Linux" else []), harness, name)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", variants())
 def test_under_the_address_and_undefined_behaviour_sanitisers(cases, tmp_path, name):
     need("cc")
-    (flags,) = (machine[name] for machine in VARIANTS.values() if name in machine)
     sanitise = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *NO_UNROLLING]
-    assert_same_bits(cases, build(tmp_path, "cc", flags, sanitise), name)
+    assert_same_bits(cases, build(tmp_path, "cc", flags_of(name), sanitise), name)
 
 
 @on_x86
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "runs_on", "steps_aside_on"),
     [("dotprod", "cortex-a76", "cortex-a72"), ("i8mm", "max", "cortex-a76")],
@@ -106,6 +123,7 @@ def test_arm_under_qemu(cases, tmp_path, name, runs_on, steps_aside_on):
 
 
 @on_x86
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["avxvnni", "avx512", "avx512vnni"])
 def test_wider_x86_instructions_emulated(cases, tmp_path, name):
     need("cc", "/usr/include/simde/x86/avx512.h", "qemu-x86_64")

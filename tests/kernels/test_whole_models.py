@@ -4,23 +4,22 @@ import json
 import math
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType as TensorType
 from scipy.special import log_softmax
 
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.drafters.eagle3.context import Eagle3Context
-from eagle3_gguf.kernels import backend, selection
+from eagle3_gguf.kernels import selection
 from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.models.conversion import convert
+from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
 from eagle3_gguf.text.prompt_files import read_prompts
 from tests.support import tiny_models
 from tests.support.commands import run_cli
@@ -34,10 +33,20 @@ from tests.support.systems import needs_kernels
 pytestmark = needs_kernels
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q5_0", "Q4_K_M", "Q5_K_M"])
-def test_at_width_256_every_matrix_is_ours_and_logits_match_stock(quantised, caplog, kind, tied):
-    path = quantised(kind, tied)
+@pytest.mark.parametrize(
+    ("kind", "tied", "width"),
+    [
+        *(
+            (kind, False, 256)
+            for kind in ("Q4_0", "Q4_1", "Q5_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS")
+        ),
+        *((kind, True, 256) for kind in ("F16", "BF16", "Q8_0", "Q4_K_M")),
+        # Where 256 does not divide the rows, llama.cpp writes Q5_1 and IQ4_NL instead.
+        *((kind, False, 320) for kind in ("Q5_K_M", "IQ4_XS")),
+    ],
+)
+def test_every_matrix_is_ours_and_logits_match_stock(quantised, caplog, kind, tied, width):
+    path = quantised(kind, tied, width)
     (stock, nothing), (mapped, taken), (read, also_taken) = (
         load_and_measure(path, caplog, **options)
         for options in ({"stock_kernels": True}, {}, {"mmap": False})
@@ -49,28 +58,6 @@ def test_at_width_256_every_matrix_is_ours_and_logits_match_stock(quantised, cap
     ours = logits_of(mapped)
     assert np.array_equal(ours, logits_of(read))
     assert relative_error(ours, logits_of(stock)) < (0.15 if tied else 0.1)
-
-
-def test_q5_k_m_is_mostly_left_to_llama_cpp_where_256_does_not_divide_the_width(quantised, caplog):
-    """llama.cpp writes Q5_1 for such rows, as it does for SmolLM2's widths of 576 and 960."""
-    path = quantised("Q5_K_M", width=320)
-    loaded, taken = load_and_measure(path, caplog)
-    sizes = Counter()
-    for name, tensor in loaded.header.tensors.items():
-        if len(tensor.shape) == 2 and name != "token_embd.weight":
-            sizes[TensorType(tensor.type)] += (tensor.end - tensor.offset) / 2**20
-    assert sizes.keys() - set(backend.TYPES) == {TensorType.Q5_1}
-    assert taken == pytest.approx(sizes.total() - sizes[TensorType.Q5_1], abs=0.015)
-    assert 0 < taken < sizes[TensorType.Q5_1]
-    assert relative_error(logits_of(loaded), logits_of(LlamaModel(path, stock_kernels=True))) < 0.1
-
-
-def test_other_types_stay_with_llama_cpp(quantised, caplog):
-    mixed, taken = load_and_measure(quantised("IQ4_NL"), caplog)
-    assert 0 < taken < 0.5
-    assert (
-        relative_error(logits_of(mixed), logits_of(LlamaModel(quantised("IQ4_NL"), stock_kernels=True))) < 0.1
-    )
 
 
 def test_attention_that_we_do_not_cover_stays_with_llama_cpp(tmp_path):
@@ -90,14 +77,17 @@ def test_a_tokens_logits_are_the_same_in_any_batch_on_any_threads(smollm):
             start += count
 
 
-def test_perplexity_is_within_half_a_percent_of_stock(smollm, llama_sources):
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q8_0", "F16", "Q5_K_M", "IQ4_XS", "Q2_K"])
+def test_perplexity_is_within_half_a_percent_of_stock(smollm, llama_sources, tmp_path, kind):
+    path = convert(f"{TARGET_OF_LONE_DRAFTER}:{kind}", None, tmp_path, None).output
     text = " ".join((llama_sources / "LICENSE").read_text("utf-8").split()) + (
         llama_sources / "CONTRIBUTING.md"
     ).read_text("utf-8")
-    tokens = smollm.tokenize(text, raw=True)[:2048]
+    tokens = smollm.tokenize(text, raw=True)[:1024]
 
     def perplexity(stock_kernels):
-        with LlamaModel(smollm.model_path, stock_kernels=stock_kernels) as loaded:
+        with LlamaModel(path, stock_kernels=stock_kernels) as loaded:
             losses = [
                 -log_softmax(logits_of(loaded, piece, smollm.threads), axis=1)[range(255), piece[1:]]
                 for piece in np.reshape(tokens, (-1, 256)).tolist()

@@ -23,6 +23,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_generates(smollm, tmp_path, route):
     project, site = tmp_path / "project", tmp_path / "site"

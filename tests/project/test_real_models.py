@@ -14,8 +14,6 @@ PASSAGE = (
     "lens, and wrote the weather in a green notebook before the first fishing boats came home."
 )
 COPYING = f"Repeat this sentence exactly, and say nothing else:\n\n{PASSAGE}"
-# A mixture of experts is not batch-invariant, so a long answer may part from plain decoding's at a near tie.
-SAME_TOKENS = 16
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -31,8 +29,8 @@ def engines(request):
     [(COPYING, "lighthouse"), ("What is the capital of France?", "Paris")],
     ids=["copy", "question"],
 )
-def test_drafted_greedy_text_starts_as_plain_decodings_does(engines, prompt, phrase):
-    drafted, expected = (greedy(engine, prompt, max_tokens=SAME_TOKENS) for engine in engines)
+def test_drafted_greedy_text_is_plain_decodings(engines, prompt, phrase):
+    drafted, expected = (greedy(engine, prompt, max_tokens=96) for engine in engines)
     assert drafted.tokens == expected.tokens
     assert phrase in drafted.text
     assert drafted.stats.draft_n > 0 == expected.stats.draft_n

@@ -22,6 +22,7 @@ EXPERTS = {
     "ffn_up_exps": [4, 32, 64],
     "ffn_down_exps": [4, 64, 32],
 }
+BIASES = {f"{name}.bias": shape[:-1] for name, shape in (ATTENTION | EXPERTS).items()}
 DELTA_NET = {
     "attn_qkv": [128, 64],
     "attn_gate": [64, 64],
@@ -52,6 +53,10 @@ ARCHITECTURES = {
             }
         ],
     ),
+    "gemma2": (
+        {"attention.sliding_window": 16, "attn_logit_softcapping": 2.0},
+        [LLAMA | {"post_attention_norm": [64], "post_ffw_norm": [64]}],
+    ),
     "gemma3": (
         {"attention.sliding_window": 16},
         [LLAMA | HEAD_NORMS | {"post_attention_norm": [64], "post_ffw_norm": [64]}],
@@ -59,6 +64,15 @@ ARCHITECTURES = {
     "qwen3moe": (
         {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32},
         [ATTENTION | HEAD_NORMS | EXPERTS | {"ffn_norm": [64]}],
+    ),
+    "granitemoe": (
+        {"expert_count": 4, "expert_used_count": 2, "feed_forward_length": 32, "logit_scale": 1.0},
+        [ATTENTION | EXPERTS | {"ffn_norm": [64]}],
+    ),
+    "gpt-oss": (
+        {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 32}
+        | {"attention.sliding_window": 16},
+        [ATTENTION | EXPERTS | BIASES | {"attn_sinks": [4], "post_attention_norm": [64]}],
     ),
     "qwen35": (
         SSM | {"ssm.group_count": 2, "rope.dimension_sections": [3, 3, 2, 0]},
@@ -93,6 +107,8 @@ _WRITE_BACK += ("ffn_down", "ffn_down_exps", "ffn_down_shexp")
 def _weights(random, name, shape, strength):
     if name == "ssm_a":
         return -random.uniform(0.05, 0.5, shape)  # a slow decay, so that a wrong state shows
+    if name.removesuffix(".bias") in _WRITE_BACK and name.endswith(".bias"):
+        return random.normal(0, strength / 50, shape)
     if name.endswith("norm") or name == "ssm_d":
         return random.uniform(0.5, 1.5, shape)
     return random.normal(0, (strength if name in _WRITE_BACK else 1) / shape[-1] ** 0.5, shape)
@@ -136,5 +152,7 @@ def make_target(architecture, tiny, folder):
     fields, tensors = shared_parts(architecture, settings, tiny)
     if architecture == "lfm2":
         tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
+    if architecture == "gemma2":  # Its head is always its embedding.
+        del tensors["output.weight"]
     tensors |= random_layers(np.random.default_rng(0), layers)
     return write_gguf(folder / f"{architecture}.gguf", fields, tensors)

@@ -11,7 +11,8 @@ def read_gguf(path):
     return fields, {tensor.name: tensor for tensor in reader.tensors}
 
 
-def write_gguf(path, fields, tensors, **options):
+def write_gguf(path, fields, tensors, quantised_as=gguf.GGMLQuantizationType.Q8_0, **options):
+    """Writes a GGUF, and returns its path. An array of bytes holds blocks of the type `quantised_as`."""
     writer = gguf.GGUFWriter(path, fields["general.architecture"], **options)
     adders = {
         bool: writer.add_bool,
@@ -24,7 +25,7 @@ def write_gguf(path, fields, tensors, **options):
             adders.get(type(value), writer.add_array)(key, value)
     for name, array in tensors.items():
         if array is not None:
-            quantised = gguf.GGMLQuantizationType.Q8_0 if array.dtype == np.uint8 else None
+            quantised = quantised_as if array.dtype == np.uint8 else None
             writer.add_tensor(name, np.ascontiguousarray(array), raw_dtype=quantised)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -3,84 +3,162 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as TensorType
+from gguf import dequantize, quantize
 
+from eagle3_convert.readers.gguf_header import BLOCK_SIZES, NewerType
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.ggml.workbench import workbench
+from eagle3_gguf.kernels.backend import TYPES
+from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES, codebook
 
-# These are the offsets at which a block keeps its half-precision scales.
-SCALES_AT = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
+# The harness has no ggml, so it cannot run a type that needs ggml's conversion to floats.
+HARNESS_TYPES = (*TYPES, *CODEBOOK_TYPES)
+ALL_TYPES = (*HARNESS_TYPES, TensorType.NVFP4, NewerType.F8_E4M3)
+# These are the offsets of a block's half-precision scales, for the types that do not have just one at 0.
+SCALES_AT = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
+    **dict.fromkeys(("MXFP4", "NVFP4", "IQ1_M", "F8_E4M3"), ()),
+    **{"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)},
+}
 SCALE = 0.125
 
 
 def header(*numbers):
-    """Returns the nine numbers that open a case in the input of tests/kernels/native/harness.c."""
-    return np.array([*numbers, *[0] * (9 - len(numbers))], np.int64).tobytes()
+    """Returns the twelve numbers that open a case in the input of tests/kernels/native/harness.c."""
+    return np.array([*numbers, *[0] * (12 - len(numbers))], np.int64).tobytes()
+
+
+def block_size(kind):
+    """Returns the number of weights that the length of a row must be a multiple of."""
+    return max(BLOCK_SIZES[kind][0], 16)
+
+
+def random_blocks(random, kind, rows, count, extreme):
+    """Returns `rows` rows of `count` blocks, as bytes. Every weight is finite."""
+    if kind in FLOAT_TYPES:
+        weights = random.normal(0, 0.05, (rows, count, 16))
+        if extreme:
+            weights[:] = random.choice([0, 6e-8, -65504, 65504, 1], (rows, count, 1))
+        return quantize(weights.reshape(rows, -1).astype(np.float32), kind).view(np.uint8)
+    size, size_bytes = BLOCK_SIZES[kind]
+    blocks = random.integers(0, 256, (rows, count, size_bytes * block_size(kind) // size), dtype=np.uint8)
+    if extreme:
+        blocks[:] = random.choice([0x00, 0x7F, 0x80, 0xFF], (rows, count, 1))
+    for at in SCALES_AT.get(kind.name, (0,)):
+        scales = random.choice([0, 6e-8, 65504, *random.normal(0, 0.01, 9)], (rows, count, 1))
+        blocks[:, :, at : at + 2] = scales.astype(np.float16).view(np.uint8)
+    if kind == TensorType.MXFP4:
+        blocks[:, :, 0] = random.choice([0, 1, 2, 140, *range(115, 125)], (rows, count))
+    elif kind == TensorType.NVFP4:
+        blocks[:, :, :4] %= 0x7F
+    elif kind == NewerType.F8_E4M3:
+        blocks[blocks & 0x7F == 0x7F] -= 1
+    elif kind == TensorType.IQ1_M:
+        blocks[:, :, -1] &= 0xBF  # This is the top bit of the scale's exponent.
+    return blocks.reshape(rows, -1)
 
 
 @dataclass(frozen=True)
 class Product:
-    """A product of quantised weights and float32 inputs."""
+    """A product of weights and float32 inputs. With `experts`, each token names some of several matrices."""
 
     kind: TensorType
-    blocks: np.ndarray  # a row of bytes for each row of weights
-    inputs: np.ndarray
+    blocks: np.ndarray  # matrices, rows, bytes
+    inputs: np.ndarray  # tokens, one input or one for each of a token's experts, columns
+    experts: np.ndarray | None = None  # tokens, experts in use
+    packed: bool = True  # Otherwise the weights stay as they are in a file.
 
     @classmethod
-    def random(cls, kind, seed, tokens=None):
+    def random(cls, kind, seed, tokens=None, matrices=1):
         """Returns a seeded case. Every third has extreme weights, and inputs that make the sums largest."""
-        random, (size, size_bytes) = np.random.default_rng([kind, seed]), GGML_QUANT_SIZES[kind]
-        rows, count = random.integers(1, 100), random.integers(1, 12 if size == 32 else 4)
-        tokens = tokens or seed % 70 + 1
-        blocks = random.integers(0, 256, (rows, count, size_bytes), dtype=np.uint8)
-        inputs = random.normal(0, 1, (tokens, count, size)) * 10.0 ** random.integers(
-            -3, 4, (tokens, count, 1)
-        )
-        if seed % 3 == 0:
-            blocks[:] = random.choice([0x00, 0x7F, 0x80, 0xFF], (rows, count, 1))
-            inputs[:] = random.choice([-1e20, -1, 0, 1e-42, 1e-20, 1, 1e20], (tokens, count, 1))
-        for at in SCALES_AT[kind.name]:
-            scales = random.choice([0, 6e-8, 65504, *random.normal(0, 0.01, 9)], (rows, count, 1))
-            blocks[:, :, at : at + 2] = scales.astype(np.float16).view(np.uint8)
-        return cls(kind, blocks.reshape(rows, -1), inputs.reshape(tokens, -1).astype(np.float32))
+        random, size = np.random.default_rng([kind, seed]), block_size(kind)
+        rows, count = random.integers(1, 100), random.integers(1, 12 if size <= 32 else 4)
+        tokens, used = tokens or seed % 70 + 1, random.integers(1, matrices + 1)
+        shape = (tokens, used if seed % 2 else 1, count)
+        inputs = random.normal(0, 1, (*shape, size)) * 10.0 ** random.integers(-3, 4, (*shape, 1))
+        if extreme := seed % 3 == 0:
+            inputs[:] = random.choice([-1e20, -1, 0, 1e-42, 1e-20, 1, 1e20], (*shape, 1))
+        blocks = random_blocks(random, kind, matrices * rows, count, extreme).reshape(matrices, rows, -1)
+        experts = np.argsort(random.random((tokens, matrices)))[:, :used].astype(np.int32)
+        inputs = inputs.reshape(*shape[:2], -1).astype(np.float32)
+        return cls(kind, blocks, inputs, experts if matrices > 1 else None, kind in TYPES)
 
     @property
     def weights(self):
-        return dequantize(self.blocks, self.kind).astype(np.float64)
+        """The weights as llama.cpp's own backend reads them."""
+        rows, columns = self.blocks.shape[0] * self.blocks.shape[1], self.inputs.shape[2]
+        with workbench(bindings.cpu_device()) as bench:
+            table = bench.fill(bench.tensor(self.kind, (rows, columns)), self.blocks)
+            every_row = bench.fill(bench.tensor(TensorType.I32, (rows,)), np.arange(rows, dtype=np.int32))
+            bench.run(bench.graph(node := bench.operation("get_rows", table, every_row)))
+            return bench.read(node).view(np.float32).reshape(*self.blocks.shape[:2], -1).astype(np.float64)
 
     def only(self, tokens):
-        return replace(self, inputs=self.inputs[tokens])
+        experts = None if self.experts is None else self.experts[tokens]
+        return replace(self, inputs=self.inputs[tokens], experts=experts)
+
+    def _times(self, inputs, weights):
+        """Multiplies each input by the matrix that its token names."""
+        experts = np.zeros((len(inputs), 1), int) if self.experts is None else self.experts
+        inputs = np.broadcast_to(inputs, (*experts.shape, inputs.shape[2]))
+        products = np.empty((*experts.shape, weights.shape[1]))
+        for index, matrix in enumerate(weights):
+            products[experts == index] = inputs[experts == index] @ matrix.T
+        return products.reshape(len(inputs), -1)
+
+    def _block_peaks(self, values):
+        size = block_size(self.kind)
+        return np.abs(values).reshape(*values.shape[:2], -1, size).max(axis=3).repeat(size, axis=2)
 
     def check(self, output):
-        weights, inputs = self.weights, self.inputs.astype(np.float64)
-        blocks = self.inputs.reshape(len(inputs), -1, GGML_QUANT_SIZES[self.kind][0])
-        peaks = np.broadcast_to(np.abs(blocks).max(axis=2, keepdims=True), blocks.shape).reshape(inputs.shape)
+        weights, peaks = self.weights, self._block_peaks(self.inputs)
         # This allows for float32 rounding, where a weight is the small difference of a large step and a
         # large minimum.
-        largest = (
-            np.abs(weights).reshape(len(weights), -1, blocks.shape[2]).max(axis=2).repeat(blocks.shape[2], 1)
-        )
-        slack = (2e-5 * peaks.astype(np.float64) + 1e-30) @ largest.T + 1e-37
+        slack = self._times(2e-5 * peaks.astype(np.float64) + 1e-30, self._block_peaks(weights)) + 1e-37
+        error = np.abs(output - self._times(self.inputs.astype(np.float64), weights))
+        if self.kind in FLOAT_TYPES or self.kind not in HARNESS_TYPES:  # These do not round their inputs.
+            assert (error <= slack).all()
+            return
         # The output is the true product, within what rounding each input to one of 255 levels can add.
-        assert (np.abs(output - inputs @ weights.T) <= peaks / 254 @ np.abs(weights).T + slack).all()
+        assert (error <= self._times(peaks / 254, np.abs(weights)) + slack).all()
         # It is far closer to the product with the inputs rounded in that way.
         usable = np.maximum(peaks, np.float32(1e-30))
         rounded = np.rint(self.inputs * (np.float32(127) / usable)).astype(np.float64) * usable / 127
-        assert (np.abs(output - rounded @ weights.T) <= slack).all()
+        assert (np.abs(output - self._times(rounded, weights)) <= slack).all()
 
     def run(self, kernels, threads=1):
-        weights_type = kernels.weights_type()
+        weights_type = kernels.weights_type() if self.packed else None
         with kernels.selected(), workbench(kernels.backend.device, threads) as bench:
-            shape = (len(self.blocks), self.inputs.shape[1])
-            weights = bench.fill(bench.tensor(self.kind, shape, weights_type), self.blocks)
-            inputs = bench.fill(bench.tensor(TensorType.F32, self.inputs.shape), self.inputs)
-            bench.run(bench.graph(node := bench.operation("mul_mat", weights, inputs)))
+            shape = (*self.blocks.shape[:2], self.inputs.shape[2])
+            weights = bench.fill(bench.tensor(self.kind, shape, weights_type, is_weights=True), self.blocks)
+            inputs = self.inputs[:, 0] if self.experts is None else self.inputs
+            operands = [weights, bench.fill(bench.tensor(TensorType.F32, inputs.shape), inputs)]
+            if self.experts is not None:
+                operands.append(bench.fill(bench.tensor(TensorType.I32, self.experts.shape), self.experts))
+            node = bench.operation("mul_mat" if self.experts is None else "mul_mat_id", *operands)
+            bench.run(bench.graph(node))
             return bench.read(node).view(np.float32).reshape(len(self.inputs), -1)
 
     def encode(self, threads):
-        sizes = header(0, threads, self.kind, len(self.blocks), self.inputs.shape[1], len(self.inputs))
-        return sizes + self.blocks.tobytes() + self.inputs.tobytes()
+        entries = codebook(self.kind).tobytes() if self.kind in CODEBOOK_TYPES else b""
+        experts = np.zeros((len(self.inputs), 0), np.int32) if self.experts is None else self.experts
+        sizes = (*self.blocks.shape, *self.inputs.shape, experts.shape[1], self.packed, len(entries))
+        arrays = (self.blocks, self.inputs, experts)
+        return header(0, threads, self.kind, *sizes) + entries + b"".join(each.tobytes() for each in arrays)
+
+
+def stored_as(cache):
+    """Returns the type of a KV cache, in which Q8_0 blocks are an array of bytes."""
+    return {np.uint8: TensorType.Q8_0, np.float16: TensorType.F16, np.float32: TensorType.F32}[
+        cache.dtype.type
+    ]
+
+
+def cache_values(cache):
+    """Returns the numbers that a KV cache holds. The kernels round those of a Q8_0 cache to halves."""
+    return dequantize(cache, TensorType.Q8_0).astype(np.float16) if cache.dtype == np.uint8 else cache
 
 
 @dataclass(frozen=True)
@@ -92,6 +170,7 @@ class Attention:
     values: np.ndarray
     mask: np.ndarray  # tokens, cells
     sinks: np.ndarray | None
+    soft_cap: int = 0
 
     @classmethod
     def random(cls, seed):
@@ -114,12 +193,18 @@ class Attention:
         if seed % 7 == 0:
             mask += random.normal(0, 2, mask.shape).astype(np.float16)
         sharpness = random.choice([0.1, 1, 4, 300])
+
+        def cache(width, as_bytes):
+            values = random.normal(0, 1, (cells, kv_heads, width)).astype(np.float32)
+            return quantize(values, TensorType.Q8_0 if as_bytes and width % 32 == 0 else TensorType.F16)
+
         return cls(
             random.normal(0, sharpness, (tokens, kv_heads * group, size)).astype(np.float32),
-            random.normal(0, 1, (cells, kv_heads, size)).astype(np.float16),
-            random.normal(0, 1, (cells, kv_heads, value_size)).astype(np.float16),
+            cache(size, seed % 6 in (1, 2, 3)),
+            cache(value_size, seed % 6 in (2, 3, 4)),
             mask,
             random.normal(0, 3, kv_heads * group).astype(np.float32) if seed % 5 == 0 else None,
+            random.choice([0, 0, 2, 50]),
         )
 
     def only(self, tokens):
@@ -128,9 +213,11 @@ class Attention:
     def check(self, output):
         group = self.queries.shape[1] // self.keys.shape[1]
         keys, values = (
-            each.astype(np.float64).repeat(group, axis=1).swapaxes(0, 1) for each in (self.keys, self.values)
+            cache_values(each).astype(np.float64).repeat(group, axis=1).swapaxes(0, 1)
+            for each in (self.keys, self.values)
         )
-        scores = self.queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * SCALE + self.mask
+        scores = self.queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * SCALE
+        scores = (self.soft_cap * np.tanh(scores / self.soft_cap) if self.soft_cap else scores) + self.mask
         sinks = -np.inf if self.sinks is None else self.sinks[:, None, None].astype(np.float64)
         peak = np.maximum(scores.max(axis=2, keepdims=True), sinks)
         weights = np.exp(scores - peak)
@@ -145,17 +232,17 @@ class Attention:
         with kernels.selected(), workbench(kernels.backend.device, threads) as bench:
 
             def tensor(array):
-                kind = TensorType.F16 if array.dtype == np.float16 else TensorType.F32
-                return bench.fill(bench.tensor(kind, array.shape), array)
+                return bench.fill(bench.tensor(stored_as(array), cache_values(array).shape), array)
 
             by_head = (tensor(each.swapaxes(0, 1)) for each in (self.queries, self.keys, self.values))
-            node = bench.operation("flash_attn_ext", *by_head, tensor(self.mask), SCALE, 0, 0)
+            node = bench.operation("flash_attn_ext", *by_head, tensor(self.mask), SCALE, 0, self.soft_cap)
             if self.sinks is not None:
                 bindings.call("flash_attn_ext_add_sinks", node, tensor(self.sinks))
             bench.run(bench.graph(node))
             return bench.read(node).view(np.float32).reshape(len(self.queries), -1)
 
     def encode(self, threads):
-        sizes = (*self.queries.shape[:2], *self.keys.shape, self.values.shape[2], self.sinks is not None)
+        sizes = (*self.queries.shape, *self.keys.shape[:2], cache_values(self.values).shape[2])
+        sizes += (stored_as(self.keys), stored_as(self.values), self.sinks is not None, self.soft_cap)
         arrays = (self.queries, self.keys, self.values, self.mask, self.sinks)
         return header(1, threads, *sizes) + b"".join(array.tobytes() for array in arrays if array is not None)

@@ -9,6 +9,7 @@ import mmap
 import re
 import struct
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,19 @@ MAX_ENTRIES = 1 << 16
 MAX_ARRAY_LENGTH = 1 << 22
 MAX_ITEMS = 1 << 23  # the total length of all arrays
 
+
+class NewerType(IntEnum):
+    """The tensor types that the pinned llama.cpp has and the gguf package lacks."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+# This gives the weights and the bytes in a block of each type.
+BLOCK_SIZES: dict[int, tuple[int, int]] = {NewerType.Q2_0: (64, 18), NewerType.F8_E4M3: (1, 1)}
+BLOCK_SIZES.update(GGML_QUANT_SIZES.items())
+
 _SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
-_BLOCK_SIZES = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
 _STRUCT_CODES = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -58,8 +70,8 @@ class GgufTensor:
     @property
     def end(self) -> int:
         """Returns the offset just past the tensor's data."""
-        # A type that is newer than the gguf package counts as empty, and is left for llama.cpp to check.
-        block, size = _BLOCK_SIZES.get(self.type, (1, 0))
+        # A type that we do not know counts as empty, and is left for llama.cpp to check.
+        block, size = BLOCK_SIZES.get(self.type, (1, 0))
         return self.offset + math.prod(self.shape) // block * size
 
 

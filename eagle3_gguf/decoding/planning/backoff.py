@@ -30,7 +30,10 @@ class Backoff:
     @property
     def allows_drafting(self) -> bool:
         """Whether the planner should consider the drafter in this round."""
-        return self._idle_rounds < _RECONSIDER_INTERVAL or self._idle_rounds % _RECONSIDER_INTERVAL == 0
+        is_its_turn = (
+            self._idle_rounds < _RECONSIDER_INTERVAL or self._idle_rounds % _RECONSIDER_INTERVAL == 0
+        )
+        return is_its_turn or self._costs.doubts_draft_cost
 
     def note_drafted(self) -> None:
         """Ends the back-off, because the drafter has just been used."""

@@ -16,6 +16,7 @@ MAX_PASS = 32  # the largest pass that is modelled, in tokens
 # No pass has size 0, so that index holds the extra time of a change of size, for which llama.cpp builds a new
 # graph.
 RESHAPE = 0
+ROUGH_COSTS = (0.05, *(1 + 0.1 * more for more in range(MAX_PASS)))  # a dense model's, before any timing
 
 _LOG_SIZES = np.log([1, *range(1, MAX_PASS + 1)])
 _CORRELATION = np.exp(-np.abs(_LOG_SIZES - _LOG_SIZES[:, None]) / 2)
@@ -42,7 +43,7 @@ class CostCurve:
     """
 
     def __init__(self, costs: Sequence[float] = (), doubts: Sequence[float] = ()) -> None:
-        self._log_times = np.log(costs or [0.05, *(1 + 0.1 * more for more in range(MAX_PASS))])
+        self._log_times = np.log(costs or ROUGH_COSTS)
         self._covariance = _covariance(np.array(doubts) if doubts else 0.6 * _TYPICAL_DEVIATIONS)
         self.seconds: float | None = None  # the time of size 1, once a pass has been timed
 

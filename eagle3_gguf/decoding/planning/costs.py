@@ -1,6 +1,8 @@
 """This module tracks what verifying and drafting cost on this machine, at each context length."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, RESHAPE, CostCurve
@@ -9,6 +11,10 @@ from eagle3_gguf.decoding.planning.decisions import Costs
 _SHORT_CONTEXT = 512  # Past this length, each doubling of the context is a range with its own costs.
 _UNTIMED_DRAFT_COST = 0.05
 _DRAFT_HALF_LIFE = 2000  # in passes; the estimate for an unused drafter halves in this many
+_DRAFT_TIMINGS = 15  # A depth's cost is the median of this many of its latest timings.
+# An unused drafter is timed again after the first of these numbers of passes, and then ever more seldom.
+_MIN_RETIMING_INTERVAL, _MAX_RETIMING_INTERVAL = 4, 256
+_RETIMING_PASSES = 2  # The first draft may have to catch up, and then only the second is timed.
 _TIMINGS_PER_UPDATE = 8  # Learning several timings together costs little more than learning one.
 _MAX_BASELINE_INTERVAL = 200  # in passes
 
@@ -22,6 +28,13 @@ class RangeCosts:
     passes: int = 0
     plain_due: int = 0  # the value of `passes` at which the next baseline pass is due
     draft_timed: int = 0  # the value of `passes` when a draft was last timed
+    draft_timings: dict[int, deque[float]] = field(default_factory=dict)  # the latest, by depth
+    retiming_due: int = _MIN_RETIMING_INTERVAL  # the value of `passes` at which to doubt the drafter's cost
+    retiming_interval: int = _MIN_RETIMING_INTERVAL
+
+    def schedule_retiming(self, interval: int) -> None:
+        self.retiming_interval = min(max(interval, _MIN_RETIMING_INTERVAL), _MAX_RETIMING_INTERVAL)
+        self.retiming_due = self.passes + self.retiming_interval
 
 
 class CostModel:
@@ -55,7 +68,18 @@ class CostModel:
             self.catch_up()
         needs_baseline = may_insist and self._range.passes >= self._range.plain_due
         prices = self._prices[:2] if needs_baseline else self._prices
-        return Costs(prices, self._drafts, prices[RESHAPE], self._last_size)
+        drafts = self._drafts
+        if self.doubts_draft_cost:
+            drafts = [min(drafts[0], _UNTIMED_DRAFT_COST), *drafts[1:]]
+        return Costs(prices, drafts, prices[RESHAPE], self._last_size)
+
+    @property
+    def doubts_draft_cost(self) -> bool:
+        """Whether the drafter has gone unused for so long that a bad timing may be the reason.
+
+        Its first depth is then offered cheaply, so that it is timed again unless its guesses are poor.
+        """
+        return self._range.passes >= self._range.retiming_due
 
     def catch_up(self) -> None:
         """Learns from the pending timings, and recomputes the estimates that `costs` returns."""
@@ -92,6 +116,8 @@ class CostModel:
         if size == 1 or costs.passes >= costs.plain_due:
             costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _MAX_BASELINE_INTERVAL)
         costs.passes += 1
+        if costs.passes >= costs.retiming_due + _RETIMING_PASSES:
+            costs.schedule_retiming(2 * costs.retiming_interval)
         # Consecutive plain passes show only the machine's speed, so a sample of them is enough.
         is_routine = size == 1 and not reshaped and costs.passes % _TIMINGS_PER_UPDATE
         if size <= MAX_PASS and seconds > 0 and not is_routine:
@@ -101,12 +127,16 @@ class CostModel:
 
     def time_draft(self, depth: int, seconds: float) -> None:
         """Records the time of drafting one depth. `depth` counts from 0."""
-        known, cost = self._range.draft, self.in_units(seconds)
-        if cost is None or depth > len(known):
+        costs, cost = self._range, self.in_units(seconds)
+        if cost is None or depth > len(costs.draft):
             return
-        self._range.draft_timed = self._range.passes
-        if depth == len(known):
-            known.append(cost)
-        # As with the target, a timing far below the estimate is trusted, and one far above it is clipped.
-        trust = 0.5 if 2 * cost < known[depth] else 0.1
-        known[depth] += trust * (min(cost, 2 * known[depth]) - known[depth])
+        costs.draft_timed = costs.passes
+        if depth not in costs.draft_timings or self.doubts_draft_cost:
+            # An old estimate counts as a single timing, and of two the lower wins.
+            costs.draft_timings[depth] = deque(costs.draft[depth : depth + 1], _DRAFT_TIMINGS)
+        costs.draft_timings[depth].append(cost)
+        costs.draft[depth : depth + 1] = [median_low(costs.draft_timings[depth])]
+        if self.doubts_draft_cost:
+            self.catch_up()
+        elif depth == 0:
+            costs.schedule_retiming(costs.retiming_interval // 2)

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -47,13 +47,15 @@ class _TimedTarget(Protocol):
         """Runs a pass over `size` tokens, and returns its time in seconds."""
 
 
-def measure(run_pass: Callable[[int], float], first_guess: float) -> CostCurve:
+def measure(
+    run_pass: Callable[[int], float], first_guess: float, expected: Sequence[float] = ()
+) -> CostCurve:
     """Times passes of several sizes within `BUDGET_SECONDS`, and returns their curve.
 
     `run_pass` runs a pass of some size and returns its seconds. `first_guess` is an upper bound on the
-    seconds of size 1.
+    seconds of size 1. `expected` holds the costs that the curve starts from.
     """
-    curve, seconds_left, last_size = CostCurve(), BUDGET_SECONDS, 0
+    curve, seconds_left, last_size = CostCurve(expected), BUDGET_SECONDS, 0
     fastest: dict[int, float] = {}
     for size in _MEASURING_ORDER:
         # At worst, a pass takes as long as the same tokens would in smaller ones.
@@ -83,7 +85,7 @@ class SavedCosts:
         self.model = CostModel()
         self._saved_at = -math.inf
 
-    def load_or_measure(self, target: _TimedTarget) -> None:
+    def load_or_measure(self, target: _TimedTarget, expected: Sequence[float] = ()) -> None:
         try:
             saved = parse_json_object(read_text(self.path), str(self.path))
             ranges = {int(index): _parse(costs) for index, costs in saved.items()}
@@ -91,7 +93,7 @@ class SavedCosts:
             logger.debug("Measuring the cost of a pass, because no saved cost could be read: %s", error)
             ranges = {}
         self.model.ranges = ranges or {
-            0: RangeCosts(measure(target.time_pass, target.context.first_pass_seconds))
+            0: RangeCosts(measure(target.time_pass, target.context.first_pass_seconds, expected))
         }
 
     def save(self) -> None:

@@ -24,10 +24,12 @@ struct e3_format {
 enum {
     E3_HEAD_LAST = 1,  // The head follows the words.
     E3_MINIMUMS = 2,   // The type has minimums.
-    E3_FIFTH_BITS =
-        4,          // The first word has a bit of each weight, and packing puts them in the kernels' order.
-    E3_HALVES = 8,  // Each word is two half-precision weights, which packing puts into separate vectors.
-    E3_LOOKED_UP = 16,  // The small integers come out of a table, so they are too costly to unpack twice.
+    E3_LOOKED_UP = 4,  // The small integers come out of a table, so they are too costly to unpack twice.
+    // Packing reorders the words that these describe.
+    E3_HALVES = 8,        // Each word is two half-precision weights.
+    E3_FIFTH_BITS = 16,   // The first word has one bit of each weight.
+    E3_SINGLE_BITS = 32,  // Each word is 32 consecutive weights.
+    E3_BIT_PAIRS = 64,    // Each word is 16 consecutive weights.
 };
 
 // clang-format off
@@ -36,6 +38,8 @@ enum {
     ROW(F32,    GG_TYPE_F32,          16,   0,   16,   0,     0,      0,     1, 0) \
     ROW(F16,    GG_TYPE_F16,          16,   0,    8,   0,     0,      0,     1, E3_HALVES) \
     ROW(BF16,   GG_TYPE_BF16,         16,   0,    8,   0,     0,      0,     1, 0) \
+    ROW(Q1_0,   GG_TYPE_Q1_0,        128,   2,    4,  32,    -1,      1,     4, E3_SINGLE_BITS) \
+    ROW(Q2_0,   GG_TYPE_Q2_0,         64,   2,    4,  32,    -1,      2,     2, E3_BIT_PAIRS) \
     ROW(Q4_0,   GG_TYPE_Q4_0,         32,   2,    4,  32,    -8,      7,     1, 0) \
     ROW(Q4_1,   GG_TYPE_Q4_1,         32,   4,    4,  32,     0,     15,     1, E3_MINIMUMS) \
     ROW(Q5_0,   GG_TYPE_Q5_0,         32,   2,    5,  32,   -16,     15,     1, E3_FIFTH_BITS) \
@@ -49,6 +53,8 @@ enum {
     ROW(Q5_K,   GG_TYPE_Q5_K,        256,   4,   43,  32,     0,     31,     4, E3_MINIMUMS) \
     ROW(Q6_K,   GG_TYPE_Q6_K,        256,   2,   52,  16,   -32,     31,     2, E3_HEAD_LAST) \
     ROW(IQ4_XS, GG_TYPE_IQ4_XS,      256,   4,   33,  32,  -128,    127,     8, E3_LOOKED_UP) \
+    ROW(TQ1_0,  GG_TYPE_TQ1_0,       256,   2,   13,  32,    -1,      1,     8, E3_HEAD_LAST) \
+    ROW(TQ2_0,  GG_TYPE_TQ2_0,       256,   2,   16,  32,    -1,      2,     8, E3_HEAD_LAST) \
     ROW(BYTES,  E3_TYPE_BYTES,       256,   0,   69,  16,  -128,    127,     8, 0)
 // clang-format on
 

@@ -10,14 +10,16 @@ typedef uint16_t eight_halves __attribute__((vector_size(16)));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
-// Q5_0 and Q5_1 keep weight i's fifth bit at bit i. Packed, it is in the same byte of the word as the
-// weight's other bits are in theirs: bit i / 4 of byte i % 4. That rotates the five bits of i, which is four
-// swaps.
-E3_INLINE four_words move_fifth_bits(four_words bits, bool back) {
+// Some words hold a bit, or a pair of bits, of consecutive weights. The kernels want weight i's in byte i %
+// 4, at place i / 4. That permutes the five bits of each bit's index, by four swaps or by the middle two of
+// them.
+E3_INLINE four_words reorder_bits(const int type, int index, four_words bits, bool back) {
+    const bool singles = e3_has(type, E3_SINGLE_BITS) || (e3_has(type, E3_FIFTH_BITS) && index == 0);
+    if (!singles && !e3_has(type, E3_BIT_PAIRS)) return bits;
     static const uint32_t masks[4] = {0x0a0a0a0a, 0x00cc00cc, 0x0000f0f0, 0x0000ff00},
                           distances[4] = {3, 6, 12, 8};
     UNROLL(4)
-    for (int i = 0; i < 4; i++) {
+    for (int i = !singles; i < 3 + singles; i++) {
         const int swap = back ? 3 - i : i;
         const four_words differing = (bits ^ bits >> distances[swap]) & masks[swap];
         bits ^= differing ^ differing << distances[swap];
@@ -37,7 +39,7 @@ E3_INLINE size_t packed_word_at(int type, int index) {
 // Stores the word at `index` of four rows, from the row `first`.
 E3_INLINE void store_word(const int type, uint8_t *tile, int index, int first, four_words words) {
     uint8_t *to = tile + packed_word_at(type, index);
-    if (e3_has(type, E3_FIFTH_BITS) && index == 0) words = move_fifth_bits(words, false);
+    words = reorder_bits(type, index, words, false);
     if (!e3_has(type, E3_HALVES)) return (void)memcpy(to + 4 * first, &words, 16);
     const eight_halves apart = SHUFFLE((eight_halves)words, (eight_halves)words, 0, 2, 4, 6, 1, 3, 5, 7);
     memcpy(to + 2 * first, &apart, 8);
@@ -113,7 +115,7 @@ void e3_unpack_block(const struct e3_weights *w, int64_t row, int64_t index, uin
         } else {
             memcpy(&word, from + 4 * lane, 4);
         }
-        if (e3_has(type, E3_FIFTH_BITS) && i == 0) word = move_fifth_bits(word, true);
+        word = reorder_bits(type, i, word, true);
         memcpy(block + words_at(type) + 4 * i, &word, 4);
     }
 }

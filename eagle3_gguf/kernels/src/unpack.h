@@ -139,6 +139,35 @@ UNPACK(IQ4_XS) {
                    field((high & 0x000f000f) | (high & 0x000c000c) << 6, 0, 2, 4));
 }
 
+// These four types have one scale for a long block, so the scale of every run is 1.
+E3_INLINE words only_scale(struct rows r, enum part part) {
+    return part == SCALE ? half(r, 0) : splat_word(0x01010101);
+}
+
+UNPACK(Q1_0) { return part == WEIGHTS ? field(word(r, r.stage), index, 1, 1) : only_scale(r, part); }
+
+UNPACK(Q2_0) {
+    return part == WEIGHTS ? field(word(r, 2 * r.stage + index / 4), index % 4 * 2, 2, 0)
+                           : only_scale(r, part);
+}
+
+UNPACK(TQ2_0) {
+    if (part != WEIGHTS) return only_scale(r, part);
+    return word(r, r.stage / 4 * 8 + index) >> r.stage % 4 * 2 & 0x03030303;
+}
+
+// A byte is a fraction in base 3, whose digits are weights. Eight words, then four and then one each give all
+// their first digits, then all their second digits, and so on.
+UNPACK(TQ1_0) {
+    if (part != WEIGHTS) return only_scale(r, part);
+    typedef uint16_t pairs __attribute__((vector_size(sizeof(words))));
+    static const uint16_t powers[5] = {1, 3, 9, 27, 81};
+    const size_t group = 8 * r.stage + index;
+    const uint16_t power = powers[group < 40 ? r.stage : group < 60 ? (group - 40) / 4 : group - 60];
+    const pairs both = (pairs)word(r, group < 40 ? index : group < 60 ? 8 + index % 4 : 12);
+    return (words)((both * power & 0xff) * 3 >> 8 | (((both >> 8) * power & 0xff) * 3 & 0xff00));
+}
+
 UNPACK(BYTES) {
     if (part == WEIGHTS) return biased(r, word(r, 5 + 8 * r.stage + index));
     return word(r, part == SCALE ? 0 : 1 + index);

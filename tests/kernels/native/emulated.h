@@ -5,7 +5,16 @@
 #include <simde/x86/avx512.h>
 #include <string.h>
 
-// SIMDe does not have this one.
+// SIMDe does not have these two.
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(floats, rounding) emulated_cvtps(floats)
+static inline __m256i emulated_cvtps(simde__m512 whole) {
+    __m256 parts[2];
+    memcpy(parts, &whole, sizeof whole);
+    return _mm256_set_m128i(_mm256_cvtps_ph(parts[1], _MM_FROUND_TO_NEAREST_INT),
+                            _mm256_cvtps_ph(parts[0], _MM_FROUND_TO_NEAREST_INT));
+}
+
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps emulated_cvtph
 static inline simde__m512 emulated_cvtph(__m256i halves) {

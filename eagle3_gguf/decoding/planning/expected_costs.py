@@ -1,0 +1,26 @@
+"""This module predicts the cost of each size of pass from a model's header, until passes have been timed."""
+
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_gguf.decoding.planning.cost_curve import RESHAPE, ROUGH_COSTS
+from eagle3_gguf.kernels.coverage import multiplied_weights
+
+
+def expected_costs(header: GgufHeader) -> list[float]:
+    """Returns the costs that a `CostCurve` should start from.
+
+    A pass reads each of its experts once, so in a mixture a draft token also costs the experts that no other
+    token of the pass has chosen. A large mixture has time for few passes at start-up, and relies on this.
+    """
+    experts, used = (header.count(key, 0) for key in ("expert_count", "expert_used_count"))
+    sizes = {name: tensor.end - tensor.offset for name, tensor in multiplied_weights(header).items()}
+    expert_bytes = sum(size for name, size in sizes.items() if "_exps." in name)
+    if not (expert_bytes and 0 < used <= experts):
+        return list(ROUGH_COSTS)
+
+    def bytes_read(tokens: int) -> float:
+        return sum(sizes.values()) - expert_bytes * (1 - used / experts) ** tokens
+
+    return [
+        rough if size == RESHAPE else max(rough, bytes_read(size) / bytes_read(1))
+        for size, rough in enumerate(ROUGH_COSTS)
+    ]
