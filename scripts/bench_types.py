@@ -48,8 +48,8 @@ def measure(model: str, server: str, cases: list[PromptCase], max_tokens: int) -
     best = max(speed["peer"], speed["drafting peer"])
     same = sum(each["ours"].tokens == each["plain"].tokens for each in turns)
     return (
-        f"| {Path(model).name} | {speed['ours']:.1f} | {speed['plain'] / speed['peer']:.2f}× "
-        f"| {speed['ours'] / best:.2f}× | {same} of {len(turns)} |"
+        f"| {Path(model).name} | {speed['ours']:.1f} | {speed['plain'] / speed['peer']:.2f}x "
+        f"| {speed['ours'] / best:.2f}x | {same} of {len(turns)} |"
     )
 
 

@@ -90,7 +90,7 @@ def _memory(fit: MemoryFit) -> dict[str, Any]:
 
 
 def _weights(target: GgufHeader, fit: MemoryFit, kernels: Any) -> dict[ProductPath, float]:
-    """Returns the fraction of the target's weights that takes each path. Ours run only if all is on the CPU."""
+    """Returns the fraction of the target's weights that takes each path. Offloading turns ours off."""
     layout = fit.setup.layout
     is_offloaded = layout.target_placement.devices_for(layout.gpu_layers)
     return fractions_by_path(target, uses_our_kernels=kernels["in_use"] != "stock" and not is_offloaded)

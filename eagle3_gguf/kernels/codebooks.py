@@ -8,9 +8,7 @@ from gguf import quants
 from numpy.typing import NDArray
 
 _IQ1_TYPES = (TensorType.IQ1_S, TensorType.IQ1_M)
-CODEBOOK_TYPES = (
-    *_IQ1_TYPES, TensorType.IQ2_XXS, TensorType.IQ2_XS, TensorType.IQ2_S, TensorType.IQ3_XXS, TensorType.IQ3_S,
-)  # fmt: skip
+CODEBOOK_TYPES = tuple(kind for kind in TensorType if kind.name.startswith(("IQ1_", "IQ2_", "IQ3_")))
 
 
 @cache  # This also keeps each array alive, for the backend holds its address.

@@ -47,7 +47,7 @@ class Context(KvCache, PassLogits):
         self.model, self.batch_size = model, batch_size
         self.max_outputs = min(max(outputs, lanes), batch_size)
         self.clock = other.clock if other else Clock()
-        # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of a round's
+        # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of the
         # work, they run our kernels too.
         self._shares_threads: bool = not model.is_all_ours or bool(other and other._shares_threads)
 

@@ -88,7 +88,7 @@ def test_on_our_kernels_trees_give_the_very_bits_of_plain_decoding(tiny, covered
     assert sum(path[-1] >= len(path) for path in paths) > 20  # Side branches were accepted.
     assert (
         sum(plan.reading > 0 for plan in plans) == 2
-    )  # Only the two prompts were read, and no branch again.
+    )  # Nothing but the two prompts was prefilled.
 
 
 @needs_kernels

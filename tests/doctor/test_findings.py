@@ -38,7 +38,7 @@ def test_it_shows_what_fraction_of_the_weights_our_kernels_take(tiny, tmp_path, 
     assert weights_row(tiny.target) == "100.0% on our tuned kernels"
     folder = tiny_models.target(intermediate_size=100).save(
         tmp_path / "odd"
-    )  # 16 does not divide these rows.
+    )  # 16 does not divide 100.
     convert_target(folder, odd := tmp_path / "odd.gguf", "f32")
     assert re.fullmatch(
         r"[78]\d.\d% on our tuned kernels, [12]\d.\d% on llama.cpp's kernels", weights_row(odd)

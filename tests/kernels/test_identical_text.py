@@ -12,6 +12,7 @@ from eagle3_gguf.llama.model import LlamaModel
 from scripts.compare_plain import compare
 from tests.support import tiny_models
 from tests.support.architectures import make_target
+from tests.support.crowds import text_of
 from tests.support.draft_trace import relative_error
 from tests.support.generation import watch_plans
 from tests.support.gguf_files import edit_gguf, read_gguf
@@ -69,6 +70,17 @@ def test_sliding_windows_and_soft_caps(tiny, tmp_path, monkeypatch, architecture
     path = make_target(architecture, tiny, tmp_path)
     assert relative_error(logits_of(LlamaModel(path)), logits_of(LlamaModel(path, stock_kernels=True))) < 0.01
     assert_same_bits(monkeypatch, path, tiny.good)
+
+
+def test_a_sliding_window_whose_cells_are_recycled(tiny, tmp_path, monkeypatch, caplog):
+    path = make_target("gemma3", tiny, tmp_path)
+    with Engine(path, no_draft=True, threads=1) as plain:
+        monkeypatch.setattr("eagle3_gguf.loading.sizing.available_memory", lambda: 2e6)
+        caplog.set_level("DEBUG", "eagle3_gguf")
+        with Engine(path, tiny.good, threads=1, batch_size=128) as engine:
+            result = compare(engine, plain, text_of(0, 600), temperature=0, max_tokens=400)
+    assert "SWA KV cache, size = 256 cells" in caplog.text
+    assert (result.rounding, result.same_tokens) == (0, 400)
 
 
 @pytest.mark.parametrize("head_size", [32, 64])  # llama.cpp rotates the larger heads before it rounds them.
