@@ -116,7 +116,11 @@ class Product:
         weights, peaks = self.weights, self._block_peaks(self.inputs)
         # This allows for float32 rounding, where a weight is the small difference of a large step and a
         # large minimum.
-        slack = self._times(2e-5 * peaks.astype(np.float64) + 1e-30, self._block_peaks(weights)) + 1e-37
+        largest = self._block_peaks(weights)
+        if self.kind == TensorType.Q5_1:  # The kernels move its minimum up by 16 steps.
+            steps = self.blocks.view(np.float16)[:, :, ::12].astype(np.float64)
+            largest = np.maximum(largest, np.abs(steps).repeat(32, axis=2))
+        slack = self._times(2e-5 * peaks.astype(np.float64) + 1e-30, largest) + 1e-37
         error = np.abs(output - self._times(self.inputs.astype(np.float64), weights))
         if self.kind in FLOAT_TYPES or self.kind not in HARNESS_TYPES:  # These do not round their inputs.
             assert (error <= slack).all()
