@@ -86,9 +86,7 @@ def test_on_our_kernels_trees_give_the_very_bits_of_plain_decoding(tiny, covered
     monkeypatch.setattr(Verified, "keep", lambda self, path: paths.append(path) or keep(self, path))
     assert rounding_against_plain(covered, tiny.good, **options) == 0
     assert sum(path[-1] >= len(path) for path in paths) > 20  # Side branches were accepted.
-    assert (
-        sum(plan.reading > 0 for plan in plans) == 2
-    )  # Nothing but the two prompts was prefilled.
+    assert sum(plan.reading > 0 for plan in plans) == 2  # Nothing but the two prompts was prefilled.
 
 
 @needs_kernels

@@ -1,7 +1,6 @@
 """`doctor` describes this machine, and advises on GPUs that llama.cpp does not use."""
 
 import json
-import re
 
 import pytest
 
@@ -13,6 +12,7 @@ from eagle3_gguf.doctor.report import format_findings
 from eagle3_gguf.process.pin import PINNED_VERSION
 from tests.support import tiny_models
 from tests.support.commands import assert_refused, run_cli
+from tests.support.gguf_files import read_gguf
 from tests.support.systems import needs_kernels
 
 
@@ -36,12 +36,14 @@ def test_it_shows_what_fraction_of_the_weights_our_kernels_take(tiny, tmp_path, 
         return next(line for line in lines if line.startswith("Weights")).removeprefix("Weights").strip()
 
     assert weights_row(tiny.target) == "100.0% on our tuned kernels"
-    folder = tiny_models.target(intermediate_size=100).save(
-        tmp_path / "odd"
-    )  # 16 does not divide 100.
+    # 16 does not divide 100, so the matrices that take the MLP's output are left to llama.cpp.
+    folder = tiny_models.target(intermediate_size=100).save(tmp_path / "odd")
     convert_target(folder, odd := tmp_path / "odd.gguf", "f32")
-    assert re.fullmatch(
-        r"[78]\d.\d% on our tuned kernels, [12]\d.\d% on llama.cpp's kernels", weights_row(odd)
+    sizes = {name: each.data.size for name, each in read_gguf(odd)[1].items() if each.data.ndim == 2}
+    left = sum(sizes[name] for name in sizes if "ffn_down" in name)
+    fraction = left / (sum(sizes.values()) - sizes["token_embd.weight"])
+    assert (
+        weights_row(odd) == f"{1 - fraction:.1%} on our tuned kernels, {fraction:.1%} on llama.cpp's kernels"
     )
     monkeypatch.setenv("EAGLE3_GGUF_KERNELS", "none of them")
     assert weights_row(tiny.target) == "100.0% on llama.cpp's kernels"

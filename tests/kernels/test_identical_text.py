@@ -69,7 +69,8 @@ def test_mixtures(tiny, tmp_path, monkeypatch, architecture):
 def test_sliding_windows_and_soft_caps(tiny, tmp_path, monkeypatch, architecture):
     path = make_target(architecture, tiny, tmp_path)
     assert relative_error(logits_of(LlamaModel(path)), logits_of(LlamaModel(path, stock_kernels=True))) < 0.01
-    assert_same_bits(monkeypatch, path, tiny.good)
+    # Gemma 2's head is its embedding, so the tiny drafter cannot guess its tokens, and it drafts for itself.
+    assert_same_bits(monkeypatch, path, path if architecture == "gemma2" else tiny.good)
 
 
 def test_a_sliding_window_whose_cells_are_recycled(tiny, tmp_path, monkeypatch, caplog):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from eagle3_gguf.config.limits import MAX_DEPTH
-from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, RESHAPE, CostCurve
+from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, RESHAPE, ROUGH_COSTS, CostCurve
 from eagle3_gguf.decoding.planning.decisions import Costs
 
 _SHORT_CONTEXT = 512  # Past this length, each doubling of the context is a range with its own costs.
@@ -17,6 +17,11 @@ _MIN_RETIMING_INTERVAL, _MAX_RETIMING_INTERVAL = 4, 256
 _RETIMING_PASSES = 2  # The first draft may have to catch up, and then only the second is timed.
 _TIMINGS_PER_UPDATE = 8  # Learning several timings together costs little more than learning one.
 _MAX_BASELINE_INTERVAL = 200  # in passes
+# A size that seems expensive may only have been timed badly, so now and then the small ones are offered at
+# their rough costs. The interval doubles while such trials confirm the estimates.
+_TRIAL_SIZES = range(2, 9)
+_MIN_TRIAL_INTERVAL, _FIRST_TRIAL, _MAX_TRIAL_INTERVAL = 2, 24, 256
+_SURPRISE = 0.75  # A trial that takes less than this fraction of its price has found a bad estimate.
 
 
 @dataclass
@@ -31,6 +36,8 @@ class RangeCosts:
     draft_timings: dict[int, deque[float]] = field(default_factory=dict)  # the latest, by depth
     retiming_due: int = _MIN_RETIMING_INTERVAL  # the value of `passes` at which to doubt the drafter's cost
     retiming_interval: int = _MIN_RETIMING_INTERVAL
+    trial_due: int = _FIRST_TRIAL  # the value of `passes` from which the small sizes are offered cheaply
+    trial_interval: int = _FIRST_TRIAL
 
     def schedule_retiming(self, interval: int) -> None:
         self.retiming_interval = min(max(interval, _MIN_RETIMING_INTERVAL), _MAX_RETIMING_INTERVAL)
@@ -68,10 +75,25 @@ class CostModel:
             self.catch_up()
         needs_baseline = may_insist and self._range.passes >= self._range.plain_due
         prices = self._prices[:2] if needs_baseline else self._prices
+        if self._range.passes >= self._range.trial_due:
+            prices = [
+                ROUGH_COSTS[size] if self._is_on_trial(size) else each for size, each in enumerate(prices)
+            ]
         drafts = self._drafts
         if self.doubts_draft_cost:
             drafts = [min(drafts[0], _UNTIMED_DRAFT_COST), *drafts[1:]]
         return Costs(prices, drafts, prices[RESHAPE], self._last_size)
+
+    def _is_on_trial(self, size: int) -> bool:
+        is_due = self._range.passes >= self._range.trial_due
+        return is_due and size in _TRIAL_SIZES and ROUGH_COSTS[size] < _SURPRISE * self._prices[size]
+
+    def _end_trial(self, size: int, seconds: float) -> None:
+        costs, cost = self._range, self.in_units(seconds)
+        was_surprising = cost is not None and cost < _SURPRISE * self._prices[size]
+        interval = _MIN_TRIAL_INTERVAL if was_surprising else 2 * costs.trial_interval
+        costs.trial_interval = min(interval, _MAX_TRIAL_INTERVAL)
+        costs.trial_due = costs.passes + costs.trial_interval
 
     @property
     def doubts_draft_cost(self) -> bool:
@@ -113,6 +135,8 @@ class CostModel:
     def time_pass(self, size: int, seconds: float) -> None:
         """Records the time of a target pass over `size` tokens."""
         costs, reshaped, self._last_size = self._range, size != self._last_size, size
+        if self._is_on_trial(size):
+            self._end_trial(size, seconds)
         if size == 1 or costs.passes >= costs.plain_due:
             costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _MAX_BASELINE_INTERVAL)
         costs.passes += 1

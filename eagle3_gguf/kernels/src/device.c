@@ -22,7 +22,7 @@ static bool takes_weights(const struct gg_tensor *node) {
     const struct gg_tensor *weights = node->src[0];
     const bool is_head = e3_selected.takes_embedding && !strcmp(weights->name, "token_embd.weight");
     // A matrix with few rows would be mostly padding, and some graphs use such weights in other operations.
-    return e3_computes(node) && (e3_selected.loading_types >> weights->type & 1) &&
+    return e3_holds(weights) && e3_computes(node) && (e3_selected.loading_types >> weights->type & 1) &&
            weights->ne[1] >= MIN_PACKED_ROWS && (node->op != GG_OP_GET_ROWS || is_head);
 }
 
