@@ -12,6 +12,7 @@ from pathlib import Path
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.contenders import (
     GREEDY,
+    Contender,
     Flags,
     ask_engine,
     start_peer_contender,
@@ -37,7 +38,7 @@ def measure(model: str, server: str, cases: list[PromptCase], max_tokens: int) -
         heat = list(take_turns(peers, prompts[:2], max_tokens))
         faster = max(peers, key=lambda name: tokens_per_second([each[name] for each in heat]) or 0)
         drafting = f"--spec-type {ours.draft_type} {DRAFTS}" if ours.draft_type else NGRAMS
-        contenders = {
+        contenders: dict[str, Contender] = {
             "ours": partial(ask_engine, ours, GREEDY),
             "plain": partial(ask_engine, plain, GREEDY),
             "peer": peers[faster],

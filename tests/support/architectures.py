@@ -152,7 +152,9 @@ def make_target(architecture, tiny, folder):
     fields, tensors = shared_parts(architecture, settings, tiny)
     if architecture == "lfm2":
         tensors["token_embd_norm.weight"] = tensors.pop("output_norm.weight")
-    if architecture == "gemma2":  # Its head is always its embedding.
+    if architecture == "gemma2":
+        # Its head is always its embedding. With mixed signs in the last norm, it does not repeat one token.
         del tensors["output.weight"]
+        tensors["output_norm.weight"] = np.resize(np.float32([0.5, -0.5]), WIDTH)
     tensors |= random_layers(np.random.default_rng(0), layers)
     return write_gguf(folder / f"{architecture}.gguf", fields, tensors)
