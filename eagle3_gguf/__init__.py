@@ -1,4 +1,4 @@
-"""Speculative decoding with EAGLE-3 drafters on llama.cpp."""
+"""This package does speculative decoding with EAGLE-3 drafters on llama.cpp."""
 
 from typing import TYPE_CHECKING
 

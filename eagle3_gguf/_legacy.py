@@ -1,4 +1,4 @@
-"""Released functions and classes that the package itself no longer uses.
+"""Keeps the released functions and classes that the package itself no longer uses.
 
 `eagle3_convert/_moved.py` gives them their old paths. Nothing else may import this module.
 """

@@ -1,4 +1,4 @@
-"""`Engine`, which is the Python interface."""
+"""Defines `Engine`, which is the Python interface."""
 
 import logging
 import threading

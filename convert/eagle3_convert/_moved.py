@@ -115,7 +115,7 @@ checking.templates = check.templates
 cli.device_flags
     cli.switches: complete_switches CommandWithSwitches
     _legacy: with_device_flags
-cli.options
+cli.options  Json>AsJson
     _legacy: Chain DraftWindow MaxTokens MinP NoLookup NoTree RepeatPenalty Seed StockKernels Stop
         TemplateFile TopK TopP engine_arguments
 cli.pasted = cli.llama_server_flags  sift>drop_llama_server_flags PastedCommand>LlamaServerCommand

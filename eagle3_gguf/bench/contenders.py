@@ -39,7 +39,7 @@ class TimedAnswer:
 
 @dataclass(frozen=True)
 class PromptAnswers:
-    """Every contender's answer to one prompt."""
+    """Holds every contender's answer to one prompt."""
 
     task: str
     answers: dict[str, TimedAnswer]  # by contender

@@ -30,10 +30,10 @@ def bench(
         str | None, Option(metavar="LLAMA_SERVER", help="Also run this llama-server, as the peer.")
     ] = None,
     max_tokens: Annotated[
-        int, Option("-n", "--n-predict", min=2, help="The most tokens in an answer.")
+        int, Option(*options.N_PREDICT_FLAG, min=2, help="The most tokens in an answer.")
     ] = 128,
     engine_options: options.EngineOptions,
-    as_json: options.Json = False,
+    as_json: options.AsJson = False,
     temperature: options.Temperature = 0,
     tune_peer: Annotated[
         bool | None,

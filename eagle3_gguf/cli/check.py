@@ -24,7 +24,7 @@ class _CheckEngineOptions(options.EngineOptions):
 
     # The default is small because checking allocates three KV caches.
     ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", help="The context size, for a prompt and its answer together.")
+        int, Option(*options.CTX_SIZE_FLAG, help="The context size, for a prompt and its answer together.")
     ] = 2048
     # This flag is taken only so that it can be refused with a reason.
     no_draft: Annotated[bool, Option("--no-draft", hidden=True)] = False
@@ -37,7 +37,7 @@ def check(
     prompts: Annotated[
         Path | None, Option(help="JSON Lines, or text with one prompt a line. [default: 26 bundled prompts]")
     ] = None,
-    as_json: options.Json = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Test a drafter on its target: acceptance, speed-up, and faults. Exits with 3 if it finds one."""
     # These modules load llama.cpp, which other commands must run without.

@@ -17,7 +17,9 @@ def doctor(
     *,
     model: Annotated[
         str | None,
-        Option("-m", "--model", metavar="MODEL", help="Also show the memory that this target would take."),
+        Option(
+            *options.MODEL_FLAG, metavar="MODEL", help="Also show the memory that this target would take."
+        ),
     ] = None,
     draft: options.Draft = None,
     ctx_size: options.ContextSize = None,
@@ -25,14 +27,13 @@ def doctor(
     parallel: Annotated[
         int | None,
         Option(
-            "-np",
-            "--parallel",
+            *options.PARALLEL_FLAG,
             min=AUTO_PARALLEL,
             max=MAX_PARALLEL,
             help="Count the memory for this many of serve's slots. serve's default is -1.",
         ),
     ] = None,
-    as_json: options.Json = False,
+    as_json: options.AsJson = False,
     devices: options.DeviceOptions,
 ) -> None:
     """Show llama.cpp's build and devices, the kernels and the download caches."""

@@ -31,7 +31,7 @@ def generate(
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    as_json: options.Json = False,
+    as_json: options.AsJson = False,
     show_drafts: Annotated[
         bool, Option("--show-drafts", help="Colour the accepted draft tokens, even in a pipe.")
     ] = False,

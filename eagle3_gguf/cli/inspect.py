@@ -30,7 +30,7 @@ def inspect(
         str | None,
         Option(metavar="MODEL", help="A drafter's target, to work out its taps and check the fit."),
     ] = None,
-    as_json: options.Json = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Describe a drafter or a target, without loading it."""
     report = inspection.inspect(source, target)

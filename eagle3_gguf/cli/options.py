@@ -19,6 +19,14 @@ from eagle3_gguf.models.defaults import DEFAULT_MODEL, NO_DRAFTER
 _MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
 _CACHE_TYPES = f"{', '.join(CACHE_TYPES)}. [default: {DEFAULT_CACHE_TYPE}]"
 
+# The help or the default of these flags differs by command, so the commands share only their spellings.
+MODEL_FLAG = ("-m", "--model")
+CTX_SIZE_FLAG = ("-c", "--ctx-size")
+GPU_LAYERS_FLAG = ("-ngl", "--n-gpu-layers", "--gpu-layers")
+N_PREDICT_FLAG = ("-n", "--n-predict")
+PARALLEL_FLAG = ("-np", "--parallel")
+SEED_FLAG = ("-s", "--seed")
+
 
 def parse_gpu_layers(value: str) -> int | None:
     """Parses a number of layers. "all" becomes -1, and "auto" becomes None."""
@@ -30,7 +38,7 @@ def parse_gpu_layers(value: str) -> int | None:
 
 Model = Annotated[
     str | None,
-    Option("-m", "--model", metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_MODEL}]"),
+    Option(*MODEL_FLAG, metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_MODEL}]"),
 ]
 Draft = Annotated[
     str | None,
@@ -45,8 +53,7 @@ Draft = Annotated[
 ContextSize = Annotated[
     int | None,
     Option(
-        "-c",
-        "--ctx-size",
+        *CTX_SIZE_FLAG,
         help="The context size, for the prompt and the answer together; 0 is the length that the model was "
         f"trained on. [default: up to {DEFAULT_CONTEXT}]",
     ),
@@ -55,9 +62,7 @@ Threads = Annotated[int | None, Option("-t", "--threads", help="CPU threads. [de
 GpuLayers = Annotated[
     int | None,
     Option(
-        "-ngl",
-        "--n-gpu-layers",
-        "--gpu-layers",
+        *GPU_LAYERS_FLAG,
         parser=parse_gpu_layers,
         metavar="N",
         help="Layers to offload to the GPUs: a number, all or auto. [default: as many as fit]",
@@ -68,7 +73,7 @@ NoDraft = Annotated[
 ]
 Temperature = Annotated[float, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")]
 System = Annotated[str | None, Option("-sys", "--system", help="The system message.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,13 +218,13 @@ class SamplingOptions:
     repeat_penalty: Annotated[
         float, Option("--repeat-penalty", help=f"Penalty on the last {PENALTY_WINDOW} tokens; 1 is none.")
     ] = Sampling.repeat_penalty
-    seed: Annotated[int | None, Option("-s", "--seed", help="Seed for sampling. [default: random]")] = None
+    seed: Annotated[int | None, Option(*SEED_FLAG, help="Seed for sampling. [default: random]")] = None
     stop: Annotated[
         list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")
     ] = None
     max_tokens: Annotated[
         int | None,
-        Option("-n", "--n-predict", "--predict", help="The most tokens in an answer. [default: no limit]"),
+        Option(*N_PREDICT_FLAG, "--predict", help="The most tokens in an answer. [default: no limit]"),
     ] = None
 
     def __post_init__(self) -> None:

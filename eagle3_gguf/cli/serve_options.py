@@ -8,7 +8,7 @@ from typer import Option
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
-from eagle3_gguf.cli.options import EngineOptions
+from eagle3_gguf.cli.options import PARALLEL_FLAG, EngineOptions
 from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.config.sampling import ExtraSampling
 
@@ -45,8 +45,7 @@ class ServerEngineOptions:
     parallel: Annotated[
         int,
         Option(
-            "-np",
-            "--parallel",
+            *PARALLEL_FLAG,
             help="The number of slots, each with -c tokens of KV cache. -1 is 4 slots that share twice -c.",
         ),
     ] = AUTO_PARALLEL

@@ -29,9 +29,9 @@ class _RecipeOptions:
     )
     epochs: Annotated[float, Option(help="The most epochs over the answers.")] = Recipe.epochs
     ctx_size: Annotated[
-        int, Option("-c", "--ctx-size", help="The context size, for a prompt and its answer together.")
+        int, Option(*options.CTX_SIZE_FLAG, help="The context size, for a prompt and its answer together.")
     ] = Recipe.ctx_size
-    max_tokens: Annotated[int, Option("-n", "--n-predict", help="The most tokens in an answer.")] = (
+    max_tokens: Annotated[int, Option(*options.N_PREDICT_FLAG, help="The most tokens in an answer.")] = (
         Recipe.max_tokens
     )
     width: Annotated[
@@ -41,7 +41,7 @@ class _RecipeOptions:
         int | None, Option(help=f"The size of the draft vocabulary. [default: {DEFAULT_VOCABULARY}]")
     ] = None
     outtype: Annotated[str, Option(help="The GGUF's type: f32, f16, bf16, q8_0 or q4_0.")] = Recipe.outtype
-    seed: Annotated[int, Option("-s", "--seed", help="The seed for the answers and for training.")] = (
+    seed: Annotated[int, Option(*options.SEED_FLAG, help="The seed for the answers and for training.")] = (
         Recipe.seed
     )
 
@@ -63,11 +63,19 @@ def train(
     ] = None,
     data: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Where the answers are kept. [default: in the download cache]"),
+        Option(metavar="FOLDER", help="Where the answers are kept. [default: in the cache folder]"),
     ] = None,
     recipe_options: _RecipeOptions,
     threads: options.Threads = None,
-    n_gpu_layers: options.GpuLayers = None,
+    n_gpu_layers: Annotated[
+        int | None,
+        Option(
+            *options.GPU_LAYERS_FLAG,
+            parser=options.parse_gpu_layers,
+            metavar="N",
+            help="The target's layers to offload to the GPUs: a number or all. [default: all]",
+        ),
+    ] = None,
     device: Annotated[
         str, Option(help="The torch device for training: auto, cpu, cuda, cuda:N or mps.")
     ] = Hardware.device,

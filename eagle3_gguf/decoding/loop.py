@@ -1,4 +1,4 @@
-"""One round of speculative decoding: draft, verify, accept."""
+"""Runs one round of speculative decoding: draft, verify, accept."""
 
 import time
 from collections.abc import Callable

@@ -13,7 +13,7 @@ _MIN_SLOTS = 8
 
 @dataclass(frozen=True)
 class Capacity:
-    """How many sequences an engine runs and keeps."""
+    """Says how many sequences an engine runs and keeps."""
 
     parallel: int = 1  # sequences in one pass
     slots: int = 1  # texts in the KV cache, finished ones included

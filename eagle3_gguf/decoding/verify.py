@@ -1,4 +1,4 @@
-"""One pass of the target over every sequence's tree, and the rollback that follows."""
+"""Runs one pass of the target over every sequence's tree, and the rollback that follows."""
 
 import time
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ _Model = TypeVar("_Model", bound=DraftModel)
 
 
 class DrafterSizes(NamedTuple):
-    """What a drafter's context must have room for."""
+    """Says what a drafter's context must have room for."""
 
     slots: int
     positions: int  # committed ones, in all slots together
@@ -55,7 +55,7 @@ def _long_window(model: DraftModel) -> int:
 
 @dataclass(frozen=True)
 class DrafterKind(Generic[_Model]):
-    """Everything that the rest of the package knows about one kind of drafter."""
+    """Holds everything that the rest of the package knows about one kind of drafter."""
 
     # Tells this kind by a file's header, and by whether that file's MTP head is what drafts.
     recognises: Callable[[GgufHeader, bool], bool]

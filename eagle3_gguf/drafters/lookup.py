@@ -1,4 +1,4 @@
-"""Prompt lookup: finds where the end of the text has occurred before, and so what may come next."""
+"""Prompt lookup finds where the end of the text has occurred before, and so what may come next."""
 
 from collections.abc import Iterable
 

@@ -22,7 +22,7 @@ Step = tuple[int, int]
 
 
 class DraftLimits(NamedTuple):
-    """How deep a drafter is worth asking."""
+    """Says how deep a drafter is worth drafting."""
 
     depth: int = MAX_DEPTH
     in_one_pass: bool = False  # whether `begin` does the work of every depth

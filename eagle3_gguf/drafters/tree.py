@@ -8,7 +8,7 @@ ROOT = 0
 
 @dataclass
 class Tree:
-    """Candidate continuations. The root is the sequence's last token, and parents come before their children.
+    """Holds the drafts. The root is the sequence's last token, and parents come before their children.
 
     A chain is a tree with one leaf, and plain decoding is a tree with one node.
     """

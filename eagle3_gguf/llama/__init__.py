@@ -1,1 +1,1 @@
-"""Typed wrappers of llama.cpp's models, contexts, samplers and devices."""
+"""This package has typed wrappers of llama.cpp's models, contexts, samplers and devices."""

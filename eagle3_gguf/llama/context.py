@@ -25,7 +25,7 @@ from eagle3_gguf.process.llama_log import logging_call, recording_log, take_erro
 
 
 class Context(KvCache, PassLogits):
-    """What the contexts of targets and of drafters have in common.
+    """Wraps a llama.cpp context. It is the base class of targets' contexts and of drafters'.
 
     A drafter's context names its target's as `other`, which llama.cpp calls `ctx_other`. The context of a dry
     model cannot run, and only works out its `footprint`.

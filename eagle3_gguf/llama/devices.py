@@ -99,7 +99,7 @@ def default_gpus() -> Iterator[Device]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a model's weights and KV cache go, apart from how many of its layers are offloaded."""
+    """Says where a model's weights and KV cache go, but not how many of its layers are offloaded."""
 
     devices: tuple[Device, ...] | None = None  # None stands for the default GPUs.
     split: tuple[float, ...] = ()  # each device's fraction of the layers; by default, of the free memory

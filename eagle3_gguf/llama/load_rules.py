@@ -1,4 +1,4 @@
-"""What a kind of model file needs when llama.cpp loads it. This module does not load llama.cpp."""
+"""Describes what a kind of model file needs when llama.cpp loads it. This module does not load llama.cpp."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""NumPy views of llama.cpp's output buffers. A view is valid only until the next pass."""
+"""Makes NumPy views of llama.cpp's output buffers. A view is valid only until the next pass."""
 
 import ctypes
 import math

@@ -16,7 +16,7 @@ def require(holds: bool, header: GgufHeader, problem: str) -> None:
 
 
 def check_model(header: GgufHeader) -> None:
-    """For any model."""
+    """Refuses a file of any kind that would abort llama.cpp as it loads."""
     tokens, architecture = header_tokens(header), header.architecture
     # As llama.cpp reads them: up to a zero byte, and numbered if empty.
     names = {token.partition(b"\0")[0] or b"[EMPTY_%d]" % id for id, token in enumerate(tokens)}

@@ -1,4 +1,4 @@
-"""How a drafter names the hidden states that it reads from its target.
+"""Defines how a drafter names the hidden states that it reads from its target.
 
 Tap n is the input of layer n. The number of layers is a tap too, and stands for the last layer's output.
 """

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DeviceLayout:
-    """How many layers of each model are offloaded, and to which devices."""
+    """Says how many layers of each model are offloaded, and to which devices."""
 
     gpu_layers: int = ALL_LAYERS
     draft_gpu_layers: int = ALL_LAYERS

@@ -45,7 +45,7 @@ class DraftShape:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSizes:
-    """Everything that the contexts of a target and of its drafter are sized by."""
+    """Holds everything that the contexts of a target and of its drafter are sized by."""
 
     context_size: int
     threads: int

@@ -1,4 +1,4 @@
-"""What the `eagle3-gguf` command changes in its own process. The Python interface changes none of it."""
+"""Sets up the `eagle3-gguf` command's own process. The Python interface makes none of these changes."""
 
 import io
 import logging

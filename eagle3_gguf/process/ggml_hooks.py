@@ -1,4 +1,4 @@
-"""Every change to ggml's registry, callbacks and function tables. None of them can be undone.
+"""Makes every change to ggml's registry, callbacks and function tables. None of them can be undone.
 
 `helpers` is our compiled library, whose `outputs.c` and `remote.c` hold the functions that are swapped in.
 """

@@ -105,7 +105,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Gate:
-    """Middleware that lets a request pass unless `check` raises `HttpError`."""
+    """This middleware lets a request pass unless `check` raises `HttpError`."""
 
     app: ASGIApp
     check: Callable[[Scope], None]

@@ -148,7 +148,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 @dataclass(frozen=True)
 class _CatchUnexpectedErrors:
-    """Middleware that answers with a 500. Starlette's own logs the error's text, which may quote a prompt."""
+    """This middleware answers with a 500. Starlette's own logs the error's text, which may quote a prompt."""
 
     app: ASGIApp
 

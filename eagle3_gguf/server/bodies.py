@@ -55,7 +55,7 @@ def check_json(body: bytes) -> None:
 
 @dataclass(frozen=True)
 class JsonBodies:
-    """Middleware that reads and checks the body of each POST, and passes it on as JSON.
+    """This middleware reads and checks the body of each POST, and passes it on as JSON.
 
     Like llama-server it accepts any Content-Type, since `curl -d` sends a wrong one.
     """

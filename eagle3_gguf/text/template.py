@@ -1,4 +1,4 @@
-"""Jinja chat templates, rendered in a sandbox and with the variables that llama-server gives them."""
+"""Renders Jinja chat templates in a sandbox, with the variables that llama-server gives them."""
 
 import json
 import re

@@ -17,7 +17,7 @@ _HELD_OUT_FRACTION, _MAX_HELD_OUT = 0.05, 100
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """Several samples, concatenated and aligned as the drafter sees them.
+    """Holds several samples, concatenated and aligned as the drafter sees them.
 
     Row p holds the hidden states at position p, the token at p + 1, and the labels for p + 2.
     """

@@ -12,7 +12,7 @@ from eagle3_gguf.training.recipe import Shape
 
 @dataclass(frozen=True)
 class Texts:
-    """Several texts, concatenated. Row p pairs the target's hidden states at p with the token at p + 1."""
+    """Holds several texts in a row. Row p pairs the target's hidden states at p with the token at p + 1."""
 
     features: Tensor
     embeddings: Tensor

@@ -42,7 +42,7 @@ class AccuracyCheck:
 
 @dataclass
 class FitProgress:
-    """How far a fit has come, over all the runs that resumed it."""
+    """Records how far a fit has come, over all the runs that resumed it."""
 
     steps: int = 0
     samples: int = 0
@@ -53,7 +53,7 @@ class FitProgress:
 
 @dataclass
 class TrainingState:
-    """Everything that is needed to resume a fit."""
+    """Holds everything that is needed to resume a fit."""
 
     network: Network
     tables: Tables

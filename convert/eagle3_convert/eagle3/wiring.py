@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Wiring:
-    """How the target's hidden states reach a drafter's graphs, and its own state the next depth."""
+    """Says how the target's hidden states reach a drafter's graphs, and its own state the next depth."""
 
     taps: tuple[int, ...]
     target_width: int  # the target's hidden size

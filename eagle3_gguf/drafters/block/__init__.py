@@ -1,1 +1,1 @@
-"""Block drafters (DFlash and DSpark), which draft a whole chain in one pass."""
+"""Block drafters (DFlash and DSpark) draft a whole chain in one pass."""

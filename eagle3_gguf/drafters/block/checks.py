@@ -65,6 +65,6 @@ def check_block_target(facts: TargetFacts, drafter: GgufHeader) -> None:
 
 
 def check_block_pair(target: GgufHeader, drafter: GgufHeader) -> None:
-    """Also refuses a target that lacks a tensor which the drafter borrows."""
+    """Refuses a target that does not fit this block drafter, or lacks a tensor that it borrows."""
     check_block_target(TargetFacts.from_header(target), drafter)
     check_borrowing(target, drafter)

@@ -1,1 +1,1 @@
-"""EAGLE-3 drafters: one layer that reads the target's hidden states, and then its own."""
+"""An EAGLE-3 drafter is one layer that reads the target's hidden states, and then its own."""

@@ -31,6 +31,6 @@ def check_eagle3_target(facts: TargetFacts, drafter: GgufHeader) -> None:
 
 
 def check_eagle3_pair(target: GgufHeader, drafter: GgufHeader) -> None:
-    """Also refuses a target that lacks a tensor which the drafter borrows."""
+    """Refuses a target that does not fit this EAGLE-3 drafter, or lacks a tensor that it borrows."""
     check_eagle3_target(TargetFacts.from_header(target), drafter)
     check_borrowing(target, drafter)

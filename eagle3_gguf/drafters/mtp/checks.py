@@ -1,4 +1,4 @@
-"""Which MTP heads the pinned llama.cpp can run."""
+"""Decides which MTP heads the pinned llama.cpp can run."""
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader

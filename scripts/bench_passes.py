@@ -1,0 +1,120 @@
+"""Times passes over 1, 4 and 8 tokens for each weight type, and prints a row of the manual's table for each.
+
+The model has the shape of SmolLM2-1.7B, and all its matrices hold random weights of the one type. "Stock" is
+llama.cpp's kernels at their faster `-fa` setting. The contenders take turns, and each figure is a median.
+"""
+
+import argparse
+import ctypes
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from unittest.mock import patch
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+
+from eagle3_gguf.ggml import bindings
+from eagle3_gguf.kernels import selection
+from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.system.cpu import default_threads
+
+sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for scripts
+
+from scripts.bench_kernels import SHORT, lengthen, timed_pass
+
+WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 2048, 8192, 32, 49152
+DISTINCT_ROWS = 32  # A matrix repeats this many rows, because some types are slow to quantise.
+COUNTS = (1, 4, 8)
+TYPES = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K Q2_K IQ3_S IQ2_XS NVFP4"
+
+
+def random_matrix(kind: TensorType, rows: int, columns: int) -> NDArray[np.uint8]:
+    quantise = ctypes.CFUNCTYPE(c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)(
+        bindings.address("quantize_chunk") or 0
+    )
+    values = np.random.default_rng(0).normal(0, 0.02, (DISTINCT_ROWS, columns)).astype(np.float32)
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    importance = np.ones(columns, np.float32)
+    quantise(kind, values.ctypes.data, blocks.ctypes.data, 0, *values.shape, importance.ctypes.data)
+    return np.tile(blocks, (rows // DISTINCT_ROWS, 1))
+
+
+def write_model(path: Path, kind: TensorType, layers: int) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(layers)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(MLP_WIDTH)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(VOCABULARY)
+    writer.add_tokenizer_model("none")
+    square, up = random_matrix(kind, WIDTH, WIDTH), random_matrix(kind, MLP_WIDTH, WIDTH)
+    matrices = {f"attn_{name}": square for name in ("q", "k", "v", "output")}
+    matrices |= {"ffn_gate": up, "ffn_up": up, "ffn_down": random_matrix(kind, WIDTH, MLP_WIDTH)}
+    writer.add_tensor("token_embd.weight", random_matrix(kind, VOCABULARY, WIDTH), raw_dtype=kind)
+    writer.add_tensor("output_norm.weight", ones := np.ones(WIDTH, np.float32))
+    for layer in range(layers):
+        for name in ("attn_norm", "ffn_norm"):
+            writer.add_tensor(f"blk.{layer}.{name}.weight", ones)
+        for name, matrix in matrices.items():
+            writer.add_tensor(f"blk.{layer}.{name}.weight", matrix, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def measure(path: Path, threads: int, repeats: int, mapped: bool) -> dict[tuple[str, int], float]:
+    """Returns the milliseconds of a pass, by contender and number of tokens."""
+    with ExitStack() as stack:
+        with patch.object(selection, "_MAX_MEMORY_FRACTION", 0 if mapped else 1):
+            ours = stack.enter_context(LlamaModel(path, 0))
+        stock = stack.enter_context(LlamaModel(path, 0, stock_kernels=True))
+        contenders = {"ours": (ours, True), "flash": (stock, True), "no flash": (stock, False)}
+        contexts = {
+            name: TargetContext(
+                model, cells=2 * SHORT, lanes=2, outputs=16, threads=threads, flash_attention=on
+            )
+            for name, (model, on) in contenders.items()
+        }
+        for context in contexts.values():
+            timed_pass(context, 8, keep=True)
+            lengthen(context, SHORT)
+        cases = [("ours", count) for count in COUNTS]
+        cases += [(name, count) for name in ("flash", "no flash") for count in COUNTS[:2]]
+        seconds = [[timed_pass(contexts[name], count) for name, count in cases] for _ in range(repeats)]
+    return {case: 1000 * statistics.median(each) for case, *each in zip(cases, *seconds, strict=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", default=TYPES.split())
+    parser.add_argument("-t", "--threads", type=int, default=default_threads())
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--mapped", action="store_true", help="leave the weights in their file, unpacked")
+    options = parser.parse_args()
+    print("| Type | 1 token, ms | GB/s | 4 tokens over 1 | 8 over 1 | Speed over stock: 1 token | 4 tokens |")
+    for name in options.types:
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(path := Path(folder, "model.gguf"), TensorType[name], options.layers)
+            size, times = path.stat().st_size, measure(path, options.threads, options.repeats, options.mapped)
+        one, four, eight = (times["ours", count] for count in COUNTS)
+        stock_one, stock_four = (min(times["flash", count], times["no flash", count]) for count in COUNTS[:2])
+        print(
+            f"| {name} | {one:.0f} | {size / one / 1e6:.1f} | {four / one:.2f} | {eight / one:.2f} "
+            f"| {stock_one / one:.2f}x | {stock_four / four:.2f}x |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
