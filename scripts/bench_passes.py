@@ -7,7 +7,6 @@ llama.cpp's kernels at their faster `-fa` setting. The contenders take turns, an
 import argparse
 import ctypes
 import statistics
-import sys
 import tempfile
 from contextlib import ExitStack
 from ctypes import c_int, c_int64, c_size_t, c_void_p
@@ -19,15 +18,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from bench_kernels import SHORT, lengthen, timed_pass
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels import selection
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.system.cpu import default_threads
-
-sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for scripts
-
-from scripts.bench_kernels import SHORT, lengthen, timed_pass
 
 WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 2048, 8192, 32, 49152
 DISTINCT_ROWS = 32  # A matrix repeats this many rows, because some types are slow to quantise.

@@ -29,6 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_cpu_buffer_type": (_P,),
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_buffer_type": (_P, _P),
+    "backend_dev_by_name": (_P, c_char_p),
     "backend_dev_by_type": (_P, c_int),
     "backend_dev_count": (c_size_t,),
     "backend_dev_description": (c_char_p, _P),

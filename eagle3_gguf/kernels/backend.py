@@ -16,7 +16,7 @@ from eagle3_convert.readers.gguf_header import NewerType
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES, codebook
 from eagle3_gguf.kernels.variants import source_stamp, variants_for
-from eagle3_gguf.process.ggml_hooks import register_backend
+from eagle3_gguf.process.ggml_hooks import precede_blas, register_backend
 from eagle3_gguf.system.cpu import default_threads
 
 LIBRARIES = Path(__file__).parent
@@ -111,6 +111,8 @@ class Backend:
         functions = (c_void_p * len(_FUNCTIONS))(*map(bindings.address, _FUNCTIONS))
         registry = connect(functions, bindings.cpu_device(), default_threads())
         register_backend(registry)
+        if blas := bindings.call("backend_dev_by_name", b"BLAS"):
+            precede_blas(library, blas)
         self.device: int = bindings.call("backend_reg_dev_get", registry, 0)
 
 

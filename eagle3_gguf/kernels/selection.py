@@ -145,8 +145,8 @@ def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[Int
     """
     matrices = [tensor for tensor in tensors if tensor.type in TYPES and len(tensor.shape) > 1]
     if sum(each.end - each.offset for each in matrices) > _MAX_MEMORY_FRACTION * available_memory():
-        logger.info(
-            "There is not enough memory to repack the weights, so the %s kernels read the file.",
+        logger.warning(
+            "There is not enough memory to repack the weights, so the %s kernels read the file, more slowly.",
             kernels.name,
         )
         return []

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 
@@ -79,6 +80,9 @@ class LlamaModel(Handle):
         self.devices = placement.devices_for(gpu_layers)
         self.offloaded = bool(self.devices)
         self.kernels = None if stock_kernels or self.offloaded else kernels_for(self.header.tensors.values())
+        self.packed_types: list[IntEnum] = []
+        if self.kernels and not dry and not placement.stays_mapped:
+            self.packed_types = types_to_take(self.kernels, self.header.tensors.values())
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
@@ -138,10 +142,9 @@ class LlamaModel(Handle):
 
     def _packing(self, *, mapped: bool) -> AbstractContextManager[None]:
         """Returns the scope in which loaded weights are repacked for our kernels."""
-        if self.kernels is None or self.dry or self.placement.stays_mapped:
+        if self.kernels is None or not self.packed_types:
             return nullcontext()
-        types = types_to_take(self.kernels, self.header.tensors.values())
-        return self.kernels.selected(loading=types, tied_embedding=self._is_tied, mapped=mapped)
+        return self.kernels.selected(loading=self.packed_types, tied_embedding=self._is_tied, mapped=mapped)
 
     def require_text_generation(self, flag: str) -> None:
         if not self.generates_text:

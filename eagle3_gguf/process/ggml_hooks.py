@@ -1,6 +1,6 @@
 """Makes every change to ggml's registry, callbacks and function tables. None of them can be undone.
 
-`helpers` is our compiled library, whose `outputs.c` and `remote.c` hold the functions that are swapped in.
+`helpers` is our compiled library, where `device.c`, `outputs.c` and `remote.c` hold the new functions.
 """
 
 import ctypes
@@ -22,6 +22,11 @@ def _call_with_pointer(name: str, pointer: Any) -> None:
 def register_backend(registry: int) -> None:
     """Adds a backend to those that ggml offers to every later model."""
     _call_with_pointer("backend_register", registry)
+
+
+def precede_blas(helpers: ctypes.CDLL, device: int) -> None:
+    """Makes the BLAS device decline all work while our kernels are selected."""
+    helpers.e3_precede(c_void_p(device))
 
 
 def intercept_output_copies(helpers: ctypes.CDLL, devices: Iterable[int]) -> None:

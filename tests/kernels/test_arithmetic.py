@@ -54,6 +54,17 @@ def test_each_token_gets_its_own_experts_in_any_batch(kernels, kind):
         assert_independent_of_company(case, kernels, together)
 
 
+@pytest.mark.parametrize("skipped", [[1], [0, 1, 2, 3]])
+def test_an_expert_of_minus_one_gives_zeros(kernels, skipped):
+    case = Product.random(TensorType.Q8_0, 10, matrices=4)
+    is_skipped = np.isin(case.experts, skipped)
+    expected = case.run(kernels).reshape(*is_skipped.shape, -1)
+    assert expected[is_skipped].any()
+    expected[is_skipped] = 0
+    output = replace(case, experts=np.where(is_skipped, -1, case.experts)).run(kernels, 2)
+    assert np.array_equal(output.reshape(expected.shape), expected)
+
+
 @each_tuned_type
 def test_weights_that_stay_in_their_file_give_the_same_bits(kernels, kind):
     for seed in range(12):

@@ -10,6 +10,7 @@ import pytest
 
 from eagle3_gguf.llama.model import LlamaModel
 from tests.support.architectures import make_target
+from tests.support.deepseek_targets import DEEPSEEKS, make_deepseek_target
 from tests.support.packed_models import logits_of
 from tests.support.paths import ROOT
 from tests.support.systems import needs_kernels
@@ -25,6 +26,12 @@ def test_a_long_prefill_is_the_same_on_far_more_threads_than_cores(tiny, tmp_pat
         alone = logits_of(model, LONG)
         for threads in (2, 7, 40):
             assert np.array_equal(logits_of(model, LONG, threads), alone)
+
+
+@pytest.mark.parametrize("architecture", DEEPSEEKS)
+def test_latent_attention_is_the_same_in_slices(tiny, tmp_path, architecture):
+    with LlamaModel(make_deepseek_target(architecture, tiny, tmp_path)) as model:
+        assert np.array_equal(logits_of(model, LONG, 3), logits_of(model, LONG))
 
 
 def test_models_that_run_at_once_do_not_disturb_each_other(tiny):

@@ -24,7 +24,8 @@ def targets(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", [{"chain": 3}, {}, {"stock_kernels": True}], ids=str)
-@pytest.mark.parametrize("architecture", tapping(ARCHITECTURES))
+# Gemma 2's head is its embedding, which the tiny drafter cannot match. The kernels' tests draft for it.
+@pytest.mark.parametrize("architecture", tapping(name for name in ARCHITECTURES if name != "gemma2"))
 def test_partly_accepted_drafts_give_plain_decodings_answer(tiny, targets, architecture, options):
     path = targets[architecture]
     with (

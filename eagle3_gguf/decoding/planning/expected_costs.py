@@ -1,8 +1,16 @@
 """This module predicts the cost of each size of pass from a model's header, until passes have been timed."""
 
+import numpy as np
+
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.decoding.planning.cost_curve import RESHAPE, ROUGH_COSTS
 from eagle3_gguf.kernels.coverage import multiplied_weights
+
+
+def _per_layer(header: GgufHeader, key: str) -> float:
+    """Returns a count from the header. If each layer has its own, this is the mean of those above 0."""
+    counts = np.atleast_1d(header.get(f"{header.architecture}.{key}", 0))
+    return float(counts.sum() / max(np.count_nonzero(counts), 1))
 
 
 def expected_costs(header: GgufHeader) -> list[float]:
@@ -11,7 +19,7 @@ def expected_costs(header: GgufHeader) -> list[float]:
     A pass reads each of its experts once, so in a mixture a draft token also costs the experts that no other
     token of the pass has chosen. A large mixture has time for few passes at start-up, and relies on this.
     """
-    experts, used = (header.count(key, 0) for key in ("expert_count", "expert_used_count"))
+    experts, used = (_per_layer(header, key) for key in ("expert_count", "expert_used_count"))
     sizes = {name: tensor.end - tensor.offset for name, tensor in multiplied_weights(header).items()}
     expert_bytes = sum(size for name, size in sizes.items() if "_exps." in name)
     if not (expert_bytes and 0 < used <= experts):

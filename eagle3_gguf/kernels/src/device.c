@@ -95,6 +95,21 @@ E3_EXPORT struct gg_backend_reg *e3_connect(const struct gg_functions *functions
     return &registry;
 }
 
+static bool (*blas_supports_op)(struct gg_backend_device *, const struct gg_tensor *);
+
+static bool supports_op_unless_ours(struct gg_backend_device *device, const struct gg_tensor *node) {
+    return !e3_selected.kernels && blas_supports_op(device, node);
+}
+
+// llama.cpp asks its BLAS device before ours, and it would take the large batches of weights that are not
+// packed. Their logits would then depend on the batch, so it is made to decline while our kernels are
+// selected.
+E3_EXPORT void e3_precede(struct gg_backend_device *blas) {
+    if (blas_supports_op) return;
+    blas_supports_op = blas->iface.supports_op;
+    blas->iface.supports_op = supports_op_unless_ours;
+}
+
 // Gives the codebook of a type that expand.c knows. Its memory must last as long as the process.
 E3_EXPORT void e3_set_codebook(int type, const int8_t *codebook) { e3_codebooks[type] = codebook; }
 

@@ -47,10 +47,11 @@ static struct layout layout_of(const struct e3_product *p) {
     return l;
 }
 
-E3_INLINE uint32_t matrix_of(const struct e3_product *p, int64_t outer, int64_t inner) {
-    const uint32_t matrices = p->weights.matrices;
+// Returns the matrix of one row of the output. A negative expert means that the row is zero.
+E3_INLINE int32_t matrix_of(const struct e3_product *p, int64_t outer, int64_t inner) {
+    const int32_t matrices = p->weights.matrices;
     if (!p->experts) return matrices == 1 ? 0 : outer / (p->outer / matrices);
-    const uint32_t expert = ((const uint32_t *)(p->experts + outer * p->experts_stride))[inner];
+    const int32_t expert = ((const int32_t *)(p->experts + outer * p->experts_stride))[inner];
     return E3_MIN(expert, matrices - 1);
 }
 
@@ -60,15 +61,23 @@ static void group_rows(const struct e3_product *p, const struct layout *l, char 
     struct row *rows = (struct row *)(scratch + l->rows_at);
     int32_t *ends = memset(scratch + l->ends_at, 0, p->weights.matrices * sizeof *ends);
     for (int64_t outer = 0; outer < p->outer; outer++)
-        for (int64_t inner = 0; inner < p->inner; inner++) ends[matrix_of(p, outer, inner)]++;
+        for (int64_t inner = 0; inner < p->inner; inner++) {
+            const int32_t matrix = matrix_of(p, outer, inner);
+            if (matrix >= 0) ends[matrix]++;
+        }
     for (int32_t matrix = 0, first = 0; matrix < p->weights.matrices; matrix++) {
         const int32_t end = first + ends[matrix];
         for (ends[matrix] = first; first < end; first += next++->count)
             *next = (struct batch){matrix, first, E3_MIN(l->batch_size, end - first)};
     }
     for (int32_t outer = 0, row = 0; outer < p->outer; outer++)
-        for (int32_t inner = 0; inner < p->inner; inner++, row++)
-            rows[ends[matrix_of(p, outer, inner)]++] = (struct row){p->inner_stride ? row : outer, row};
+        for (int32_t inner = 0; inner < p->inner; inner++, row++) {
+            const int32_t matrix = matrix_of(p, outer, inner);
+            if (matrix >= 0)
+                rows[ends[matrix]++] = (struct row){p->inner_stride ? row : outer, row};
+            else
+                memset(p->output + row * p->weights.rows, 0, p->weights.rows * sizeof(float));
+        }
     *(int64_t *)scratch = next - batches;
 }
 

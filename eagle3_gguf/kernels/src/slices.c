@@ -2,11 +2,19 @@
 //
 // A slice is a copy of the node and its sources that covers part of one axis. llama.cpp computes it on one
 // thread, with the same arithmetic for each row as for the whole node.
+#include <string.h>
+
 #include "backend.h"
 
 #define SLICE_VALUES 16384  // Fewer values than this are not worth claiming apart.
 #define WHOLE (-1)          // Every slice reads all of this source.
 #define UNKNOWN (-2)
+
+static int outermost_axis(const struct gg_tensor *node) {
+    int axis = 3;
+    while (axis > 0 && node->ne[axis] == 1) axis--;
+    return axis;
+}
 
 static bool works_by_rows(const struct gg_tensor *node) {
     switch (node->op) {
@@ -19,19 +27,16 @@ static bool works_by_rows(const struct gg_tensor *node) {
     case GG_OP_RMS_NORM:
     case GG_OP_L2_NORM:
     case GG_OP_SCALE:
+    case GG_OP_CLAMP:
     case GG_OP_ROPE:
     case GG_OP_ARGSORT:
     case GG_OP_UNARY:
     case GG_OP_GLU: return true;
     case GG_OP_MUL_MAT: return node->op_params[1] == GG_HINT_SRC0_IS_HADAMARD;
+    case GG_OP_CONCAT: return node->op_params[0] < outermost_axis(node);
+    case GG_OP_CONT: return !memcmp(node->ne, node->src[0]->ne, sizeof node->ne);
     default: return false;
     }
-}
-
-static int outermost_axis(const struct gg_tensor *node) {
-    int axis = 3;
-    while (axis > 0 && node->ne[axis] == 1) axis--;
-    return axis;
 }
 
 // Returns the axis of a source that runs along the node's `axis`.

@@ -16,6 +16,7 @@ from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.target_context import TargetContext
 from tests.support.architectures import make_target
 from tests.support.fixed_costs import CURVES
+from tests.support.gguf_files import edit_gguf
 from tests.support.prompts import PROMPT
 
 PASS_SECONDS, DRAFT_COST, ANSWER = 0.02, 0.06, 128
@@ -87,3 +88,12 @@ def test_a_mixtures_first_prices_follow_the_experts_that_drafts_add(tiny, tmp_pa
     costs = expected_costs(header)
     assert costs[1:3] == pytest.approx([1, (rest + 3 * expert) / (rest + 2 * expert)])
     assert all(a < b for a, b in pairwise(costs))
+
+
+def test_a_mixture_may_count_its_experts_layer_by_layer(tiny, tmp_path):
+    path = make_target("qwen3moe", tiny, tmp_path)
+    counts = [2] * read_header(path).count("block_count")
+    listed = edit_gguf(path, tmp_path / "listed.gguf", {"qwen3moe.expert_used_count": counts})
+    assert expected_costs(read_header(listed)) == expected_costs(read_header(path))
+    with Engine(listed) as engine:
+        assert engine.generate(PROMPT, max_tokens=4).tokens
