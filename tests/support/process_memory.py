@@ -23,7 +23,9 @@ def resident_bytes(pid: int | None = None) -> int:
 def peak_memory() -> int:
     """Returns the most bytes that this process has had resident."""
     if sys.platform != "darwin":  # On Linux, getrusage would count the parent's peak too.
-        return int(memory.peak_memory(os.getpid()))
+        peak = memory.peak_memory(os.getpid())
+        assert peak is not None
+        return peak
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
