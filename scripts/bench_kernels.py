@@ -63,6 +63,12 @@ def timed_pass(context: TargetContext, count: int, *, outputs: bool = True, keep
     return seconds
 
 
+def take_turn(context: TargetContext, count: int, *, outputs: bool = True) -> float:
+    """Times a pass after an untimed one, during which the last contender's threads stop spinning."""
+    timed_pass(context, 1)
+    return timed_pass(context, count, outputs=outputs)
+
+
 def lengthen(context: TargetContext, length: int) -> None:
     """Fills the KV cache with copies of itself. Attention costs the same, and this saves a long prefill."""
     held, pointer = context.cached(0), context.pointer
@@ -84,7 +90,7 @@ def race(
     seconds: dict[tuple[str, int], list[float]] = {(name, count): [] for count in counts for name in contexts}
     for _ in range(repeats):
         for (name, count), seen in seconds.items():
-            seen.append(timed_pass(contexts[name], count, outputs=outputs))
+            seen.append(take_turn(contexts[name], count, outputs=outputs))
     medians = {key: 1000 * statistics.median(seen) for key, seen in seconds.items()}
     return {
         "ours": {count: medians["ours", count] for count in counts},

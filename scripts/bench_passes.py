@@ -18,7 +18,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
-from bench_kernels import SHORT, lengthen, timed_pass
+from bench_kernels import SHORT, lengthen, take_turn, timed_pass
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels import selection
 from eagle3_gguf.llama.model import LlamaModel
@@ -51,7 +51,8 @@ def write_model(path: Path, kind: TensorType, layers: int) -> None:
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_vocab_size(VOCABULARY)
-    writer.add_tokenizer_model("none")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"<0x{token:02X}>" for token in range(VOCABULARY)])
     square, up = random_matrix(kind, WIDTH, WIDTH), random_matrix(kind, MLP_WIDTH, WIDTH)
     matrices = {f"attn_{name}": square for name in ("q", "k", "v", "output")}
     matrices |= {"ffn_gate": up, "ffn_up": up, "ffn_down": random_matrix(kind, WIDTH, MLP_WIDTH)}
@@ -86,7 +87,7 @@ def measure(path: Path, threads: int, repeats: int, mapped: bool) -> dict[tuple[
             lengthen(context, SHORT)
         cases = [("ours", count) for count in COUNTS]
         cases += [(name, count) for name in ("flash", "no flash") for count in COUNTS[:2]]
-        seconds = [[timed_pass(contexts[name], count) for name, count in cases] for _ in range(repeats)]
+        seconds = [[take_turn(contexts[name], count) for name, count in cases] for _ in range(repeats)]
     return {case: 1000 * statistics.median(each) for case, *each in zip(cases, *seconds, strict=True)}
 
 

@@ -6,7 +6,7 @@
 #define MIN_BATCH 16
 #define PREPARED_TOGETHER 8192  // A thread claims about this many input values at a time.
 #define MIN_PIECE_BYTES 32768   // Fewer weights than this are not worth claiming apart.
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES 4096     // This counts from the end of a tile, because some types read that end first.
 
 // A batch is some rows of the output that use one matrix. They are `count` entries of the list of rows.
 struct batch {
@@ -133,8 +133,9 @@ static void multiply_panel(const struct e3_job *job, const struct layout *l, str
     struct panel_pass pass;
     pass.panel = weights_at(w, l, batch.matrix, panel), pass.tiles = l->tiles;
     // Later passes find the panel in the cache, so all of them take part in prefetching the next one.
-    pass.ahead = (struct lookahead){passes > 1 ? next : pass.panel + PREFETCH_BYTES,
-                                    PANEL_ROWS * e3_block_bytes(l->type) / passes};
+    const size_t tile_bytes = PANEL_ROWS * e3_block_bytes(l->type);
+    pass.ahead =
+        (struct lookahead){passes > 1 ? next : pass.panel + tile_bytes + PREFETCH_BYTES, tile_bytes / passes};
     if (!w->is_packed) {
         uint8_t *own = (uint8_t *)job->scratch + l->own_at + thread * l->own_bytes;
         const size_t half = PANEL_ROWS * w->row_stride / 2;

@@ -26,6 +26,17 @@ typedef floats totals_t[MAX_TOKENS][VECTORS];
     } while (0)
 #endif
 
+// Without this, the compiler puts off scaling a run's sums until the last run, and spills them all.
+#if defined(E3_EMULATED) || defined(__aarch64__)
+#define COMPUTE_NOW(vector) KEEP_IN_MEMORY(vector)
+#else
+#define COMPUTE_NOW(vector)                  \
+    do {                                     \
+        __asm__ volatile("" : "+v"(vector)); \
+        KEEP_IN_MEMORY(vector);              \
+    } while (0)
+#endif
+
 // Without this barrier, the compiler keeps loaded words for later groups, and spills.
 #define FORGET_LOADS() __asm__ volatile("" ::: "memory")
 
@@ -184,7 +195,7 @@ E3_INLINE void sum_runs(const int type, const int tokens, const uint8_t *tile, c
                 EACH_TOKEN (t) {
                     exact[t][v] = has_scales ? add_scaled(type, exact[t][v], sums[t][v], scale)
                                              : whole_sums(type, sums[t][v]);
-                    if (has_scales) KEEP_IN_MEMORY(exact[t][v]);
+                    if (has_scales) COMPUTE_NOW(exact[t][v]);
                 }
             }
         }
