@@ -28,7 +28,7 @@ from eagle3_gguf.system.cpu import default_threads
 WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 2048, 8192, 32, 49152
 DISTINCT_ROWS = 32  # A matrix repeats this many rows, because some types are slow to quantise.
 COUNTS = (1, 4, 8)
-TYPES = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K Q2_K IQ3_S IQ2_XS NVFP4"
+TYPES = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K Q2_K NVFP4 IQ3_S IQ2_XS"
 
 
 def random_matrix(kind: TensorType, rows: int, columns: int) -> NDArray[np.uint8]:

@@ -20,7 +20,7 @@ from eagle3_gguf.process.ggml_hooks import precede_blas, register_backend
 from eagle3_gguf.system.cpu import default_threads
 
 LIBRARIES = Path(__file__).parent
-# These types have kernels of their own. Every other type takes the general path of `src/expand.c`.
+# Our kernels multiply weights of these types.
 TYPES: tuple[IntEnum, ...] = tuple(
     TensorType[name] if name in TensorType.__members__ else NewerType[name]
     for name in re.findall(r"ROW\(\w+, +GG_TYPE_(\w+)", (LIBRARIES / "src/formats.h").read_text("utf-8"))

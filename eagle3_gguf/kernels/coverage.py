@@ -4,6 +4,7 @@ from typing import Literal
 
 from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
 from eagle3_gguf.kernels.backend import TYPES
+from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES
 
 ProductPath = Literal["tuned", "general", "stock"]
 
@@ -24,7 +25,7 @@ def fractions_by_path(header: GgufHeader, *, uses_our_kernels: bool) -> dict[Pro
     """Returns the fraction of the bytes of `multiplied_weights` that takes each path."""
     sizes: dict[ProductPath, int] = {"tuned": 0, "general": 0, "stock": 0}
     for tensor in multiplied_weights(header).values():
-        path: ProductPath = "tuned" if tensor.type in TYPES else "general"
-        is_ours = uses_our_kernels and tensor.shape[-1] % _ROW_MULTIPLE == 0
+        path: ProductPath = "general" if tensor.type in CODEBOOK_TYPES else "tuned"
+        is_ours = uses_our_kernels and tensor.type in TYPES and tensor.shape[-1] % _ROW_MULTIPLE == 0
         sizes[path if is_ours else "stock"] += tensor.end - tensor.offset
     return {path: size / max(sum(sizes.values()), 1) for path, size in sizes.items()}

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as TensorType
 
+from eagle3_convert.readers.gguf_header import NewerType
 from eagle3_gguf.ggml.workbench import workbench
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.selection import variants
-from tests.support.kernel_cases import ALL_TYPES, Attention, Product
+from tests.support.kernel_cases import Attention, Product
 from tests.support.systems import require_kernels
 
 require_kernels()
 
-each_type = pytest.mark.parametrize("kind", ALL_TYPES, ids=lambda kind: kind.name)
-each_tuned_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
+each_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 
 
 @pytest.fixture(params=variants())
@@ -30,6 +30,11 @@ def assert_independent_of_company(case, kernels, together):
     for count in {min(count, len(together)) for count in (1, 2, 3, 4, 9)}:
         tokens = random.choice(len(together), count, replace=False)
         assert np.array_equal(case.only(tokens).run(kernels), together[tokens])
+
+
+def test_every_type_that_a_matrix_can_have_is_covered():
+    others = {kind.name for kind in (*TensorType, *NewerType) if kind not in TYPES}
+    assert others == {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}  # llama.cpp multiplies none of these.
 
 
 @each_type
@@ -65,7 +70,7 @@ def test_an_expert_of_minus_one_gives_zeros(kernels, skipped):
     assert np.array_equal(output.reshape(expected.shape), expected)
 
 
-@each_tuned_type
+@each_type
 def test_weights_that_stay_in_their_file_give_the_same_bits(kernels, kind):
     for seed in range(12):
         case = Product.random(kind, seed, matrices=1 + seed % 4)
@@ -81,7 +86,7 @@ def test_a_product_large_enough_to_be_cut_up_both_ways(kernels, kind):
     assert_independent_of_company(case, kernels, together)
 
 
-@each_tuned_type
+@each_type
 def test_packed_weights_still_give_their_rows_and_bytes(kernels, kind):
     case = Product.random(kind, 2)
     ids = np.random.default_rng(0).integers(0, case.blocks.shape[1], 9, dtype=np.int32)

@@ -15,7 +15,7 @@ import pytest
 from eagle3_gguf.kernels.backend import LIBRARIES, TYPES
 from eagle3_gguf.kernels.selection import variants
 from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, VARIANTS
-from tests.support.kernel_cases import HARNESS_TYPES, Attention, Product
+from tests.support.kernel_cases import Attention, Product
 from tests.support.systems import require_kernels
 
 require_kernels()
@@ -60,8 +60,8 @@ def build(folder, compiler, kernel_flags, flags=()):
 def cases():
     """Gives the harness's input, and the output of this machine's kernels for it."""
     kernels = next(iter(variants().values()))
-    chosen = [Product.random(kind, seed) for kind in HARNESS_TYPES for seed in (*range(18), 34, 69)]
-    chosen += [Product.random(kind, seed, matrices=5) for kind in HARNESS_TYPES for seed in (0, 7, 10)]
+    chosen = [Product.random(kind, seed) for kind in TYPES for seed in (*range(18), 34, 69)]
+    chosen += [Product.random(kind, seed, matrices=5) for kind in TYPES for seed in (0, 7, 10)]
     chosen += [replace(Product.random(kind, seed), packed=False) for kind in TYPES for seed in (1, 10)]
     chosen += [Attention.random(seed) for seed in range(25)]
     outputs = [case.run(kernels) for case in chosen]

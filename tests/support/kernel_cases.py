@@ -9,13 +9,10 @@ from gguf import dequantize, quantize
 from eagle3_convert.readers.gguf_header import BLOCK_SIZES, NewerType
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.ggml.workbench import workbench
-from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES, codebook
 
 FLOAT_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
-# The harness has no ggml, so it cannot run a type that needs ggml's conversion to floats.
-HARNESS_TYPES = (*TYPES, *CODEBOOK_TYPES)
-ALL_TYPES = (*HARNESS_TYPES, TensorType.NVFP4, NewerType.F8_E4M3)
+UNROUNDED_TYPES = (*FLOAT_TYPES, TensorType.NVFP4, NewerType.F8_E4M3)  # These do not round their inputs.
 # These are the offsets of a block's half-precision scales, for the types that do not have just one at 0.
 SCALES_AT = {
     **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 2)),
@@ -52,7 +49,7 @@ def random_blocks(random, kind, rows, count, extreme):
     if kind == TensorType.MXFP4:
         blocks[:, :, 0] = random.choice([0, 1, 2, 140, *range(115, 125)], (rows, count))
     elif kind == TensorType.NVFP4:
-        blocks[:, :, :4] %= 0x7F
+        blocks[:, :, :4] &= 0x7F
     elif kind == NewerType.F8_E4M3:
         blocks[blocks & 0x7F == 0x7F] -= 1
     elif kind == TensorType.IQ1_M:
@@ -83,7 +80,7 @@ class Product:
         blocks = random_blocks(random, kind, matrices * rows, count, extreme).reshape(matrices, rows, -1)
         experts = np.argsort(random.random((tokens, matrices)))[:, :used].astype(np.int32)
         inputs = inputs.reshape(*shape[:2], -1).astype(np.float32)
-        return cls(kind, blocks, inputs, experts if matrices > 1 else None, kind in TYPES)
+        return cls(kind, blocks, inputs, experts if matrices > 1 else None)
 
     @property
     def weights(self):
@@ -122,7 +119,7 @@ class Product:
             largest = np.maximum(largest, np.abs(steps).repeat(32, axis=2))
         slack = self._times(2e-5 * peaks.astype(np.float64) + 1e-30, largest) + 1e-37
         error = np.abs(output - self._times(self.inputs.astype(np.float64), weights))
-        if self.kind in FLOAT_TYPES or self.kind not in HARNESS_TYPES:  # These do not round their inputs.
+        if self.kind in UNROUNDED_TYPES:
             assert (error <= slack).all()
             return
         # The output is the true product, within what rounding each input to one of 255 levels can add.

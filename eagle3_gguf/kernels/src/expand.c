@@ -1,171 +1,168 @@
-// The general path, for types that have no kernels of their own. Their weights stay as they are in the file,
-// and a product converts each row to a tuned type, exactly, once for all its tokens.
-//
-// The codebook types (IQ1, IQ2 and IQ3) become bytes. Any other type becomes floats, by ggml's own function.
-#include "panels.h"
+// The general path, for the types whose weights come out of a codebook. They are too costly to look up for
+// every few tokens, so a product expands each panel to bytes, exactly, once for all its tokens.
+#include "unpack.h"
 
-struct byte_block {
-    float scale;
-    int8_t run_scales[16];
-    int8_t values[256];
+#define PLACES 8  // A block has this many places of 32 weights. In `struct rows`, the stage is the place.
+
+// What a vector of rows holds at one place.
+struct place {
+    words entries[8];  // These are indices in the codebook: four entries of 8 weights, or eight of 4.
+    words signs;       // A set bit negates its weight.
+    words scales;      // Each half of the place has a byte here. A stored n means 2n + 1.
+    floats block_scale;
 };
 
-// A block while it is expanded. Each eight values have a byte of signs, in which a set bit negates.
-struct expansion {
-    const int8_t *codebook;
-    struct byte_block *out;
-    uint8_t signs[32];
-};
-
-E3_INLINE uint32_t read_bits(const uint8_t *from, int count) {
-    uint32_t bits = 0;
-    memcpy(&bits, from, count);
-    return bits;
+// These return the byte, or the pair of bytes, at an index that counts from the end of the head.
+E3_INLINE words byte_at(struct rows r, size_t index) { return word(r, index / 4) >> index % 4 * 8 & 0xff; }
+E3_INLINE words short_at(struct rows r, size_t index) {
+    return word(r, index / 2) >> index % 2 * 16 & 0xffff;
 }
 
-// Copies an entry of the codebook, which has `size` values, to be the block's entry at `place`.
-E3_INLINE void copy_entry(const struct expansion *e, int size, int place, size_t entry) {
-    memcpy(e->out->values + size * place, e->codebook + size * entry, size);
+E3_INLINE words twice(words byte) { return byte | byte << 8; }
+E3_INLINE words both_nibbles(words byte) { return nibbles(byte | byte << 4, false); }
+
+// Some types store seven signs of eight, and the number of negative weights is even.
+E3_INLINE words with_parity(words sevens) {
+    words parity = sevens ^ sevens >> 4;
+    parity ^= parity >> 2;
+    return sevens | field(parity ^ parity >> 1, 0, 1, 7);
 }
 
-// Some types store seven signs of eight, and the number of negative values is even.
-E3_INLINE uint8_t with_parity(uint32_t seven) { return (seven & 127) | __builtin_parity(seven & 127) << 7; }
-
-// Every integer scale is stored as n, and means 2n + 1. This one covers `runs` runs.
-E3_INLINE void set_scale(const struct expansion *e, int runs, int place, uint32_t n) {
-    memset(e->out->run_scales + runs * place, 2 * n + 1, runs);
+// Reads a word that holds four sets of seven signs, and a scale.
+E3_INLINE void read_signs_and_scale(struct place *p, words bits) {
+    p->signs =
+        with_parity((bits & 0x7f) | (bits << 1 & 0x7f00) | (bits << 2 & 0x7f0000) | (bits << 3 & 0x7f000000));
+    p->scales = twice(bits >> 28);
 }
 
-E3_INLINE void set_nibble_scales(const struct expansion *e, int runs, const uint8_t *nibbles) {
-    for (int i = 0; i < 16 / runs; i++) set_scale(e, runs, i, nibbles[i / 2] >> i % 2 * 4 & 15);
+#define READ(name) E3_INLINE void read_##name(struct rows r, struct place *p)
+#define EACH_ENTRY(i, count) \
+    UNROLL(8)                \
+    for (int i = 0; i < count; i++)
+
+READ(IQ2_XXS) {
+    EACH_ENTRY (i, 4) p->entries[i] = word(r, 2 * r.stage) >> 8 * i & 0xff;
+    read_signs_and_scale(p, word(r, 2 * r.stage + 1));
+    p->block_scale = (floats)half(r, 0) / 8;
 }
 
-// Reads a word that holds four sets of seven signs and a scale, for the 32 values at `place`.
-E3_INLINE void set_signs_and_scale(struct expansion *e, int place, const uint8_t *word) {
-    const uint32_t bits = read_bits(word, 4);
-    UNROLL(4)
-    for (int i = 0; i < 4; i++) e->signs[4 * place + i] = with_parity(bits >> 7 * i);
-    set_scale(e, 2, place, bits >> 28);
-}
-
-// Each of these functions expands a block, and returns its scale.
-#define EXPAND(name) E3_INLINE float expand_##name(struct expansion *e, const uint8_t *block)
-
-EXPAND(IQ2_XXS) {
-    for (int place = 0; place < 8; place++) {
-        UNROLL(4)
-        for (int i = 0; i < 4; i++) copy_entry(e, 8, 4 * place + i, block[2 + 8 * place + i]);
-        set_signs_and_scale(e, place, block + 6 + 8 * place);
+READ(IQ2_XS) {
+    words sevens = {0};
+    EACH_ENTRY (i, 4) {
+        const words bits = word(r, 2 * r.stage + i / 2) >> i % 2 * 16;
+        p->entries[i] = bits & 511;
+        sevens |= (bits >> 9 & 0x7f) << 8 * i;
     }
-    return splat_half(block)[0] / 8;
+    p->signs = with_parity(sevens);
+    p->scales = both_nibbles(byte_at(r, 64 + r.stage));
+    p->block_scale = (floats)half(r, 0) / 8;
 }
 
-EXPAND(IQ2_XS) {
+READ(IQ2_S) {
+    const words high = byte_at(r, 64 + r.stage);
+    EACH_ENTRY (i, 4) p->entries[i] = (word(r, r.stage) >> 8 * i & 0xff) | (high << (8 - 2 * i) & 0x300);
+    p->signs = word(r, 8 + r.stage);
+    p->scales = both_nibbles(byte_at(r, 72 + r.stage));
+    p->block_scale = (floats)half(r, 0) / 8;
+}
+
+READ(IQ3_XXS) {
+    EACH_ENTRY (i, 8) p->entries[i] = word(r, 2 * r.stage + i / 4) >> i % 4 * 8 & 0xff;
+    read_signs_and_scale(p, word(r, 16 + r.stage));
+    p->block_scale = (floats)half(r, 0) / 4;
+}
+
+READ(IQ3_S) {
+    const words high = byte_at(r, 64 + r.stage);
+    EACH_ENTRY (i, 8)
+        p->entries[i] = (word(r, 2 * r.stage + i / 4) >> i % 4 * 8 & 0xff) | (high << (8 - i) & 0x100);
+    p->signs = word(r, 18 + r.stage);
+    p->scales = twice(word(r, 26) >> 4 * r.stage & 15);
+    p->block_scale = (floats)half(r, 0);
+}
+
+// An IQ1 weight is -1, 0 or 1, shifted by an eighth either way. Its codebook here holds eight times the
+// weight shifted up, and from entry 2048 the same shifted down.
+READ(IQ1_S) {
+    const words bits = short_at(r, 16 + r.stage);
+    EACH_ENTRY (i, 4)
+        p->entries[i] = (word(r, r.stage) >> 8 * i & 0xff) | (bits >> 3 * i & 7) << 8 | bits >> 15 << 11;
+    p->scales = twice(bits >> 12 & 7);
+    p->block_scale = (floats)half(r, 0) / 8;
+}
+
+// Four 16-bit numbers each hold the scales of two places, and a nibble of the block's scale.
+READ(IQ1_M) {
+    const words high = short_at(r, 16 + r.stage), two = short_at(r, 24 + r.stage / 2) >> r.stage % 2 * 6;
+    EACH_ENTRY (i, 4) p->entries[i] = (word(r, r.stage) >> 8 * i & 0xff) | (high >> 4 * i & 15) << 8;
+    p->scales = (two & 7) | (two << 5 & 0x700);
+    words scale = {0};
+    EACH_ENTRY (i, 4) scale |= short_at(r, 24 + i) >> 12 << 4 * i;
+    uint16_t halves[LANES];
+    for (int lane = 0; lane < LANES; lane++) halves[lane] = scale[lane];
+    p->block_scale = load_halves(halves) / 8;
+}
+
+E3_INLINE struct place read_place(struct rows r) {
+    struct place p = {0};
+#define CASE(name, number, ...) \
+    case number: read_##name(r, &p); break;
+    switch (r.type) { E3_EACH_CODEBOOK_FORMAT(CASE) }
+#undef CASE
+    return p;
+}
+
+// Negates those of a group's weights whose bit of `signs` is set.
+E3_INLINE words with_signs(words four, words signs, int group) {
+    const words nibble = signs >> 4 * group & 15;
+    const words ones = nibble * 0x00204081 & 0x01010101;
+    // No weight is zero, so adding one to its complement carries nothing into the next.
+    return (four ^ ((ones << 8) - ones)) + ones;
+}
+
+// Expands one vector of rows of a tile. `out` is that vector's first word in a tile of E3_TYPE_BYTES.
+E3_INLINE void expand_rows(struct rows r, const int8_t *codebook, words *out) {
+    const int size = E3_FORMATS[r.type].run, entries = 32 / size;
+    const bool has_signs = E3_FORMATS[r.type].lowest > 0;
+    words indices[PLACES * 8], signs[PLACES], found[PLACES * 8];
+    store_floats(out, read_place(r).block_scale);
     UNROLL(8)
-    for (int i = 0; i < 32; i++) {
-        const uint32_t bits = read_bits(block + 2 + 2 * i, 2);
-        copy_entry(e, 8, i, bits & 511);
-        e->signs[i] = with_parity(bits >> 9);
+    for (r.stage = 0; r.stage < PLACES; r.stage++) {
+        const struct place p = read_place(r);
+        EACH_ENTRY (i, entries) indices[r.stage * entries + i] = p.entries[i];
+        signs[r.stage] = p.signs;
+        words *scales = out + VECTORS * (1 + r.stage / 2);
+        *scales = r.stage % 2 ? *scales | (2 * p.scales + 0x0101) << 16 : 2 * p.scales + 0x0101;
     }
-    set_nibble_scales(e, 1, block + 66);
-    return splat_half(block)[0] / 8;
+    // Plain loads and stores are faster than the gather instructions of most CPUs.
+    const volatile uint32_t *index = (const uint32_t *)indices;
+    UNROLL(16)
+    for (int i = 0; i < PLACES * entries * LANES; i++)
+        memcpy((char *)found + size * i, codebook + (size_t)size * index[i], size);
+    for (int place = 0; place < PLACES; place++)
+        EACH_ENTRY (group, 8) {
+            const words *pair = found + 8 * place + group / 2 * 2;
+            const words four = size == 4   ? pair[group % 2]
+                               : group % 2 ? odd_lanes(pair[0], pair[1])
+                                           : even_lanes(pair[0], pair[1]);
+            out[VECTORS * (5 + 8 * place + group)] = has_signs ? with_signs(four, signs[place], group) : four;
+        }
 }
 
-EXPAND(IQ2_S) {
-    UNROLL(32)
-    for (int i = 0; i < 32; i++)
-        copy_entry(e, 8, i, block[2 + i] | (block[66 + i / 4] >> i % 4 * 2 & 3) << 8);
-    memcpy(e->signs, block + 34, 32);
-    set_nibble_scales(e, 1, block + 74);
-    return splat_half(block)[0] / 8;
-}
-
-EXPAND(IQ3_XXS) {
-    for (int place = 0; place < 8; place++) {
-        UNROLL(8)
-        for (int i = 0; i < 8; i++) copy_entry(e, 4, 8 * place + i, block[2 + 8 * place + i]);
-        set_signs_and_scale(e, place, block + 66 + 4 * place);
-    }
-    return splat_half(block)[0] / 4;
-}
-
-EXPAND(IQ3_S) {
-    for (int place = 0; place < 8; place++) {
-        const uint32_t ninth_bits = block[66 + place];
-        UNROLL(8)
-        for (int i = 0; i < 8; i++)
-            copy_entry(e, 4, 8 * place + i, block[2 + 8 * place + i] | (ninth_bits << (8 - i) & 256));
-    }
-    memcpy(e->signs, block + 74, 32);
-    set_nibble_scales(e, 2, block + 106);
-    return splat_half(block)[0];
-}
-
-// An IQ1 value is -1, 0 or 1, shifted by an eighth either way. Its codebook here holds eight times the value
-// shifted up, and from entry 2048 the same shifted down.
-EXPAND(IQ1_S) {
-    for (int place = 0; place < 8; place++) {
-        const uint32_t bits = read_bits(block + 34 + 2 * place, 2);
-        UNROLL(4)
-        for (int i = 0; i < 4; i++)
-            copy_entry(e, 8, 4 * place + i,
-                       block[2 + 4 * place + i] | (bits >> 3 * i & 7) << 8 | bits >> 15 << 11);
-        set_scale(e, 2, place, bits >> 12 & 7);
-    }
-    return splat_half(block)[0] / 8;
-}
-
-// Four 16-bit numbers each hold four runs' scales, and a nibble of the block's scale.
-EXPAND(IQ1_M) {
-    UNROLL(32)
-    for (int i = 0; i < 32; i++) copy_entry(e, 8, i, block[i] | (block[32 + i / 2] >> i % 2 * 4 & 15) << 8);
-    uint16_t scale = 0;
-    for (int place = 0; place < 4; place++) {
-        const uint32_t bits = read_bits(block + 48 + 2 * place, 2);
-        for (int i = 0; i < 4; i++) set_scale(e, 1, 4 * place + i, bits >> 3 * i & 7);
-        scale |= bits >> 12 << 4 * place;
-    }
-    return splat_half(&scale)[0] / 8;
-}
-
-E3_INLINE void apply_signs(const struct expansion *e) {
-    for (int at = 0; at < 256; at += sizeof(bytes)) {
-        uint8_t table[16] = {0};
-        memcpy(table, e->signs + at / 8, sizeof(bytes) / 8);
-        bytes which, bit;
-        for (size_t i = 0; i < sizeof(bytes); i++) which[i] = i / 8, bit[i] = 1 << i % 8;
-        const bytes negates = (bytes)(((bytes)look_up_bytes(table, (words)which) & bit) == bit);
-        const bytes values = ((bytes)load_words(e->out->values + at) ^ negates) - negates;
-        memcpy(e->out->values + at, &values, sizeof values);
+E3_INLINE void expand_panel(const int type, const int8_t *codebook, const struct panel_pass *pass,
+                            words *out) {
+    const uint8_t *tile = pass->panel, *ahead = pass->ahead.from;
+    for (int64_t index = 0; index < pass->tiles; index++) {
+        for (size_t at = 0; at < pass->ahead.step; at += 64) __builtin_prefetch(ahead + at);
+        for (int v = 0; v < VECTORS; v++) expand_rows((struct rows){tile, type, v, 0}, codebook, out + v);
+        tile += PANEL_ROWS * e3_block_bytes(type), ahead += pass->ahead.step;
+        out += VECTORS * E3_FORMATS[E3_TYPE_BYTES].words;
     }
 }
 
-// clang-format off
-#define EACH_CODEBOOK_TYPE(ROW) \
-    /*  name     bytes  has signs */ \
-    ROW(IQ1_S,      50, false) \
-    ROW(IQ1_M,      56, false) \
-    ROW(IQ2_XXS,    66, true) \
-    ROW(IQ2_XS,     74, true) \
-    ROW(IQ2_S,      82, true) \
-    ROW(IQ3_XXS,    98, true) \
-    ROW(IQ3_S,     110, true)
-// clang-format on
-
-int e3_tuned_type(const struct e3_weights *w) {
-    return e3_is_tuned(w->type) ? w->type : w->codebook ? E3_TYPE_BYTES : GG_TYPE_F32;
-}
-
-void e3_expand_row(const struct e3_weights *w, const uint8_t *row, uint8_t *expanded) {
-    if (!w->codebook) return w->to_float(row, (float *)expanded, w->columns);
-    struct expansion e = {w->codebook, (struct byte_block *)expanded, {0}};
-#define CASE(name, size, has_signs)                                                     \
-    case GG_TYPE_##name:                                                                \
-        for (int64_t left = w->columns / 256; left > 0; left--, row += size, e.out++) { \
-            e.out->scale = expand_##name(&e, row);                                      \
-            if (has_signs) apply_signs(&e);                                             \
-        }                                                                               \
-        break;
-    switch (w->type) { EACH_CODEBOOK_TYPE(CASE) }
+void e3_expand_panel(const struct e3_weights *w, const struct panel_pass *pass, uint8_t *expanded) {
+#define CASE(name, number, ...) \
+    case number: return expand_panel(number, w->codebook, pass, (words *)expanded);
+    switch (w->type) { E3_EACH_CODEBOOK_FORMAT(CASE) }
 #undef CASE
 }

@@ -1,12 +1,12 @@
-// The table of weight types that have kernels of their own. Each also has a function in unpack.h.
+// The tables of weight types. Each type also has a function in unpack.h, or in expand.c if it has a codebook.
 #pragma once
 
 #include "ggml_abi.h"
 
 #define E3_INLINE static inline __attribute__((always_inline))
 
-// expand.c converts some types to this one, which ggml does not have. Its block is a float scale, 16 signed
-// scales of a byte each, and 256 signed bytes.
+// expand.c converts the codebook types to this one, which ggml does not have. Its block is a float scale, 16
+// signed scales of a byte each, and 256 signed bytes.
 #define E3_TYPE_BYTES GG_TYPE_COUNT
 #define E3_TYPE_SLOTS (E3_TYPE_BYTES + 1)
 
@@ -25,11 +25,12 @@ enum {
     E3_HEAD_LAST = 1,  // The head follows the words.
     E3_MINIMUMS = 2,   // The type has minimums.
     E3_LOOKED_UP = 4,  // The small integers come out of a table, so they are too costly to unpack twice.
+    E3_CODEBOOK = 8,   // The type is expanded to E3_TYPE_BYTES before it is multiplied.
     // Packing reorders the words that these describe.
-    E3_HALVES = 8,        // Each word is two half-precision weights.
-    E3_FIFTH_BITS = 16,   // The first word has one bit of each weight.
-    E3_SINGLE_BITS = 32,  // Each word is 32 consecutive weights.
-    E3_BIT_PAIRS = 64,    // Each word is 16 consecutive weights.
+    E3_HALVES = 16,       // Each word is two half-precision weights.
+    E3_FIFTH_BITS = 32,   // The first word has one bit of each weight.
+    E3_SINGLE_BITS = 64,  // Each word is 32 consecutive weights.
+    E3_BIT_PAIRS = 128,   // Each word is 16 consecutive weights.
 };
 
 // clang-format off
@@ -38,6 +39,8 @@ enum {
     ROW(F32,    GG_TYPE_F32,          16,   0,   16,   0,     0,      0,     1, 0) \
     ROW(F16,    GG_TYPE_F16,          16,   0,    8,   0,     0,      0,     1, E3_HALVES) \
     ROW(BF16,   GG_TYPE_BF16,         16,   0,    8,   0,     0,      0,     1, 0) \
+    ROW(F8_E4M3, GG_TYPE_F8_E4M3,     16,   0,    4,   0,     0,      0,     1, 0) \
+    ROW(NVFP4,  GG_TYPE_NVFP4,        64,   0,    9,   0,     0,      0,     4, 0) \
     ROW(Q1_0,   GG_TYPE_Q1_0,        128,   2,    4,  32,    -1,      1,     4, E3_SINGLE_BITS) \
     ROW(Q2_0,   GG_TYPE_Q2_0,         64,   2,    4,  32,    -1,      2,     2, E3_BIT_PAIRS) \
     ROW(Q4_0,   GG_TYPE_Q4_0,         32,   2,    4,  32,    -8,      7,     1, 0) \
@@ -56,16 +59,28 @@ enum {
     ROW(TQ1_0,  GG_TYPE_TQ1_0,       256,   2,   13,  32,    -1,      1,     8, E3_HEAD_LAST) \
     ROW(TQ2_0,  GG_TYPE_TQ2_0,       256,   2,   16,  32,    -1,      2,     8, E3_HEAD_LAST) \
     ROW(BYTES,  E3_TYPE_BYTES,       256,   0,   69,  16,  -128,    127,     8, 0)
+
+// Here a run is an entry of the codebook, and the range is that of its values. If those are all positive,
+// each weight has a sign of its own.
+#define E3_EACH_CODEBOOK_FORMAT(ROW) \
+    ROW(IQ1_S,   GG_TYPE_IQ1_S,      256,   2,   12,   8,    -9,      9,     8, E3_CODEBOOK) \
+    ROW(IQ1_M,   GG_TYPE_IQ1_M,      256,   0,   14,   8,    -9,      9,     8, E3_CODEBOOK) \
+    ROW(IQ2_XXS, GG_TYPE_IQ2_XXS,    256,   2,   16,   8,     8,     43,     8, E3_CODEBOOK) \
+    ROW(IQ2_XS,  GG_TYPE_IQ2_XS,     256,   2,   18,   8,     8,     43,     8, E3_CODEBOOK) \
+    ROW(IQ2_S,   GG_TYPE_IQ2_S,      256,   2,   20,   8,     8,     43,     8, E3_CODEBOOK) \
+    ROW(IQ3_XXS, GG_TYPE_IQ3_XXS,    256,   2,   24,   4,     4,     62,     8, E3_CODEBOOK) \
+    ROW(IQ3_S,   GG_TYPE_IQ3_S,      256,   2,   27,   4,     1,     15,     8, E3_CODEBOOK)
 // clang-format on
 
 #define E3_FORMAT_ROW(name, number, ...) [number] = {__VA_ARGS__},
-static const struct e3_format E3_FORMATS[E3_TYPE_SLOTS] = {E3_EACH_FORMAT(E3_FORMAT_ROW)};
+static const struct e3_format E3_FORMATS[E3_TYPE_SLOTS] = {E3_EACH_FORMAT(E3_FORMAT_ROW)
+                                                               E3_EACH_CODEBOOK_FORMAT(E3_FORMAT_ROW)};
 
-E3_INLINE bool e3_is_tuned(int type) { return type >= 0 && type < E3_TYPE_SLOTS && E3_FORMATS[type].weights; }
+E3_INLINE bool e3_is_known(int type) { return type >= 0 && type < E3_TYPE_SLOTS && E3_FORMATS[type].weights; }
 E3_INLINE bool e3_has(int type, int flag) { return E3_FORMATS[type].flags & flag; }
 E3_INLINE size_t e3_block_bytes(int type) { return E3_FORMATS[type].head_bytes + 4 * E3_FORMATS[type].words; }
 
-// Returns the size of a row of a tuned type.
+// Returns the size of a row of a type in these tables.
 E3_INLINE size_t e3_row_bytes(int type, int64_t columns) {
     return columns / E3_FORMATS[type].weights * e3_block_bytes(type);
 }

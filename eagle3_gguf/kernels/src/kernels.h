@@ -25,9 +25,7 @@ struct e3_weights {
     uint8_t *data;
     bool is_packed;
     size_t row_stride, matrix_stride;  // These describe unpacked weights, in bytes.
-    // A type that is not tuned needs its codebook if expand.c knows it, and otherwise ggml's conversion.
-    const int8_t *codebook;
-    void (*to_float)(const void *row, float *values, int64_t count);
+    const int8_t *codebook;            // It is NULL for a type that has none.
 };
 
 E3_INLINE size_t e3_packed_bytes(const struct e3_weights *w, int panel_rows) {

@@ -8,7 +8,7 @@
 static bool is_matrix(const struct gg_tensor *t) { return t->ne[2] == 1 && t->ne[3] == 1; }
 
 static bool is_packed(const struct gg_tensor *t) {
-    return e3_holds(t) && !t->view_src && e3_is_tuned(t->type) && t->ne[0] % FLOAT_BLOCK == 0 &&
+    return e3_holds(t) && !t->view_src && e3_is_known(t->type) && t->ne[0] % FLOAT_BLOCK == 0 &&
            t->ne[3] == 1;
 }
 
@@ -17,8 +17,7 @@ static bool is_unpacked(const struct gg_tensor *t) {
     const struct gg_backend_buffer *buffer = t->view_src ? t->view_src->buffer : t->buffer;
     if (!e3_selected.kernels || !buffer || buffer->usage != GG_BACKEND_BUFFER_USAGE_WEIGHTS) return false;
     if (!buffer->buft->iface.is_host || !buffer->buft->iface.is_host(buffer->buft)) return false;
-    const struct gg_type_traits *traits = ggml.get_type_traits(t->type);
-    return (e3_is_tuned(t->type) || traits->to_float) && t->nb[0] == traits->type_size &&
+    return e3_is_known(t->type) && t->nb[0] == ggml.get_type_traits(t->type)->type_size &&
            t->ne[0] % FLOAT_BLOCK == 0 && t->ne[3] == 1;
 }
 

@@ -4,12 +4,6 @@
 typedef uint32_t four_words __attribute__((vector_size(16)));
 typedef uint16_t eight_halves __attribute__((vector_size(16)));
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
-#endif
-
 // Some words hold a bit, or a pair of bits, of consecutive weights. The kernels want weight i's in byte i %
 // 4, at place i / 4. That permutes the five bits of each bit's index, by four swaps or by the middle two of
 // them.
@@ -81,7 +75,7 @@ void e3_pack_rows(int type, int64_t tiles, const uint8_t *rows, size_t stride, i
     // With the type a constant, the loops unroll.
 #define CASE(name, number, ...) \
     case number: return pack_rows(number, tiles, rows, stride, count, panel, first, ahead);
-    switch (type) { E3_EACH_FORMAT(CASE) }
+    switch (type) { E3_EACH_FORMAT(CASE) E3_EACH_CODEBOOK_FORMAT(CASE) }
 #undef CASE
 }
 

@@ -42,10 +42,8 @@ void e3_pack_panel(const struct e3_weights *weights, const uint8_t *rows, int64_
 void e3_unpack_block(const struct e3_weights *weights, int64_t row, int64_t index, uint8_t *block);
 
 // expand.c
-// Returns the tuned type whose kernels multiply these weights.
-int e3_tuned_type(const struct e3_weights *weights);
-// Converts a row of a type that is not tuned to `e3_tuned_type`, exactly.
-void e3_expand_row(const struct e3_weights *weights, const uint8_t *row, uint8_t *expanded);
+// Expands the panel of a pass, which is of a codebook type, to E3_TYPE_BYTES. It prefetches as a pass does.
+void e3_expand_panel(const struct e3_weights *weights, const struct panel_pass *pass, uint8_t *expanded);
 
 // attention.c
 struct e3_plan e3_plan_attention(const struct e3_attention *attention, int threads);

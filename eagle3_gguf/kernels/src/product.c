@@ -19,7 +19,7 @@ struct row {
 
 // The sizes of a product, and the parts of its scratch memory.
 struct layout {
-    int type;  // This is the tuned type that is multiplied.
+    int type;  // This is the type that is multiplied, after any expansion.
     int64_t tiles, panels, rows, inputs, batch_size;
     size_t input_bytes, panel_bytes, expanded_bytes, own_bytes;
     size_t batches_at, rows_at, ends_at, inputs_at, own_at;  // The scratch starts with the number of batches.
@@ -27,18 +27,19 @@ struct layout {
 
 static struct layout layout_of(const struct e3_product *p) {
     const struct e3_weights *w = &p->weights;
-    struct layout l = {.type = e3_tuned_type(w), .rows = p->inner * p->outer};
+    struct layout l = {.type = e3_has(w->type, E3_CODEBOOK) ? E3_TYPE_BYTES : w->type,
+                       .rows = p->inner * p->outer};
     l.tiles = w->columns / E3_FORMATS[l.type].weights;
     l.panels = E3_CEIL(w->rows, PANEL_ROWS);
     l.inputs = p->inner_stride ? l.rows : p->outer;
     // An odd number of cache lines keeps the tokens' inputs from competing for the same sets of the cache.
     l.input_bytes = E3_ALIGN(e3_type_kernels[l.type].input_bytes(l.tiles)) | 64;
-    // Unpacked weights are packed again for each batch, which is worth larger batches.
-    const int64_t in_cache = INPUT_BYTES_IN_CACHE * (w->is_packed ? 1 : 4) / l.input_bytes;
+    l.panel_bytes = PANEL_ROWS * e3_row_bytes(w->type, w->columns);
+    l.expanded_bytes = l.type == w->type ? 0 : E3_ALIGN(PANEL_ROWS * e3_row_bytes(l.type, w->columns));
+    l.own_bytes = l.expanded_bytes + (w->is_packed ? 0 : E3_ALIGN(l.panel_bytes));
+    // Packing and expanding are done again for each batch, which is worth larger batches.
+    const int64_t in_cache = INPUT_BYTES_IN_CACHE * (l.own_bytes ? 4 : 1) / l.input_bytes;
     l.batch_size = E3_MAX(MIN_BATCH, in_cache / MAX_TOKENS * MAX_TOKENS);
-    l.panel_bytes = PANEL_ROWS * e3_row_bytes(l.type, w->columns);
-    l.expanded_bytes = l.type == w->type ? 0 : E3_ALIGN(e3_row_bytes(l.type, w->columns));
-    l.own_bytes = w->is_packed ? 0 : E3_ALIGN(l.panel_bytes) + PACKED_TOGETHER * l.expanded_bytes;
     l.batches_at = sizeof(int64_t);
     l.rows_at = l.batches_at + (w->matrices + l.rows / l.batch_size) * sizeof(struct batch);
     l.ends_at = l.rows_at + l.rows * sizeof(struct row);
@@ -106,18 +107,12 @@ static const uint8_t *weights_at(const struct e3_weights *w, const struct layout
 // Packs some rows into a thread's own memory, and meanwhile prefetches the first half of the `next` panel.
 static void pack_for_now(const struct e3_weights *w, const struct layout *l, const uint8_t *rows, int count,
                          const uint8_t *next, uint8_t *own) {
-    uint8_t *expanded = own + E3_ALIGN(l->panel_bytes);
     if (count < PANEL_ROWS) memset(own, 0, l->panel_bytes);
     for (int first = 0; first < count; first += PACKED_TOGETHER, rows += PACKED_TOGETHER * w->row_stride) {
         const int some = E3_MIN(PACKED_TOGETHER, count - first);
         const struct lookahead ahead = {next + first * w->row_stride / 2,
                                         PACKED_TOGETHER * w->row_stride / 2 / l->tiles};
-        for (int row = 0; l->expanded_bytes && row < some; row++)
-            e3_expand_row(w, rows + row * w->row_stride, expanded + row * l->expanded_bytes);
-        if (l->expanded_bytes)
-            e3_pack_rows(l->type, l->tiles, expanded, l->expanded_bytes, some, own, first, ahead);
-        else
-            e3_pack_rows(l->type, l->tiles, rows, w->row_stride, some, own, first, ahead);
+        e3_pack_rows(w->type, l->tiles, rows, w->row_stride, some, own, first, ahead);
     }
 }
 
@@ -133,14 +128,20 @@ static void multiply_panel(const struct e3_job *job, const struct layout *l, str
     struct panel_pass pass;
     pass.panel = weights_at(w, l, batch.matrix, panel), pass.tiles = l->tiles;
     // Later passes find the panel in the cache, so all of them take part in prefetching the next one.
-    const size_t tile_bytes = PANEL_ROWS * e3_block_bytes(l->type);
-    pass.ahead =
-        (struct lookahead){passes > 1 ? next : pass.panel + tile_bytes + PREFETCH_BYTES, tile_bytes / passes};
+    const int readers = l->expanded_bytes ? 1 : passes;
+    const size_t tile_bytes = PANEL_ROWS * e3_block_bytes(w->type);
+    pass.ahead = (struct lookahead){readers > 1 ? next : pass.panel + tile_bytes + PREFETCH_BYTES,
+                                    tile_bytes / readers};
+    uint8_t *own = (uint8_t *)job->scratch + l->own_at + thread * l->own_bytes;
     if (!w->is_packed) {
-        uint8_t *own = (uint8_t *)job->scratch + l->own_at + thread * l->own_bytes;
         const size_t half = PANEL_ROWS * w->row_stride / 2;
-        pack_for_now(w, l, pass.panel, real_rows, next, own);
-        pass.panel = own, pass.ahead = (struct lookahead){next + half, half / l->tiles / passes};
+        pack_for_now(w, l, pass.panel, real_rows, next, own + l->expanded_bytes);
+        pass.panel = own + l->expanded_bytes,
+        pass.ahead = (struct lookahead){next + half, half / l->tiles / readers};
+    }
+    if (l->expanded_bytes) {
+        e3_expand_panel(w, &pass, own);
+        pass.panel = own, pass.ahead = (struct lookahead){own, 0};
     }
     float *output = job->product.output + panel * PANEL_ROWS, padded[MAX_TOKENS][PANEL_ROWS];
     for (int index = 0; index < passes; index++, pass.ahead.from += l->tiles * pass.ahead.step) {

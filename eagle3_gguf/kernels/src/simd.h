@@ -47,6 +47,25 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 #define UNROLL(count) PRAGMA(GCC unroll count)
 #endif
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#endif
+
+#if LANES == 4
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
+#elif LANES == 8
+#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
+#else
+#define EVERY_OTHER(n)                                                                                     \
+    n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, \
+        n + 28, n + 30
+#endif
+
+E3_INLINE words even_lanes(words first, words second) { return SHUFFLE(first, second, EVERY_OTHER(0)); }
+E3_INLINE words odd_lanes(words first, words second) { return SHUFFLE(first, second, EVERY_OTHER(1)); }
+
 E3_INLINE words load_words(const void *from) {
     words vector;
     memcpy(&vector, from, sizeof vector);

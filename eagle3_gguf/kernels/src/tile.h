@@ -151,7 +151,8 @@ E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile,
 E3_INLINE void prefetch_portion(const int type, const uint8_t *ahead, int portion, int portions) {
     const int lines = E3_CEIL(PANEL_ROWS * e3_block_bytes(type), 64);
     UNROLL(32)
-    for (int line = lines * portion / portions; line < lines * (portion + 1) / portions; line++)
+    for (int line = E3_CEIL(lines * portion, portions); line < E3_CEIL(lines * (portion + 1), portions);
+         line++)
         __builtin_prefetch(ahead + 64 * line);
 }
 
@@ -241,24 +242,32 @@ E3_INLINE void add_quantised_tile(const int type, const int tokens, const uint8_
     }
 }
 
-// Each block's sum starts afresh, so that the CPU can work on the next block while it waits for this one.
+// Each stage's sum starts afresh, so that the CPU can work on the next while it waits for this one. A type
+// with several stages has a scale for each.
 E3_INLINE void add_float_tile(const int type, const int tokens, const uint8_t *tile, const uint8_t *ahead,
                               const uint32_t *const *blocks, totals_t totals) {
-    totals_t sums = {0};
-    UNROLL(16)
-    for (int index = 0; index < E3_FORMATS[type].weights; index++) {
-        prefetch_portion(type, ahead, index, E3_FORMATS[type].weights);
-        floats w[VECTORS];
-        EACH_VECTOR (v) w[v] = (floats)unpack((struct rows){tile, type, v, 0}, WEIGHTS, index);
-        EACH_TOKEN (t) {
-            const floats x = (floats)splat_word(blocks[t][index]);
-            EACH_VECTOR (v) sums[t][v] = index ? fused(w[v], x, sums[t][v]) : w[v] * x;
+    const int stages = E3_FORMATS[type].stages, weights = E3_FORMATS[type].weights / stages;
+    UNROLL(1)
+    for (int stage = 0; stage < stages; stage++, ahead += PANEL_ROWS * e3_block_bytes(type) / stages) {
+        totals_t sums = {0};
+        UNROLL(16)
+        for (int index = 0; index < weights; index++) {
+            prefetch_portion(type, ahead, index, E3_FORMATS[type].weights);
+            floats w[VECTORS];
+            EACH_VECTOR (v) w[v] = (floats)unpack((struct rows){tile, type, v, stage}, WEIGHTS, index);
+            EACH_TOKEN (t) {
+                const floats x = (floats)splat_word(blocks[t][stage * weights + index]);
+                EACH_VECTOR (v) sums[t][v] = index ? fused(w[v], x, sums[t][v]) : w[v] * x;
+            }
+            FORGET_LOADS();
         }
-        FORGET_LOADS();
-    }
-    EACH_TOKEN (t)
         EACH_VECTOR (v) {
-            totals[t][v] += sums[t][v];
-            if (tokens > 2) KEEP_IN_MEMORY(totals[t][v]);
+            const floats scale = (floats)unpack((struct rows){tile, type, v, stage}, SCALE, 0);
+            EACH_TOKEN (t) {
+                totals[t][v] =
+                    stages > 1 ? fused(sums[t][v], scale, totals[t][v]) : totals[t][v] + sums[t][v];
+                if (tokens > 2) KEEP_IN_MEMORY(totals[t][v]);
+            }
         }
+    }
 }

@@ -4,10 +4,11 @@
 #include "arithmetic.h"
 
 enum part {
-    // For a type of floats, this is the weight at `index`. Otherwise it is the stage's group at `index`, with
+    // For a type of floats, this is the stage's weight at `index`. Otherwise it is the stage's group at
+    // `index`, with
     // a byte for each weight that is larger by `bias`.
     WEIGHTS,
-    SCALE,         // The block's scale, as a float.
+    SCALE,         // The block's scale as a float, or the stage's for a type of floats.
     MINIMUM,       // The float that is added to each weight, times its run's minimum if there are runs.
     RUN_SCALES,    // The scales of the four runs from 4 * `index`, as signed bytes.
     RUN_MINIMUMS,  // The minimums of the same runs, as unsigned bytes.
@@ -56,6 +57,33 @@ UNPACK(F32) { return (void)part, word(r, index); }
 UNPACK(F16) { return (void)part, half(r, index); }
 UNPACK(BF16) { return (void)part, index % 2 ? word(r, index / 2) & 0xffff0000 : word(r, index / 2) << 16; }
 
+// Returns the value of the 8-bit float in the low seven bits of each lane. Subnormal floats would be slow, so
+// it is first read as if it had a leading one. If it has none, taking that away gives the smaller number.
+E3_INLINE floats e4m3(words bits) {
+    const floats normal = (floats)(((bits & 0x7f) << 20) + (120u << 23));
+    return -larger(-normal, fused(normal, splat(-2), splat(0x1p-6f)));
+}
+
+UNPACK(F8_E4M3) {
+    const words bits = word(r, index / 4) >> index % 4 * 8;
+    return (void)part, (words)e4m3(bits) ^ bits >> 7 << 31;
+}
+
+#define DOUBLED_FP4_VALUES \
+    (sixteen_values) { 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12 }
+
+// A weight is looked up in the top byte of its lane, so the scale takes that factor out with the doubling.
+UNPACK(NVFP4) {
+    if (part == SCALE) {
+        const words bits = word(r, 0) >> 8 * r.stage & 0xff;
+        return (words)(e4m3(bits) * 0x1p-25f) & (words)(bits != 0x7f);
+    }
+    const int from = index % 4 * 8 + index / 8 * 4;
+    const words packed = word(r, 1 + 2 * r.stage + index % 8 / 4),
+                table_index = (from < 24 ? packed << (24 - from) : packed >> (from - 24)) & 0x0f000000;
+    return (words)to_floats(looked_up(r, DOUBLED_FP4_VALUES, table_index));
+}
+
 UNPACK(Q4_0) { return part == SCALE ? half(r, 0) : nibbles(word(r, index % 4), index / 4); }
 UNPACK(Q4_1) { return part == MINIMUM ? half(r, 1) : unpack_Q4_0(r, part, index); }
 
@@ -79,8 +107,7 @@ UNPACK(IQ4_NL) { return part == SCALE ? half(r, 0) : looked_up(r, IQ4_VALUES, un
 
 // The table holds twice the 4-bit floats, so the scale is half of the power of two that its byte stands for.
 UNPACK(MXFP4) {
-    const sixteen_values doubled = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-    if (part == WEIGHTS) return looked_up(r, doubled, unpack_Q4_0(r, part, index));
+    if (part == WEIGHTS) return looked_up(r, DOUBLED_FP4_VALUES, unpack_Q4_0(r, part, index));
     const words exponent = load_widened_bytes(head_at(r, 1, 0)), is_subnormal = (words)((ints)exponent < 2);
     return ((exponent + 1) << 21 & is_subnormal) | ((exponent - 1) << 23 & ~is_subnormal);
 }

@@ -36,8 +36,7 @@ struct e3_weights e3_weights_of(const struct gg_tensor *t) {
                                .is_packed = e3_holds(t),
                                .row_stride = t->nb[1],
                                .matrix_stride = t->nb[2],
-                               .codebook = e3_codebooks[t->type],
-                               .to_float = ggml.get_type_traits(t->type)->to_float};
+                               .codebook = e3_codebooks[t->type]};
 }
 
 void e3_look_up_rows(const struct gg_tensor *out, int part, int parts) {
@@ -54,7 +53,7 @@ void e3_look_up_rows(const struct gg_tensor *out, int part, int parts) {
             if (table.type == GG_TYPE_F32)
                 memcpy(values, block, 4 * size);
             else
-                table.to_float(block, values, size);
+                ggml.get_type_traits(table.type)->to_float(block, values, size);
         }
     }
 }
