@@ -47,10 +47,11 @@ def measure(model: str, server: str, cases: list[PromptCase], max_tokens: int) -
         turns = list(take_turns(contenders, prompts, max_tokens))
     speed = {name: tokens_per_second([each[name] for each in turns]) or 0 for name in contenders}
     best = max(speed["peer"], speed["drafting peer"])
+    prefill = {name: sum(each[name].prompt_seconds for each in turns) for name in contenders}
     same = sum(each["ours"].tokens == each["plain"].tokens for each in turns)
     return (
         f"| {Path(model).name} | {speed['ours']:.1f} | {speed['plain'] / speed['peer']:.2f}x "
-        f"| {speed['ours'] / best:.2f}x | {same} of {len(turns)} |"
+        f"| {speed['ours'] / best:.2f}x | {prefill['peer'] / prefill['ours']:.2f}x | {same} of {len(turns)} |"
     )
 
 
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, default=BUNDLED_PROMPTS)
     parser.add_argument("-n", "--max-tokens", type=int, default=128)
     options = parser.parse_args()
-    print("| Target | Tok/s | `--no-draft` over its plain | With drafts, over its best | Identical answers |")
+    print("| Target | Tok/s | `--no-draft` over its plain | Drafts over its best | Prefill | Same answers |")
     for model in options.models:
         print(measure(model, options.peer, read_prompts(options.prompts), options.max_tokens), flush=True)
 

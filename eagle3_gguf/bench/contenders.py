@@ -35,6 +35,7 @@ class TimedAnswer:
     drafted: int
     accepted: int
     stats: Stats | None = None  # None for llama-server
+    prompt_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ def tokens_per_second(answers: list[TimedAnswer]) -> float | None:
 def ask_engine(engine: "Engine", sampling: Sampling, prompt: list[int], max_tokens: int) -> TimedAnswer:
     result = engine.generate(prompt, max_tokens=max_tokens, **asdict(sampling))
     stats = result.stats
-    return TimedAnswer(result.tokens, stats.seconds, stats.draft_n, stats.draft_n_accepted, stats)
+    return TimedAnswer(
+        result.tokens, stats.seconds, stats.draft_n, stats.draft_n_accepted, stats, stats.prompt_seconds
+    )
 
 
 def ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int) -> TimedAnswer:
@@ -66,7 +69,8 @@ def ask_peer(peer: Peer, sampling: Sampling, prompt: list[int], max_tokens: int)
     reply = peer.post("/completion", {"prompt": prompt, "n_predict": max_tokens, **options})
     timings = reply["timings"]
     drafted, accepted = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
-    return TimedAnswer(reply["tokens"], timings["predicted_ms"] / 1000, drafted, accepted)
+    seconds, prompt_seconds = timings["predicted_ms"] / 1000, timings["prompt_ms"] / 1000
+    return TimedAnswer(reply["tokens"], seconds, drafted, accepted, None, prompt_seconds)
 
 
 def start_peer_contender(

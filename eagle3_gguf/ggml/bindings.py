@@ -71,6 +71,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "graph_n_nodes": (c_int, _P),
     "graph_node": (_P, _P, c_int),
     "init": (_P, _InitParams),
+    "mul": (_P, _P, _P, _P),
     "mul_mat": (_P, _P, _P, _P),
     "mul_mat_id": (_P, _P, _P, _P, _P),
     "nbytes": (c_size_t, _P),

@@ -4,8 +4,8 @@ import zlib
 from pathlib import Path
 
 BACKEND_SOURCES = (
-    "cell_map.c", "cpu.c", "device.c", "graph.c", "nodes.c", "outputs.c", "remote.c", "scatter.c", "slices.c",
-    "taps.c", "team.c", "weights.c",
+    "cell_map.c", "cpu.c", "device.c", "graph.c", "nodes.c", "outputs.c", "remote.c", "scale_rows.c",
+    "scatter.c", "slices.c", "taps.c", "team.c", "weights.c",
 )  # fmt: skip
 KERNEL_SOURCES = ("tiles.c", "attention.c", "expand.c", "guesses.c", "pack.c", "product.c")
 # Contraction is off because results would differ between kernels if the compiler chose where to fuse a

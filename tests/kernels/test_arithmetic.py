@@ -99,6 +99,16 @@ def test_packed_weights_still_give_their_rows_and_bytes(kernels, kind):
         assert np.array_equal(bench.read(table), case.blocks.ravel())
 
 
+@pytest.mark.parametrize("shape", [(1, 8, 1024), (70, 3, 333), (5, 1, 1)])
+def test_each_row_is_scaled_by_its_own_factor(kernels, shape):
+    random = np.random.default_rng(0)
+    rows, factors = (random.normal(size=each).astype(np.float32) for each in (shape, (*shape[:2], 1)))
+    with kernels.selected(), workbench(kernels.backend.device, 3) as bench:
+        operands = [bench.fill(bench.tensor(TensorType.F32, each.shape), each) for each in (rows, factors)]
+        bench.run(bench.graph(node := bench.operation("mul", *operands)))
+        assert np.array_equal(bench.read(node).view(np.float32), (rows * factors).ravel())
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_attention_matches_float64_with_tree_masks_in_any_batch(kernels, seed):
     case = Attention.random(seed)

@@ -49,6 +49,10 @@ bool e3_scatters(const struct gg_tensor *node);
 void e3_fill(const struct gg_tensor *node, int part, int parts);
 void e3_scatter(const struct gg_tensor *node, int part, int parts);
 
+// scale_rows.c
+bool e3_scales_rows(const struct gg_tensor *node);
+void e3_scale_rows(const struct gg_tensor *node, int part, int parts);
+
 // nodes.c
 bool e3_computes(const struct gg_tensor *node);
 struct e3_product e3_product_of(const struct gg_tensor *node);

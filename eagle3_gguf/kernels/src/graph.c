@@ -46,6 +46,7 @@ static void copy_parts(const struct e3_job *job, e3_counter *claimed, int thread
     const int parts = COPY_PARTS_PER_THREAD * job->threads;
     for (int part; (part = e3_claim(claimed, 1)) < parts;)
         (node->op == GG_OP_FILL       ? e3_fill
+         : node->op == GG_OP_MUL      ? e3_scale_rows
          : node->op == GG_OP_SET_ROWS ? e3_scatter
                                       : e3_look_up_rows)(node, part, parts);
 }
@@ -61,7 +62,7 @@ static struct e3_plan plan_job(const struct gg_tensor *node, const struct e3_vie
         job->attention = e3_attention_of(node);
         if (views) e3_narrow(views, span, &job->attention);
         return e3_selected.kernels->plan_attention(&job->attention, job->threads);
-    default: return (struct e3_plan){0, {{copy_parts, node->ne[0] * node->ne[1] * node->ne[2] < 8192}}};
+    default: return (struct e3_plan){0, {{copy_parts, node->ne[0] * node->ne[1] * node->ne[2] < 16384}}};
     }
 }
 

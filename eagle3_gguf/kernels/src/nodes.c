@@ -61,6 +61,7 @@ bool e3_computes(const struct gg_tensor *node) {
         return is_packed(node->src[0]) && is_matrix(node->src[0]) && second->type == GG_TYPE_I32 &&
                second->ne[1] == 1 && is_matrix(second);
     case GG_OP_FLASH_ATTN_EXT: return e3_selected.kernels && is_attention(node);
+    case GG_OP_MUL: return e3_selected.kernels && e3_scales_rows(node);
     case GG_OP_FILL:
     case GG_OP_SET_ROWS: return e3_selected.kernels && e3_scatters(node);
     default: return false;
