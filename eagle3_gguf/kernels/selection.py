@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from eagle3_convert.readers.gguf_header import BLOCK_SIZES, GgufTensor
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.ggml.workbench import Workbench, workbench
 from eagle3_gguf.kernels.backend import TYPES, Backend, Kernels, UnavailableError
+from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES
 from eagle3_gguf.process.llama_log import logging_call
 from eagle3_gguf.system.memory import available_memory
 
@@ -141,13 +143,20 @@ def types_to_take(kernels: Kernels, tensors: Collection[GgufTensor]) -> list[Int
     """Returns those of a model's weight types that are packed as it loads.
 
     A mapped file can be larger than memory and still run, and packed weights can't. So if they would not fit,
-    the list is empty, and the kernels pack each panel when they reach it. The results are the same.
+    the kernels pack each panel when they reach it, with the same results. The codebook types are the first to
+    stay mapped, because they gain least from packing.
     """
-    matrices = [tensor for tensor in tensors if tensor.type in TYPES and len(tensor.shape) > 1]
-    if sum(each.end - each.offset for each in matrices) > _MAX_MEMORY_FRACTION * available_memory():
-        logger.warning(
-            "There is not enough memory to repack the weights, so the %s kernels read the file, more slowly.",
-            kernels.name,
-        )
-        return []
-    return [kind for kind in TYPES if any(tensor.type == kind for tensor in matrices)]
+    sizes: Counter[int] = Counter()
+    for tensor in tensors:
+        if len(tensor.shape) > 1:
+            sizes[tensor.type] += tensor.end - tensor.offset
+    room = _MAX_MEMORY_FRACTION * available_memory()
+    present = [kind for kind in TYPES if sizes[kind]]
+    if sum(sizes[kind] for kind in present) <= room:
+        return present
+    logger.warning(
+        "There is not enough memory to repack the weights, so the %s kernels read the file, more slowly.",
+        kernels.name,
+    )
+    tuned = [kind for kind in present if kind not in CODEBOOK_TYPES]
+    return tuned if sum(sizes[kind] for kind in tuned) <= room else []

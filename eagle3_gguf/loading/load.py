@@ -68,5 +68,5 @@ def saved_costs(pair: ModelPair, threads: int, gpu_layers: int) -> SavedCosts:
     offload = gpu_layers if pair.target.offloaded else 0
     # A split that follows the free memory differs from run to run, and costs much the same.
     placements = [(model.device, replace(model.placement, split=())) for model in models]
-    identity = (shapes, kernels, bool(pair.target.packed_types), threads, offload, PINNED_VERSION, placements)
+    identity = (shapes, kernels, pair.target.packed_types, threads, offload, PINNED_VERSION, placements)
     return SavedCosts(cache_folder() / "costs", repr(identity))

@@ -1,8 +1,11 @@
 """This fixture quantises tiny targets for the kernels to run."""
 
+from unittest.mock import patch
+
 import pytest
 
 from eagle3_gguf.models.conversion import convert
+from eagle3_gguf.models.quantize import QUANTISATIONS
 from tests.support import tiny_models
 
 
@@ -20,7 +23,8 @@ def quantised(tmp_path_factory):
                 "vocab_size": 301,
             }  # a head of odd height
             checkpoint = tiny_models.target(tie_word_embeddings=tied, **sizes).save(path.with_suffix(""))
-            convert(f"{checkpoint}:{kind}", None, path, None)
+            with patch.dict(QUANTISATIONS, IQ3_S="IQ3_S"):  # This stands for the codebook types.
+                convert(f"{checkpoint}:{kind}", None, path, None)
         return path
 
     return make

@@ -47,6 +47,20 @@ def test_a_type_that_gives_wrong_results_is_named_and_never_used(quantised, capl
     assert "wrong results for Q5_K" in warning
 
 
+@pytest.mark.parametrize("kind", backend.TYPES, ids=lambda kind: kind.name)
+def test_every_type_passes_the_start_up_check(kind):
+    assert selection._cost(selection.fastest_kernels(), kind) < math.inf
+
+
+def test_codebook_weights_are_the_first_to_stay_in_their_file(quantised, caplog, monkeypatch):
+    path = quantised("IQ3_S", tied=True)
+    packed, everything = load_and_measure(path, caplog)
+    monkeypatch.setattr(selection, "available_memory", lambda: path.stat().st_size)
+    partly, some = load_and_measure(path, caplog)
+    assert 0 < some < everything / 2
+    assert np.array_equal(logits_of(partly), logits_of(packed))
+
+
 def test_weights_that_would_not_fit_stay_in_their_file_and_give_the_same_bits(quantised, caplog, monkeypatch):
     path, logits = quantised("Q4_K_M", tied=True), []
     for room, packed in ((2, True), (1, False)):

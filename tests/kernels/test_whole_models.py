@@ -9,6 +9,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 import pytest
+from gguf import dequantize
 from scipy.special import log_softmax
 
 from eagle3_gguf import Engine
@@ -26,6 +27,7 @@ from tests.support.commands import run_cli
 from tests.support.decoders import open_model
 from tests.support.draft_trace import relative_error, trace_drafts
 from tests.support.generation import decode_all
+from tests.support.gguf_files import edit_gguf, read_gguf
 from tests.support.packed_models import TOKENS, load_and_measure, logits_of
 from tests.support.prompts import PROMPT
 from tests.support.systems import needs_kernels
@@ -38,7 +40,7 @@ pytestmark = needs_kernels
     [
         *(
             (kind, False, 256)
-            for kind in ("Q4_0", "Q4_1", "Q5_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS")
+            for kind in ("Q4_0", "Q4_1", "Q5_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS", "IQ3_S")
         ),
         *((kind, True, 256) for kind in ("F16", "BF16", "Q8_0", "Q4_K_M")),
         # Where 256 does not divide the rows, llama.cpp writes Q5_1 and IQ4_NL instead.
@@ -79,22 +81,32 @@ def test_a_tokens_logits_are_the_same_in_any_batch_on_any_threads(smollm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Q8_0", "F16", "Q5_K_M", "IQ4_XS", "Q2_K"])
-def test_perplexity_is_within_half_a_percent_of_stock(smollm, llama_sources, tmp_path, kind):
+def test_perplexity_matches_stock_and_rounding_adds_no_more_error(smollm, llama_sources, tmp_path, kind):
     path = convert(f"{TARGET_OF_LONE_DRAFTER}:{kind}", None, tmp_path, None).output
     text = " ".join((llama_sources / "LICENSE").read_text("utf-8").split()) + (
         llama_sources / "CONTRIBUTING.md"
     ).read_text("utf-8")
-    tokens = smollm.tokenize(text, raw=True)[:1024]
+    pieces = np.reshape(smollm.tokenize(text, raw=True)[:1024], (-1, 256))
+    floats = {name: dequantize(each.data, each.tensor_type) for name, each in read_gguf(path)[1].items()}
+    unrounded = edit_gguf(path, tmp_path / "floats.gguf", tensors=floats)
 
-    def perplexity(stock_kernels):
+    def log_probabilities(path, stock_kernels):
         with LlamaModel(path, stock_kernels=stock_kernels) as loaded:
-            losses = [
-                -log_softmax(logits_of(loaded, piece, smollm.threads), axis=1)[range(255), piece[1:]]
-                for piece in np.reshape(tokens, (-1, 256)).tolist()
-            ]
-        return math.exp(np.mean(losses))
+            rows = [logits_of(loaded, piece, smollm.threads)[:-1] for piece in pieces.tolist()]
+        return log_softmax(np.concatenate(rows), axis=1)
 
-    assert perplexity(False) == pytest.approx(perplexity(True), rel=0.005)
+    def perplexity(rows):
+        return math.exp(-rows[range(len(rows)), pieces[:, 1:].ravel()].mean())
+
+    def divergence(rows):
+        return (np.exp(exact) * (exact - rows)).sum(axis=1).mean()
+
+    ours, stock, exact = (
+        log_probabilities(*each) for each in ((path, False), (path, True), (unrounded, True))
+    )
+    # Both round their inputs, which gives the ratio of perplexities a standard error of 0.6% on this text.
+    assert perplexity(ours) == pytest.approx(perplexity(stock), rel=0.02)
+    assert divergence(ours) < 1.2 * divergence(stock) + 1e-4
 
 
 def test_a_drafter_borrows_a_packed_embedding_and_tied_head(quantised, tmp_path):

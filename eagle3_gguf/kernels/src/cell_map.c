@@ -115,8 +115,7 @@ static const int64_t *new_cells(const struct gg_cgraph *graph, int index, const 
         const struct gg_tensor *node = graph->nodes[index], *cells = node->src[1];
         if (node->op != GG_OP_SET_ROWS || node->view_src != cache) continue;
         if (cells->op != GG_OP_NONE || cells->type != GG_TYPE_I64 || cells->ne[0] != tokens) return NULL;
-        // A cache that keeps each sequence apart, as DeepSeek-V4's does, numbers the cells across all of
-        // them.
+        // A cache that keeps each sequence apart, as DeepSeek-V4's does, numbers its cells across them all.
         for (int64_t token = 0; token < tokens; token++)
             if (((const uint64_t *)cells->data)[token] >= (uint64_t)cache->ne[1]) return NULL;
         return cells->data;

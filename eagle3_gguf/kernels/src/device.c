@@ -102,8 +102,8 @@ static bool supports_op_unless_ours(struct gg_backend_device *device, const stru
 }
 
 // llama.cpp asks its BLAS device before ours, and it would take the large batches of weights that are not
-// packed. Their logits would then depend on the batch, so it is made to decline while our kernels are
-// selected.
+// packed. Their logits would then depend on the batch, so it is made to decline all work while our
+// kernels are selected, which also keeps the graph in one piece.
 E3_EXPORT void e3_precede(struct gg_backend_device *blas) {
     if (blas_supports_op) return;
     blas_supports_op = blas->iface.supports_op;

@@ -1,5 +1,5 @@
 // The general path, for the types whose weights come out of a codebook. They are too costly to look up for
-// every few tokens, so a product expands each panel to bytes, exactly, once for all its tokens.
+// every few tokens, so a product expands each panel to bytes, exactly, once for a whole batch of tokens.
 #include "unpack.h"
 
 #define PLACES 8  // A block has this many places of 32 weights. In `struct rows`, the stage is the place.

@@ -8,7 +8,7 @@
 
 #include "backend.h"
 
-#define COPY_PARTS_PER_THREAD 2
+#define PARTS_PER_THREAD 2
 
 bool e3_reserve(struct e3_growable *block, size_t bytes) {
     if (bytes > block->bytes) {
@@ -28,7 +28,7 @@ struct stand_in {
 };
 
 struct takeover {
-    struct e3_job job;  // It comes first, so that a step that copies can find the node from it.
+    struct e3_job job;  // It comes first, so that `run_parts` can find the node from it.
     const struct gg_tensor *node;
     struct stand_in stand_ins[E3_MAX_STEPS];
 };
@@ -40,10 +40,11 @@ struct state {
     struct e3_cell_maps cell_maps;
 };
 
-static void copy_parts(const struct e3_job *job, e3_counter *claimed, int thread) {
+// Runs one of the simple operations, which need no plan of their own.
+static void run_parts(const struct e3_job *job, e3_counter *claimed, int thread) {
     (void)thread;
     const struct gg_tensor *node = ((const struct takeover *)job)->node;
-    const int parts = COPY_PARTS_PER_THREAD * job->threads;
+    const int parts = PARTS_PER_THREAD * job->threads;
     for (int part; (part = e3_claim(claimed, 1)) < parts;)
         (node->op == GG_OP_FILL       ? e3_fill
          : node->op == GG_OP_MUL      ? e3_scale_rows
@@ -62,7 +63,7 @@ static struct e3_plan plan_job(const struct gg_tensor *node, const struct e3_vie
         job->attention = e3_attention_of(node);
         if (views) e3_narrow(views, span, &job->attention);
         return e3_selected.kernels->plan_attention(&job->attention, job->threads);
-    default: return (struct e3_plan){0, {{copy_parts, node->ne[0] * node->ne[1] * node->ne[2] < 16384}}};
+    default: return (struct e3_plan){0, {{run_parts, node->ne[0] * node->ne[1] * node->ne[2] < 16384}}};
     }
 }
 

@@ -5,8 +5,7 @@
 
 enum part {
     // For a type of floats, this is the stage's weight at `index`. Otherwise it is the stage's group at
-    // `index`, with
-    // a byte for each weight that is larger by `bias`.
+    // `index`, with a byte for each weight that is larger by `bias`.
     WEIGHTS,
     SCALE,         // The block's scale as a float, or the stage's for a type of floats.
     MINIMUM,       // The float that is added to each weight, times its run's minimum if there are runs.

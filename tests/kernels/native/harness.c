@@ -58,7 +58,7 @@ static void product(const int64_t *n, int threads) {
     struct e3_product *p = &job.product;
     struct e3_weights *w = &p->weights;
     *w = (struct e3_weights){n[0],      columns,          rows, matrices, NULL, false,
-                             row_bytes, rows * row_bytes, NULL, NULL};
+                             row_bytes, rows * row_bytes, NULL};
     w->codebook = take(n[9]);
     w->data = take(matrices * w->matrix_stride);
     if (n[8]) pack(w);
