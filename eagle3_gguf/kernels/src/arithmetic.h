@@ -39,6 +39,13 @@ E3_INLINE int bias(int type) { return fills_bytes(type) && !UNSIGNED_BYTES ? 0 :
 // wrap around on the way, and still end up right.
 E3_INLINE int weight_offset(int type) { return bias(type) + centre(type); }
 
+// With VNNI, scaling the sums of short runs is a large part of the work. A 2-bit weight times its run's scale
+// still fits a byte, so such weights are scaled instead, once for all tokens.
+E3_INLINE bool scales_weights(int type) {
+    return UNSIGNED_BYTES && E3_FORMATS[type].run == 16 && E3_FORMATS[type].lowest == 0 &&
+           E3_FORMATS[type].highest == 3;
+}
+
 // A block of prepared input is words: its scale, any starting sums, any totals for the minimums, and then its
 // values. For a type of floats it is the floats alone.
 E3_INLINE int totals_at(int type) { return 1 + (weight_offset(type) ? block_runs(type) : 0); }

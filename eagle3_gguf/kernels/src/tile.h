@@ -48,13 +48,15 @@ E3_INLINE bool scales_as_pairs(int type) {
     return has_narrow_sums(type) || (UNSIGNED_BYTES && fits_16_bits(type, E3_FORMATS[type].run));
 }
 
-// Returns a run's integer scale, out of a word of four. For narrow sums it fills both halves of the lane.
+// Returns a run's integer scale, out of a word of four. For narrow sums, and for scaling weights, it fills
+// both halves of the lane.
 E3_INLINE words run_scale(int type, words four, int run) {
 #if !defined(__aarch64__)
     if (scales_as_pairs(type)) {
+        const bool fills_both = has_narrow_sums(type) || scales_weights(type);
         words lanes;  // An index with its top bit set gives a zero.
         for (int lane = 0; lane < LANES; lane++)
-            lanes[lane] = (lane % 4 * 4 + run % 4) * 0x01010101u | (has_narrow_sums(type) ? 0 : 0x80800000);
+            lanes[lane] = (lane % 4 * 4 + run % 4) * 0x01010101u | (fills_both ? 0 : 0x80800000);
         return (words)((shorts)X86(shuffle_epi8)((native)four, (native)lanes) >> 8);
     }
 #endif
@@ -76,7 +78,8 @@ E3_INLINE words add_scaled(int type, words exact, words sums, words scale) {
 
 // Adds the products of four groups, from `g` on.
 E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile, size_t stage, int g,
-                          const uint32_t *const *values, sums_t sums) {
+                          const uint32_t *const *values, const words *scales, sums_t sums) {
+    (void)scales;
     int8x16_t w[VECTORS][4];
     UNROLL(4)
     for (int i = 0; i < 4; i++)
@@ -117,8 +120,10 @@ E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile,
 #else
 
 E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile, size_t stage, int g,
-                          const uint32_t *const *values, sums_t sums) {
-    words four[VECTORS] = {0};
+                          const uint32_t *const *values, const words *scales, sums_t sums) {
+    words four[VECTORS] = {0}, scale[VECTORS] = {0};
+    if (scales_weights(type))
+        EACH_VECTOR (v) scale[v] = scales[v];  // These copies outlast FORGET_LOADS.
     UNROLL(8)
     for (int step = 0; step < 4 << is_widened(type); step++) {
         const int group = g + (step >> is_widened(type)), odd = step & is_widened(type);
@@ -126,7 +131,7 @@ E3_INLINE void add_groups(const int type, const int tokens, const uint8_t *tile,
         EACH_VECTOR (v) {
             if (!odd || !e3_has(type, E3_LOOKED_UP))
                 four[v] = unpack((struct rows){tile, type, v, stage}, WEIGHTS, group);
-            w[v] = four[v];
+            w[v] = scales_weights(type) ? (words)((shorts)four[v] * (shorts)scale[v]) : four[v];
             // A byte in the top of its 16 bits keeps its sign, and is 256 times too large.
             if (is_widened(type)) w[v] = odd ? w[v] & 0xff00ff00 : (words)X86(slli_epi16)((native)w[v], 8);
         }
@@ -189,8 +194,10 @@ E3_INLINE void sum_runs(const int type, const int tokens, const uint8_t *tile, c
             UNROLL(2)
             for (int g = run * groups; g < (run + 1) * groups; g += 4) {
                 prefetch_portion(type, ahead, g / 4, stages * runs * groups / 4);
-                add_groups(type, tokens, tile, stage, g, values, sums);
+                add_groups(type, tokens, tile, stage, g, values, scales[stage * runs + run],
+                           scales_weights(type) ? exact : sums);
             }
+            if (scales_weights(type)) continue;
             EACH_VECTOR (v) {
                 const words scale = has_scales ? scales[stage * runs + run][v] : (words){0};
                 EACH_TOKEN (t) {
