@@ -40,7 +40,7 @@ def main() -> None:
         engines = {
             f"-t {n}": stack.enter_context(Engine(options.model, threads=n, ctx_size=1024)) for n in counts
         }
-        prompts = tokenize_cases(engines["-t 1"], read_prompts(BUNDLED_PROMPTS)[::4], options.max_tokens)
+        prompts = tokenize_cases(engines["-t 1"], read_prompts(BUNDLED_PROMPTS), options.max_tokens)
         contenders = {name: partial(ask_engine, engine, GREEDY) for name, engine in engines.items()}
         for count, kind in LOADS:
             with ExitStack() as running:

@@ -19,7 +19,7 @@
 #define MAX_TEAMS 16  // Each engine that runs at the same moment takes one.
 #define MAX_THREADS 512
 // A helper stays awake for this long without a task, which bridges the gap between two passes.
-#define AWAKE_NANOSECONDS 500000
+#define AWAKE_NANOSECONDS 3000000
 // A helper that keeps the caller waiting for this long may be waiting for the caller's own core.
 #define PATIENCE_NANOSECONDS 100000
 
