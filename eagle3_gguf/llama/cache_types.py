@@ -11,6 +11,9 @@ from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.llama_log import logging_call
 
 _ROW = 256  # Every type's block size divides this length.
+_ROTATED_MULTIPLE = 64  # llama.cpp rotates a quantised cache's heads if their size is a multiple of this.
+# These count the tensors of a Granite mixture's graph, apart from its weights and two for each expert in use.
+_GRANITE_LAYER_TENSORS, _INPUT_AND_HEAD_TENSORS = 59, 20
 
 
 def _can_store(device: Device, name: str) -> bool:
@@ -24,6 +27,20 @@ def _can_store(device: Device, name: str) -> bool:
         call("free", context)
 
 
+def _overflows_graph(model: LlamaModel) -> bool:
+    """Returns whether quantising both caches would give llama.cpp more tensors than it has room for.
+
+    It allows eight for each tensor in the file, rounded up to about a power of two. Granite's mixtures have
+    few tensors for their work, and rotating the heads of a quantised cache adds to the work.
+    """
+    header = model.header
+    if header.architecture != "granitemoe" or model.head_size % _ROTATED_MULTIPLE:
+        return False
+    weights, per_layer = len(header.tensors), _GRANITE_LAYER_TENSORS + 2 * header.count("expert_used_count")
+    room = 1 << (max(8 * weights, 1024) - 1).bit_length()
+    return weights + model.layers * per_layer + _INPUT_AND_HEAD_TENSORS > room
+
+
 def for_model(model: LlamaModel) -> tuple[int, int]:
     """Returns ggml's types for the keys and the values, and refuses those that would abort llama.cpp."""
     keys, values = model.placement.cache_types
@@ -34,6 +51,11 @@ def for_model(model: LlamaModel) -> tuple[int, int]:
                 f"-ctk {keys} packs {block} numbers at a time, and the heads of {model.header.name} have "
                 f"{model.head_size}. Use -ctk f16."
             )
+    if is_quantised(keys) and is_quantised(values) and _overflows_graph(model):
+        raise Eagle3Error(
+            f"With both caches quantised, the graph of {model.header.name} is larger than the pinned "
+            "llama.cpp can schedule. Use -ctv f16."
+        )
     for flag, name in (("-ctk", keys), ("-ctv", values)):
         for device in model.devices:
             if name != DEFAULT_CACHE_TYPE and not _can_store(device, name):

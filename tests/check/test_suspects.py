@@ -46,5 +46,6 @@ def diagnose(smollm, tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_a_sound_drafter_left_alone(diagnose, fault, fix):
     assert diagnose(Overrides(**fault)) == Overrides(**fix)

@@ -148,6 +148,7 @@ def qwen3(vocabulary_file):
 @pytest.mark.parametrize(
     ("make", "vocabulary", "outtype"), [(llama3, "llama-bpe", "f16"), (qwen3, "qwen2", "bf16")]
 )
+@pytest.mark.slow
 def test_other_families_with_their_real_vocabularies(llama_sources, tmp_path, make, vocabulary, outtype):
     vocabulary_file = llama_sources / f"models/ggml-vocab-{vocabulary}.gguf"
     model, tokenizer, settings = make(vocabulary_file)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf import Engine
 from tests.support.generation import greedy
 from tests.support.real_models import converted_by_llama_cpp
@@ -40,3 +41,11 @@ def test_the_lookup_gets_tokens_accepted_on_a_copying_prompt(engines):
     result = greedy(engines[0], COPYING, max_tokens=48)
     assert engines[0].draft_path is None
     assert result.stats.draft_n_accepted > len(result.tokens) / 2
+
+
+def test_cache_types_that_would_abort_llama_cpp_are_refused_and_the_remedy_works(engines):
+    path = engines[0].model_path
+    with pytest.raises(Eagle3Error, match="Use -ctv f16"):
+        Engine(path, ctx_size=512, cache_type_k="q8_0", cache_type_v="q8_0")
+    with Engine(path, ctx_size=512, cache_type_k="q8_0") as engine:
+        assert "Paris" in greedy(engine, "What is the capital of France?", max_tokens=24).text

@@ -93,6 +93,7 @@ def test_an_edit_is_mostly_looked_up(smollm):
         assert engine.generate(EDITS[4], temperature=0, max_tokens=80).stats.acceptance_length > 3
 
 
+@pytest.mark.slow
 def test_the_window_keeps_acceptance_up_after_4096_tokens(smollm):
     """The drafter is asked after each token of the same answers, so that only the context differs."""
     turns = [smollm.tokenize(prompt) for prompt in PROMPTS[::2]]

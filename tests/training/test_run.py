@@ -203,6 +203,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
     (tmp_path / "my prompts.txt").write_text("\n".join(case.prompt for case in CASES[:80]))
     data, output = tmp_path / "data", tmp_path / "it's here"

@@ -116,6 +116,7 @@ def test_a_useless_drafter_rests_and_is_reported(tiny, plain, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(("version", "architecture"), [("4.1", "deepseek41"), ("4", "deepseek4")])
+@pytest.mark.slow
 def test_deepseek_targets_run_with_their_own_kind_of_drafter_and_a_good_one(
     tiny, tmp_path, version, architecture
 ):
