@@ -1,6 +1,6 @@
 // Multiplies each row by a number of its own, as a mixture does to weigh its experts' outputs.
 //
-// llama.cpp treats each value as a separate row here, which takes a seventh of a small mixture's pass.
+// llama.cpp treats each value as a separate row here, which is a large part of a small mixture's pass.
 #include "backend.h"
 
 static bool is_plain_floats(const struct gg_tensor *t) {
