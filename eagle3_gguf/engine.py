@@ -28,7 +28,7 @@ class Engine(LlamaCppPythonMethods):
     """A target model and its drafter. With no `model`, SmolLM2-360M-Instruct and its bundled drafter.
 
     Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a target gets its
-    MTP head or a known drafter; "none" declines those. The other arguments are the command line's flags.
+    default drafter, which "none" declines. The other arguments are the command line's flags.
     Every mistake that a caller can fix raises `Eagle3Error`.
     """
 
@@ -86,8 +86,6 @@ class Engine(LlamaCppPythonMethods):
         self._lock = threading.RLock()
         self._record = RoundCounters()  # This counts the drafter's first guesses over all answers.
         self._warned, self._has_taps = False, bool(loaded.pair.taps)
-        if self.lookup and config.draft is None and drafter is None:
-            logger.info("With no drafter, the lookup drafts alone. `eagle3-gguf train` makes one.")
 
     def __enter__(self) -> "Engine":
         return self

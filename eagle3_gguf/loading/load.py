@@ -1,5 +1,6 @@
 """The steps from an `EngineConfig` to a decoder that is ready to run."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -12,12 +13,14 @@ from eagle3_gguf.kernels.backend import LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
 from eagle3_gguf.loading.layout import choose_layout
-from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory
+from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory, fit_with_room_to_spare
 from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_pair
 from eagle3_gguf.loading.sizing import DecoderSizes, choose_sizes
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.process.pin import PINNED_VERSION
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,33 @@ class Loaded:
 
 def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, MemoryFit]:
     """Fetches the files, chooses the devices and fits both models to their memory, with no weights loaded."""
-    sources = ModelSources.locate(config.model, config.draft, no_draft=config.no_draft)
+    sources = ModelSources.locate(
+        config.model, config.draft, no_draft=config.no_draft, keep_bundled=config.chain is not None
+    )
     if config.chain is not None and sources.drafter is None and not config.no_draft:
         raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
     layout = choose_layout(config.devices, stack)
     files = ModelFiles.of(sources)
-    return files, fit_to_memory(files, config, layout)
+    if sources.default and sources.default.is_general and config.chain is None:
+        fit = fit_with_room_to_spare(files, config, layout)
+    else:
+        fit = fit_to_memory(files, config, layout)
+    if fit is None:
+        logger.warning("Drafts come from the lookup alone, because the memory has no room for a drafter.")
+        sources, files = ModelSources(sources.target, None), replace(files, drafter=None)
+        fit = fit_to_memory(files, config, layout)
+    if not config.no_draft:
+        logger.info("%s", _describe_drafting(sources, config))
+    return files, fit
+
+
+def _describe_drafting(sources: ModelSources, config: EngineConfig) -> str:
+    """Returns the line that says where drafts come from."""
+    uses_lookup = config.plans_trees(has_drafter=sources.drafter is not None) and not config.no_lookup
+    if sources.drafter is None:
+        return "With no drafter, the lookup drafts alone." if uses_lookup else "Nothing drafts."
+    name = sources.default.description if sources.default else sources.drafter.argument
+    return f"Drafting with {name}{' and the lookup' if uses_lookup else ''}."
 
 
 def load(config: EngineConfig, stack: ExitStack) -> Loaded:

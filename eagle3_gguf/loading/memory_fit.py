@@ -24,6 +24,7 @@ from eagle3_gguf.system.memory import available_memory
 _CONTEXT_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this many tokens.
 _MIN_CONTEXT = 512
 _CONTEXT_WORTH_LAYERS = 4096  # Below this size, layers leave a GPU before the context shrinks further.
+_SHORT_CONTEXT = 2048
 # This much stays free for drivers' own pools, for requests, and for the estimate's error.
 _SPARE_SHARE, _MAX_SPARE = 0.1, 512e6
 
@@ -39,8 +40,32 @@ class MemoryFit:
     room: dict[str, float]
 
 
+class _NoRoomError(Eagle3Error):
+    """No plan that the flags allow fits the memory."""
+
+
 def fit_to_memory(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> MemoryFit:
     """Finds the largest plan that fits, without allocating. What a flag sets is kept, or else refused."""
+    asked, fit = _fit(files, config, layout)
+    _announce(asked, fit)
+    return fit
+
+
+def fit_with_room_to_spare(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> MemoryFit | None:
+    """Does the same, but returns None if that fails, leaves weights on disk or leaves a short context."""
+    try:
+        asked, fit = _fit(files, config, layout)
+    except _NoRoomError:
+        return None
+    plan = fit.setup
+    if plan.layout.placement.stays_mapped or plan.context_size < min(asked.context_size, _SHORT_CONTEXT):
+        return None
+    _announce(asked, fit)
+    return fit
+
+
+def _fit(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> tuple[LoadPlan, MemoryFit]:
+    """Returns the plan that the flags ask for, and the one that fits."""
     with ExitStack() as stack:
         estimate = MemoryEstimator(files, config, layout, stack)
         target = estimate.pair.target
@@ -51,8 +76,7 @@ def fit_to_memory(files: ModelFiles, config: EngineConfig, layout: DeviceLayout)
         plan = fitter.split_layers(asked)
         if config.devices.fit:
             plan = fitter.onto_host(fitter.onto_devices(plan))
-        _announce(asked, plan)
-        return MemoryFit(plan, estimate(plan), fitter.room)
+        return asked, MemoryFit(plan, estimate(plan), fitter.room)
 
 
 def _less_spare(free: float) -> float:
@@ -196,23 +220,26 @@ class _Fitter:
         if not mapped:
             return found
         if self._may_shorten:  # The memory that the KV cache leaves will hold weights.
-            found = replace(found, context_size=min(found.context_size, _CONTEXT_WORTH_LAYERS // 2))
-        logger.warning(
-            "This needs about %s of memory and %s is free, so weights are read from disk as it runs, which "
-            "is slow. A smaller quantisation would fit better.",
-            *map(describe_size, (self._needs(found, HOST), self.room[HOST])),
-        )
+            found = replace(found, context_size=min(found.context_size, _SHORT_CONTEXT))
         return _with_layout(found, placement=replace(found.layout.placement, stays_mapped=True))
 
     def _refusal(self, plan: LoadPlan, name: str, remedy: str) -> Eagle3Error:
-        return Eagle3Error(
+        return _NoRoomError(
             f"With a context of {plan.context_size} tokens this needs about "
             f"{describe_size(self._needs(plan, name))} of {'memory' if name == HOST else name}, and "
             f"{describe_size(self.room[name])} is free. {remedy}. --fit off tries anyway."
         )
 
 
-def _announce(asked: LoadPlan, plan: LoadPlan) -> None:
+def _announce(asked: LoadPlan, fit: MemoryFit) -> None:
+    plan = fit.setup
+    if plan.layout.placement.stays_mapped:
+        needed = sum(size for (device, _), size in fit.footprint.items() if device == HOST)
+        logger.warning(
+            "This needs about %s of memory and %s is free, so weights are read from disk as it runs, which "
+            "is slow. A smaller quantisation would fit better.",
+            *map(describe_size, (needed, fit.room[HOST])),
+        )
     changes = [
         f"{flag} {new}"
         for flag, old, new in (

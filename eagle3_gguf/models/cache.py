@@ -10,7 +10,8 @@ from eagle3_convert.eagle3.packing import Pack
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import CannotReplaceError
 from eagle3_convert.readers.gguf_rows import GgufRows
-from eagle3_convert.readers.sources import Checkpoint, Source, locate
+from eagle3_convert.readers.sources import Checkpoint, Source, locate, require_checkpoint
+from eagle3_gguf.models.general import GeneralDrafter
 from eagle3_gguf.models.known import KnownTarget, pack_of
 from eagle3_gguf.models.writing import default_file_name, quantisation_of, write_converted
 
@@ -51,6 +52,16 @@ def cached_bundled_drafter(known: KnownTarget, target_file: Path) -> Path | None
     digest = hashlib.sha256(pack_file.read_bytes()).hexdigest()
     identity = f"{_UNPACKED_CACHE_VERSION} {digest} {locate(target_file).fingerprint()}"
     return _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
+
+
+def cached_general_drafter(general: GeneralDrafter, announce: Callable[[Checkpoint], None]) -> Path:
+    """Returns the GGUF of a general drafter. Once it is cached, the hub is never asked about it again."""
+
+    def write(output: Path) -> None:
+        announce(checkpoint := require_checkpoint(locate(general.repository)))
+        write_converted(checkpoint, None, output, general.quantisation)
+
+    return _cached_file(f"{general.name}-{_digest(general.repository)}-{general.quantisation}.gguf", write)
 
 
 def _cached_conversion(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:

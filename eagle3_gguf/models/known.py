@@ -21,6 +21,7 @@ class KnownTarget:
     layers: int
     published: str | None = None  # its drafter's Hugging Face id, or None if the drafter is bundled
     other_names: tuple[str, ...] = ()  # the names that its makers' own GGUFs give it
+    general_is_faster: bool = False  # whether a general drafter has measured faster than its own
 
     @property
     def name(self) -> str:
@@ -48,7 +49,7 @@ def _qwen3(size: str, width: int, layers: int) -> KnownTarget:
 KNOWN_TARGETS = (
     KnownTarget("HuggingFaceTB/SmolLM2-135M-Instruct", 576, 30),
     KnownTarget("HuggingFaceTB/SmolLM2-360M-Instruct", 960, 32),
-    KnownTarget("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2048, 24),
+    KnownTarget("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2048, 24, general_is_faster=True),
     _qwen3("1.7B", 2048, 28),
     _qwen3("4B", 2560, 36),
     _qwen3("8B", 4096, 36),

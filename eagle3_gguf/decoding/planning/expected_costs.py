@@ -13,22 +13,24 @@ def _per_layer(header: GgufHeader, key: str) -> float:
     return float(counts.sum() / max(np.count_nonzero(counts), 1))
 
 
+def bytes_read(header: GgufHeader, tokens: int) -> float:
+    """Returns the bytes of weights that a pass is expected to read. It reads each chosen expert once."""
+    experts, used = (_per_layer(header, key) for key in ("expert_count", "expert_used_count"))
+    unchosen = (1 - used / experts) ** tokens if 0 < used <= experts else 0.0
+    return sum(
+        (tensor.end - tensor.offset) * (1 - unchosen * ("_exps." in name))
+        for name, tensor in multiplied_weights(header).items()
+    )
+
+
 def expected_costs(header: GgufHeader) -> list[float]:
     """Returns the costs that a `CostCurve` should start from.
 
-    A pass reads each of its experts once, so in a mixture a draft token also costs the experts that no other
-    token of the pass has chosen. A large mixture has time for few passes at start-up, and relies on this.
+    In a mixture, a draft token also costs the experts that no other token of the pass has chosen. A large
+    mixture has time for few passes at start-up, and relies on this.
     """
-    experts, used = (_per_layer(header, key) for key in ("expert_count", "expert_used_count"))
-    sizes = {name: tensor.end - tensor.offset for name, tensor in multiplied_weights(header).items()}
-    expert_bytes = sum(size for name, size in sizes.items() if "_exps." in name)
-    if not (expert_bytes and 0 < used <= experts):
-        return list(ROUGH_COSTS)
-
-    def bytes_read(tokens: int) -> float:
-        return sum(sizes.values()) - expert_bytes * (1 - used / experts) ** tokens
-
+    plain = bytes_read(header, 1) or 1
     return [
-        rough if size == RESHAPE else max(rough, bytes_read(size) / bytes_read(1))
+        rough if size == RESHAPE else max(rough, bytes_read(header, size) / plain)
         for size, rough in enumerate(ROUGH_COSTS)
     ]

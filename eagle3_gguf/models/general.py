@@ -1,0 +1,29 @@
+"""The small pretrained models that draft for any target, and the choice among them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GeneralDrafter:
+    """A small chat model that drafts for targets which have no drafter of their own."""
+
+    repository: str
+    quantisation: str
+    # A pass of the target must read at least this many bytes of weights, or the drafts cost too much.
+    min_pass_bytes: float
+
+    @property
+    def name(self) -> str:
+        return self.repository.partition("/")[2]
+
+
+# The largest comes first.
+GENERAL_DRAFTERS = (
+    GeneralDrafter("HuggingFaceTB/SmolLM2-360M-Instruct", "Q4_0", 7e9),
+    GeneralDrafter("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_0", 0.75e9),
+)
+
+
+def general_drafter_for(pass_bytes: float) -> GeneralDrafter | None:
+    """Returns the model for a target that reads this much for one token, or None if it is too cheap."""
+    return next((each for each in GENERAL_DRAFTERS if pass_bytes >= each.min_pass_bytes), None)
