@@ -77,7 +77,9 @@ def lift(source: Job, job: Job, output: Path) -> None:
 
     The small model's answers cost a fraction to collect, and most of what they teach is about the language.
     """
-    if (bundled := ModelSources.locate(source.model, None, no_draft=False, keep_bundled=True).drafter_file()) is None:
+    if (
+        bundled := ModelSources.locate(source.model, None, no_draft=False, keep_bundled=True).drafter_file()
+    ) is None:
         raise SystemExit(f"Train the drafter of {source.model} first.")
     old = ExistingDrafter(bundled, source.target)
     old_network, old_tables = old.network(), old.tables()

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from eagle3_gguf.api.openai.requests import Call, ChatRequest, Message, NamedTool, RequestError, ToolCall
+from eagle3_gguf.llama.chat_template import ChatTemplate, continues
 from eagle3_gguf.text.reasoning import Reasoning, reasoning_tags_of
-from eagle3_gguf.text.template import ChatTemplate, continues
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
 from eagle3_gguf.text.tools.detection import Turn, detect_format, spell_out
 from eagle3_gguf.text.tools.hermes import Hermes

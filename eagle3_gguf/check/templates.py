@@ -6,8 +6,8 @@ A drafter has learned only what its target writes when it is prompted in the rig
 from dataclasses import dataclass
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.chat_template import CHATML
 from eagle3_gguf.text.prompter import Prompter
-from eagle3_gguf.text.template import CHATML
 
 
 @dataclass(frozen=True)

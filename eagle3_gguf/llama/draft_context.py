@@ -21,14 +21,15 @@ class LlamaDraftContext(Context):
     """Takes tokens with a hidden state each, and gives guesses and new hidden states.
 
     It may borrow tensors from the target, so closing the target closes it. An ordinary model takes tokens
-    alone, so its states have a width of 0.
+    alone, so its states have a width of 0. It guesses among the first `guessed_tokens` ids, which are by
+    default the target's.
     """
 
     default_top_k = _DEVICE_TOP_K
 
     def __init__(
         self, model: LlamaModel, target: Context, *, cells: int, lanes: int, batch_size: int, threads: int,
-        state_width: int = 0, **options: Any,
+        state_width: int = 0, guessed_tokens: int | None = None, **options: Any,
     ) -> None:  # fmt: skip
         super().__init__(
             model, cells=cells, lanes=lanes, batch_size=batch_size, outputs=batch_size, threads=threads,
@@ -37,12 +38,12 @@ class LlamaDraftContext(Context):
         self.state_width = state_width
         if model.dry:
             return
-        self._target_vocabulary_size = target.model.vocabulary_size
+        self._guessed_tokens = guessed_tokens or target.model.vocabulary_size
         with logging_call():
             self._first_pass()
             self.truncate(0, 0)
         sample = self.logits(0)
-        sample[target.model.vocabulary_size :] = -np.inf
+        sample[self._guessed_tokens :] = -np.inf
         self._picker = GuessPicker(sample, model.kernels)
         self._output_flags = []
 
@@ -75,7 +76,7 @@ class LlamaDraftContext(Context):
     def likeliest(self, row: int) -> list[tuple[int, float]]:
         """Returns the likeliest token and any close rivals, in order, with their probabilities."""
         top = self.top_k(row, _DEVICE_TOP_K)
-        if top and (known := top.tokens < self._target_vocabulary_size).any():
+        if top and (known := top.tokens < self._guessed_tokens).any():
             return pick_among(top.tokens[known], top.logits[known])
         address = self._logits_address(row)
         return self._picker.pick(floats_at(address, self.model.vocabulary_size), address)

@@ -218,6 +218,20 @@ class LlamaModel(Handle):
             buffer = ctypes.create_string_buffer(-size)
         return ctypes.string_at(buffer, size)
 
+    def all_pieces(self) -> list[bytes]:
+        """Returns the bytes of every token, with control tokens spelled out."""
+        spell, vocabulary, buffer = (
+            lib.llama_token_to_piece,
+            self._vocabulary,
+            ctypes.create_string_buffer(64),
+        )
+        return [
+            buffer.raw[:size]
+            if (size := spell(vocabulary, token, buffer, 64, 0, True)) >= 0
+            else self.piece(token, special=True)
+            for token in range(self.vocabulary_size)
+        ]
+
     def ends_answer(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self._vocabulary, token))
 

@@ -11,8 +11,8 @@ from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.logits_processors import LogitsProcessors
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.llama.chat_template import TemplateMessage, template_of
 from eagle3_gguf.llama.model import LlamaModel
-from eagle3_gguf.text.template import CHATML, ChatTemplate, TemplateMessage
 
 Prompt = str | Iterable[TemplateMessage] | Iterable[int]
 
@@ -34,11 +34,8 @@ class Prompter:
     def __init__(self, model: LlamaModel, context_size: int, template: str | None = None) -> None:
         self.model, self.context_size = model, context_size
         self.lock = threading.RLock()  # The model is not closed while this is held.
-        self.bos, self.eos = (
-            lossy_text(model.piece(token, special=True)) for token in (model.bos, model.eos)
-        )
-        template = template or model.header.text("tokenizer.chat_template") or "chatml"
-        self.template = ChatTemplate(CHATML if template == "chatml" else template, bos=self.bos, eos=self.eos)
+        self.template = template_of(model, template)
+        self.bos, self.eos = self.template.bos, self.template.eos
 
     def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
         """Returns the tokens of a user's message, of a list of messages, or of token ids.

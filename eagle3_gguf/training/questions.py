@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.llama.chat_template import date_variables
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.text.prompter import Prompter, PromptTooLongError
-from eagle3_gguf.text.template import date_variables
 from eagle3_gguf.training.samples import prompt_key
 
 MAX_QUESTION = 96  # the most tokens that the target may add to an opening

@@ -13,9 +13,9 @@ from eagle3_gguf.api.openai.requests import ChatRequest
 from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.api.service import Defaults, Service
 from eagle3_gguf.bench.peer import start_peer
+from eagle3_gguf.llama.chat_template import CHATML, ChatTemplate
 from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.grammars.matcher import Vocabulary
-from eagle3_gguf.text.template import CHATML, ChatTemplate
 from tests.support import tiny_models
 from tests.support.gguf_files import edit_gguf, read_gguf
 from tests.support.prompts import chat_of

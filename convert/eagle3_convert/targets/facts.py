@@ -18,6 +18,7 @@ TAPPED_ARCHITECTURES = frozenset(
     nemotron_h_moe qwen3 qwen35 qwen35moe qwen3moe qwen3next qwen3vl qwen4exp ricursive sensenova_u1 zaya1
     """.split()  # noqa: SIM905
 )
+_ORDINARY_TOKENS = (TokenType.NORMAL, TokenType.BYTE)
 # A checkpoint doesn't name its GGUF architecture. These are the ones that matter to llama-server.
 _ARCHITECTURE_OF_MODEL_TYPE = {
     "gpt_oss": "gpt-oss",
@@ -127,21 +128,27 @@ class TargetFacts:
             raise self.mismatch(head.name, f"it is the head of a {head.architecture} model")
         self.check_made_for(head, width=head.count("embedding_length"), taps=[])
 
-    def check_same_words(self, draft_model: "TargetFacts") -> None:
-        """Refuses a draft model whose ordinary tokens differ from this target's.
+    def first_other_word(self, draft_model: "TargetFacts") -> int | None:
+        """Returns the id of an ordinary token that a draft model spells differently, or None if none is.
 
-        The sizes of one family differ in their padding and in a few special tokens, which does no harm.
+        The sizes of one family differ in their padding and in a few special tokens, which does not count.
         """
         for one, other in ((self, draft_model), (draft_model, self)):
             types, tokens = one.tokenizer.get("tokenizer.ggml.token_type"), other.tokens
             kinds = types.value if types and isinstance(types.value, list) else []
-            special = {id for id, kind in enumerate(kinds) if kind not in (TokenType.NORMAL, TokenType.BYTE)}
             for id, token in enumerate(one.tokens):
-                if id not in special and tokens[id : id + 1] != [token]:
-                    raise Eagle3Error(
-                        f"{draft_model.name} cannot draft for {self.name}: their vocabularies differ, first "
-                        f"at token {id}. Give a smaller model of the same family as -md."
-                    )
+                is_special = id < len(kinds) and kinds[id] not in _ORDINARY_TOKENS
+                if not is_special and tokens[id : id + 1] != [token]:
+                    return id
+        return None
+
+    def check_same_words(self, draft_model: "TargetFacts") -> None:
+        """Refuses a draft model whose ordinary tokens differ from this target's, as llama-server does."""
+        if (id := self.first_other_word(draft_model)) is not None:
+            raise Eagle3Error(
+                f"{draft_model.name} cannot draft for {self.name}: their vocabularies differ, first "
+                f"at token {id}. Give a smaller model of the same family as -md."
+            )
 
     def check_made_for(self, drafter: GgufHeader, *, width: int, taps: list[int]) -> None:
         """Does `check_fit` for a drafter's GGUF, and also compares the layer count and tokens in it."""

@@ -1,1 +1,1 @@
-"""An ordinary small model as the drafter. It shares only its vocabulary with the target."""
+"""An ordinary small model as the drafter. Its vocabulary need not be the target's."""

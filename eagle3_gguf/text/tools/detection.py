@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.text.template import ChatTemplate
+from eagle3_gguf.llama.chat_template import ChatTemplate
 from eagle3_gguf.text.tools.call_format import CLOSING, OPENING, ToolCallFormat
 from eagle3_gguf.text.tools.hermes import Hermes
 from eagle3_gguf.text.tools.llama3 import Llama3

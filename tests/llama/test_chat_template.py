@@ -3,7 +3,7 @@
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.text.template import ChatTemplate
+from eagle3_gguf.llama.chat_template import ChatTemplate
 from tests.support.gguf_files import edit_gguf
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -14,6 +14,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.text import lossy_text
+
+if TYPE_CHECKING:  # This loads llama.cpp.
+    from eagle3_gguf.llama.model import LlamaModel
 
 TemplateMessage = Mapping[str, Any]
 
@@ -83,7 +87,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, *, bos: str, eos: str) -> None:
         self.source = source
-        self._bos, self._eos = bos, eos
+        self.bos, self.eos = bos, eos
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -124,8 +128,8 @@ class ChatTemplate:
             return self._template.render(
                 usual | dict(variables or {}),
                 messages=turns,
-                bos_token=self._bos,
-                eos_token=self._eos,
+                bos_token=self.bos,
+                eos_token=self.eos,
                 add_generation_prompt=generation_prompt,
             )
         except jinja2.TemplateSyntaxError as error:
@@ -164,3 +168,10 @@ class ChatTemplate:
     @cached_property
     def _takes_system_role(self) -> bool:
         return _PROBE in self._probe("system", "user", as_parts=self._wants_parts)
+
+
+def template_of(model: "LlamaModel", source: str | None = None) -> ChatTemplate:
+    """Returns a model's chat template, or the one in `source`, which is Jinja or "chatml"."""
+    source = source or model.header.text("tokenizer.chat_template") or "chatml"
+    bos, eos = (lossy_text(model.piece(token, special=True)) for token in (model.bos, model.eos))
+    return ChatTemplate(CHATML if source == "chatml" else source, bos=bos, eos=eos)
