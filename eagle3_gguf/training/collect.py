@@ -16,11 +16,12 @@ from eagle3_gguf.training import questions as prompts
 from eagle3_gguf.training.generation import Answerer
 from eagle3_gguf.training.progress import Ticker, duration
 from eagle3_gguf.training.recipe import Recipe
-from eagle3_gguf.training.samples import TrainingSample, bytes_per_token
+from eagle3_gguf.training.samples import MIN_SAMPLES, TrainingSample, bytes_per_token
 from eagle3_gguf.training.shards import ShardFolder
 
 SHARD_SECONDS = 60.0
 _MAX_SECONDS_IN_FLIGHT = 180  # the work on unfinished answers, which a kill would lose
+_SHORTEST_ANSWER = 8  # Collecting does not end before a fit has enough answers of this many tokens.
 _SHARD_BYTES = 128e6
 _ESTIMATE_SECONDS = 5
 _SPARE_DISK = 1e9  # bytes kept free for the fit and its outputs
@@ -121,14 +122,26 @@ def _fill_shards(
     before, started = data.tokens, monotonic()
     saved, finished, announced, ticker = started, 0, False, Ticker()
     waiting: list[TrainingSample] = []
+    answers, is_overtime = data.answers, False
+    # Starting more answers than the time can finish would spend it on their prompts.
+    seconds_in_flight = min(allowance.seconds, _MAX_SECONDS_IN_FLIGHT)
     try:
         while not answerer.done:
             waiting += (ended := answerer.step())
             finished += sum(len(sample.record) for sample in ended)
             now, tokens = monotonic(), finished + answerer.tokens_in_flight
-            if now - started >= allowance.seconds or tokens + answerer.most_in_a_step > allowance.tokens:
+            answers += sum(len(sample.record) > sample.prompt_length for sample in ended)
+            can_fit = answers + answerer.answers_under_way(_SHORTEST_ANSWER) >= MIN_SAMPLES
+            is_late = now - started >= allowance.seconds
+            if (is_late and can_fit) or tokens + answerer.most_in_a_step > allowance.tokens:
                 break
-            answerer.most_in_flight = _MAX_SECONDS_IN_FLIGHT * tokens / (now - started + 1e-3)
+            if not can_fit and now - started >= allowance.seconds / 2:
+                answerer.close_questions()
+            if is_late and not is_overtime:
+                is_overtime = True
+                logger.info("The time is up, but collecting goes on until %d answers are begun.", MIN_SAMPLES)
+                answerer.stop_starting(MIN_SAMPLES)
+            answerer.most_in_flight = seconds_in_flight * tokens / (now - started + 1e-3)
             unsaved_bytes = (before + finished - data.tokens) * allowance.token_bytes
             if waiting and (now - saved >= SHARD_SECONDS or unsaved_bytes >= _SHARD_BYTES):
                 full, waiting, seconds, saved = waiting, [], now - saved, now

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.training.samples import TokenRows, TrainingSample
+from eagle3_gguf.training.samples import MIN_SAMPLES, TokenRows, TrainingSample
 from eagle3_gguf.training.shards import Shard
 
-_MIN_SAMPLES = 4
 _HELD_OUT_FRACTION, _MAX_HELD_OUT = 0.05, 100
 
 
@@ -74,9 +73,9 @@ class Corpus:
         entries = (_Entry(key, shard, at) for shard in shards for at, key in enumerate(shard.keys.tolist()))
         # Keys are hashes, so their order is effectively random, and no prompt can land in both sets.
         by_key = sorted({each.key: each for each in entries if each.answer_length > 0}.items())
-        if len(by_key) < _MIN_SAMPLES:
+        if len(by_key) < MIN_SAMPLES:
             raise Eagle3Error(
-                f"There are {len(by_key)} answers to learn from, and the fit needs {_MIN_SAMPLES}. Give more "
+                f"There are {len(by_key)} answers to learn from, and the fit needs {MIN_SAMPLES}. Give more "
                 "prompts, or raise --collect-minutes or --disk-gb."
             )
         held = max(min(int(_HELD_OUT_FRACTION * len(by_key)), _MAX_HELD_OUT), 1)
@@ -91,6 +90,11 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self._training)
+
+    @property
+    def trained_keys(self) -> set[int]:
+        """The hashes of the training set's prompts."""
+        return {entry.key for entry in self._training}
 
     def token_weights(self, vocabulary_size: int) -> Tensor:
         """Returns the total probability that the target gave to each token."""

@@ -3,6 +3,7 @@
 Scheduling, the prompt cache and sampling are those of ordinary generation, with no drafter.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -31,7 +32,7 @@ from eagle3_gguf.training.samples import LABELS, TokenRows, TrainingSample
 _ANSWER_TEMPERATURE = 0.6
 _QUESTION_TEMPERATURE = 1.0
 _CPU_SLOTS, _GPU_SLOTS, _RECURRENT_SLOTS = 48, 128, 8
-_MIN_RUNNING = 8  # Fewer sequences than this would make the passes inefficient.
+MIN_RUNNING = 8  # Fewer sequences than this would make the passes inefficient.
 _MEAN_CELLS_PER_SLOT = 384
 
 
@@ -50,6 +51,7 @@ class _RecordedSequence(TokenSequence):
         self.key, self.closing = question.key, question.closing
         self.max_length = question.longest + longest_answer
         self.record_parts: list[TokenRows] = []
+        self.longest_question = MAX_QUESTION
         self._longest_answer = longest_answer
         # The seeds follow from the question, so that its answer does not depend on where a run resumed.
         seeds = (np.random.SeedSequence([seed, self.key]).generate_state(2) % MAX_SEED).tolist()
@@ -67,7 +69,7 @@ class _RecordedSequence(TokenSequence):
 
     def emit(self, token: int) -> None:
         """Appends the token, unless it ends the question or the answer. A sample leaves such a token out."""
-        model, most = self._model, MAX_QUESTION if self.closing else self._longest_answer
+        model, most = self._model, self.longest_question if self.closing else self._longest_answer
         # Some templates end the user's turn with a control token that does not end an answer.
         ends = model.ends_answer(token) or (token in self.closing and not model.piece(token))
         if len(self.tokens) - self.prompt_length < most and not ends:
@@ -162,6 +164,21 @@ class Answerer:
         """The most tokens that the next step can record: a batch, and prefixes from the prompt cache."""
         return self.context.batch_size + sum(len(each.tokens) for each in self._running if not each.cached)
 
+    def answers_under_way(self, least: int) -> int:
+        """Returns how many unfinished answers have at least `least` recorded tokens."""
+        return sum(not each.closing and each.cached - each.prompt_length >= least for each in self._running)
+
+    def close_questions(self) -> None:
+        """Ends the questions that the target is writing at their next token, so that their answers start."""
+        for sequence in self._running:
+            sequence.longest_question = 0
+
+    def stop_starting(self, total: int) -> None:
+        """Starts no more questions, except to bring the running ones up to `total`."""
+        rest = itertools.chain([self._next] if self._next else [], self._questions)
+        self._questions = itertools.islice(rest, max(total - len(self._running), 0))
+        self._next = next(self._questions, None)
+
     def unfinished(self) -> list[TrainingSample]:
         """Returns the answers that are under way, as far as they have come."""
         samples = [each.sample() for each in self._running if each.record_parts and not each.closing]
@@ -190,7 +207,7 @@ class Answerer:
             if self._running and (
                 reserved + self._next.longest + self._longest_answer > self._cells
                 or to_decode >= self.context.batch_size
-                or (reserved > self.most_in_flight and len(self._running) >= _MIN_RUNNING)
+                or (reserved > self.most_in_flight and len(self._running) >= MIN_RUNNING)
             ):
                 return
             self._running.append(

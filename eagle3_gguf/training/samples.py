@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from eagle3_gguf.llama.batch import Rows
 
 LABELS = 24  # the number of likeliest next tokens that are kept for each position
+MIN_SAMPLES = 4  # the fewest answers that a fit can use
 _BLOCK = 32
 _MIN_RELATIVE_LOGIT = -12.0  # Tokens further below the best logit hold no probability worth counting.
 

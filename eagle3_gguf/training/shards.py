@@ -123,6 +123,11 @@ class ShardFolder:
         return {key for shard in self.shards for key in shard.keys.tolist()}
 
     @property
+    def answers(self) -> int:
+        """The number of samples whose answer is not empty."""
+        return sum(int((shard.lengths > shard.prompt_lengths).sum()) for shard in self.shards)
+
+    @property
     def tokens(self) -> int:
         return sum(int(shard.lengths.sum()) for shard in self.shards)
 

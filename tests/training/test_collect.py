@@ -14,6 +14,7 @@ from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.text.prompter import Prompter
 from eagle3_gguf.training.collect import collect
 from eagle3_gguf.training.recipe import Recipe
+from eagle3_gguf.training.samples import MIN_SAMPLES
 from eagle3_gguf.training.shards import Origin, ShardFolder, open_shards
 from tests.support.architectures import make_target
 from tests.support.generation import decode_all
@@ -96,6 +97,20 @@ def test_the_time_budget_ends_prompts_that_the_target_writes_without_end(tiny, t
     for text in texts:
         assert text.startswith("<|im_start|>user\n")
         assert text.endswith("<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize("passes", [1, 20])
+@pytest.mark.parametrize(
+    "cases", [None, [replace(each, prompt=each.prompt * 9) for each in random_cases(60)]]
+)
+def test_a_collection_that_is_too_short_for_any_answer_still_gives_a_fit_enough(
+    tiny, tmp_path, monkeypatch, cases, passes
+):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("eagle3_gguf.training.collect.monotonic", lambda: next(ticks))  # one for each pass
+    samples = collected(tiny.target, tmp_path, cases, Recipe(collect_minutes=passes / 60))
+    assert sum(len(each.record) - each.prompt_length >= 8 for each in samples) >= MIN_SAMPLES
+    assert sum(shard.seconds for shard in open_shards(tmp_path)) < passes + 30
 
 
 def test_another_targets_shards_are_refused_and_so_are_other_taps(tiny, tmp_path):
