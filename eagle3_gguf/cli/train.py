@@ -1,7 +1,6 @@
 """Defines the `eagle3-gguf train` command."""
 
 import importlib.util
-import shlex
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import Annotated
 from typer import Option
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.text.prompt_files import MAX_TRAINING_BYTES, read_prompts
-from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, DEFAULT_WIDTH, Hardware, Recipe
+from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, DEFAULT_WIDTH, Hardware, Measuring, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,24 +73,33 @@ def train(
             *options.GPU_LAYERS_FLAG,
             parser=options.parse_gpu_layers,
             metavar="N",
-            help="The target's layers to offload to the GPUs: a number or all. [default: all]",
+            help="The target's layers to offload to the GPUs: a number, all or auto. "
+            "[default: as many as fit]",
         ),
     ] = None,
     device: Annotated[
         str, Option(help="The torch device for training: auto, cpu, cuda, cuda:N or mps.")
     ] = Hardware.device,
+    measure_minutes: Annotated[
+        float, Option(help="The time limit for comparing the drafter with the default; 0 skips that.")
+    ] = Measuring.minutes,
 ) -> None:
-    """Train a drafter for a model. After an interruption, the same command resumes the run."""
+    """Train a drafter for a model, and make it the default if it is faster.
+
+    After an interruption, the same command resumes the run.
+    """
     recipe, hardware = Recipe(**asdict(recipe_options)), Hardware(threads, n_gpu_layers, device)
+    measuring = Measuring(measure_minutes, read_prompts(BUNDLED_PROMPTS))
     cases = read_prompts(prompts, MAX_TRAINING_BYTES) if prompts else None
     if importlib.util.find_spec("torch") is None:
         raise Eagle3Error("Training needs torch. In the clone, run `pip install '.[torch]'`.")
     # This module loads torch and llama.cpp, which other commands must run without.
     from eagle3_gguf.training import run
 
-    trained = run.run_training(model, cases, output, recipe, hardware, init=init, data_folder=data)
+    trained = run.run_training(
+        model, cases, output, recipe, hardware, init=init, data_folder=data, measuring=measuring
+    )
     print(f"The answers stay in {trained.data}. Delete it when you no longer need them.", file=sys.stderr)
-    if trained.drafter:
-        pair = shlex.join(["-m", trained.target.argument, "-md", str(trained.drafter)])
-        print(f"Use it with: eagle3-gguf chat {pair}", file=sys.stderr)
-        print(trained.drafter)
+    if trained.drafter and trained.verdict:
+        print(trained.drafter, flush=True)
+        print(trained.verdict.describe(trained.target.argument, trained.drafter), file=sys.stderr)

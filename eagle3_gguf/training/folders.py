@@ -51,3 +51,6 @@ class OutputFolder:
         self.check(is_resuming=True)  # The folder may have changed in the hour since the first check.
         make_folder(self.path, "-o")
         write_json(self.path / _SUMMARY, {"run": self.key} | summary)
+
+    def add_to_summary(self, more: dict[str, Any]) -> None:
+        write_json(self.path / _SUMMARY, read_json_object(self.path / _SUMMARY) | more)

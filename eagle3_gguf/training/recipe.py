@@ -1,10 +1,12 @@
 """This module holds the settings of a training run and the shape of its drafter. It does not import torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.writers.writer import check_output_type
 from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED, MAX_THREADS, check_optional, check_range
+from eagle3_gguf.text.prompt_files import PromptCase
 
 DEFAULT_WIDTH = 576
 DEFAULT_VOCABULARY = 24576
@@ -55,12 +57,23 @@ class Hardware:
     """The hardware settings of a run. They are not in `Recipe`, so a run may resume on other hardware."""
 
     threads: int | None = None
-    n_gpu_layers: int | None = None  # the target's layers to offload while it answers
+    n_gpu_layers: int | None = None  # the target's layers to offload; None for as many as fit
     device: str = "auto"  # the torch device for the fit
 
     def __post_init__(self) -> None:
         check_optional("The thread count (-t)", self.threads, -1, MAX_THREADS)
         check_optional("The number of GPU layers (-ngl)", self.n_gpu_layers, -1, MAX_INT32)
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """The settings for timing a new drafter against the default. They play no part in a saved fit's name."""
+
+    minutes: float = 2.0
+    spare_prompts: Sequence[PromptCase] = ()  # These are used if too few of the user's own are held out.
+
+    def __post_init__(self) -> None:
+        check_range("--measure-minutes", self.minutes, 0.0, _MAX_MINUTES)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""This module runs a whole training: collect, fit, export. After an interruption, a rerun resumes it."""
+"""This module runs a whole training: collect, fit, export, measure. A rerun resumes an interrupted one."""
 
 import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -19,12 +19,12 @@ from eagle3_convert.readers.sources import Gguf, ModelArgument, Source, locate
 from eagle3_convert.roles import check_roles
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.config import limits
-from eagle3_gguf.llama.model import ALL_LAYERS, LlamaModel
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.models.defaults import target_argument
 from eagle3_gguf.process.torch_state import seed_torch, set_torch_threads
 from eagle3_gguf.system.cpu import choose_threads
+from eagle3_gguf.system.muting import muted
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.training import export, plot
 from eagle3_gguf.training.collect import collect, has_room
@@ -32,11 +32,13 @@ from eagle3_gguf.training.corpus import Corpus
 from eagle3_gguf.training.existing_drafter import ExistingDrafter
 from eagle3_gguf.training.folders import OutputFolder, make_folder
 from eagle3_gguf.training.initialisation import prewired
-from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, Hardware, Recipe, Shape, choose_taps
+from eagle3_gguf.training.offload import load_target
+from eagle3_gguf.training.recipe import DEFAULT_VOCABULARY, Hardware, Measuring, Recipe, Shape, choose_taps
 from eagle3_gguf.training.saved_fit import SavedFit
 from eagle3_gguf.training.shards import Origin, ShardFolder
 from eagle3_gguf.training.tables import new_tables
 from eagle3_gguf.training.trainer import Trainer, TrainingState, choose_device
+from eagle3_gguf.training.verdict import HeldOutPrompts, Verdict, judge
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +50,18 @@ class Trained:
     target: Source
     data: Path  # the folder of shards
     drafter: Path | None  # the GGUF, unless the run only collected
+    verdict: Verdict | None = None  # set if the run was given `measuring`, and made a drafter
 
 
 def run_training(
     model: ModelArgument | None, cases: Sequence[PromptCase] | None, output: Path | None, recipe: Recipe,
     hardware: Hardware, *, init: ModelArgument | None = None, data_folder: Path | None = None,
+    measuring: Measuring | None = None,
 ) -> Trained:  # fmt: skip
     """Collects the target's answers, fits a drafter to them, and exports it.
 
     With no `cases` the target writes its own prompts. If the recipe has no minutes to fit, it only collects.
+    With `measuring`, the drafter is then timed against the target's default, and replaces it if it wins.
     """
     device, job = choose_device(hardware.device), _Job(model, init, recipe)
     origin = Origin(job.target.identity(), job.name, job.taps)
@@ -72,17 +77,25 @@ def run_training(
     with _locked(folder):
         data = ShardFolder(folder, origin)
         if not saved.exists() and has_room(data, recipe, job.facts.width):
-            layers = ALL_LAYERS if hardware.n_gpu_layers is None else hardware.n_gpu_layers
-            with LlamaModel(job.target_file, layers) as loaded:
+            with ExitStack() as stack:
+                loaded = load_target(job.target_file, hardware.n_gpu_layers, job.context, threads, stack)
                 collect(loaded, cases, data, recipe, threads)
         if not recipe.fit_minutes:
             return Trained(job.source, folder, None)
         set_torch_threads(threads)
         with _explaining_out_of_memory():
-            fit = job.fit(Corpus(data.shards), saved, device)
-        drafter = job.export(fit, data, results)
-        saved.delete()
-    return Trained(job.source, folder, drafter)
+            fit = job.fit(corpus := Corpus(data.shards), saved, device)
+        drafter, verdict = job.export(fit, data, results), None
+        if measuring:
+            del fit  # The engines are fitted to the memory that is free.
+            torch.cuda.empty_cache()
+            prompts = HeldOutPrompts(cases or (), measuring.spare_prompts, corpus.trained_keys, recipe)
+            verdict = job.measure(drafter, prompts, hardware, measuring)
+            results.add_to_summary({"verdict": verdict.as_json()})
+        # While the fit is saved, the same command goes straight to exporting and measuring.
+        if not (verdict and verdict.can_retry):
+            saved.delete()
+    return Trained(job.source, folder, drafter, verdict)
 
 
 class _Job:
@@ -101,6 +114,7 @@ class _Job:
         self.target_file = models.target_file()
         self.target = GgufRows(self.target_file)
         self.facts = TargetFacts.from_header(self.target.header)
+        self.context = min(recipe.ctx_size, self.target.header.count("context_length", recipe.ctx_size))
         for table in (EMBEDDING, self.target.head):
             self.target.read(table, slice(1))
         self.start = start = ExistingDrafter(path, self.target) if (path := models.drafter_file()) else None
@@ -145,8 +159,17 @@ class _Job:
         )
         plot.plot_accuracy(fit.progress.checks, folder / "training.png")
         drafter = folder / f"{self.name}-eagle3-{recipe.outtype.upper()}.gguf"
-        convert_drafter(folder, self.target_file, drafter, recipe.outtype)
+        # The converter would explain how it reads the checkpoint, which matters only for other trainers'.
+        with muted("eagle3_convert.eagle3.conversion"):
+            convert_drafter(folder, self.target_file, drafter, recipe.outtype)
         return drafter
+
+    def measure(
+        self, drafter: Path, prompts: HeldOutPrompts, hardware: Hardware, measuring: Measuring
+    ) -> Verdict:
+        arguments = {"model": self.source.argument, "draft": drafter, "ctx_size": self.context}
+        arguments |= {"threads": hardware.threads, "n_gpu_layers": hardware.n_gpu_layers}
+        return judge(self.target_file, arguments, prompts, 60 * measuring.minutes)
 
 
 def _digest(*parts: object) -> str:

@@ -9,6 +9,7 @@ from tests.support.commands import assert_refused, run_cli
     ("flags", "phrase"),
     [
         (["--fit-minutes", "nan"], "--fit-minutes"),
+        (["--measure-minutes", -1], "--measure-minutes"),
         (["--width", 100], "multiple of 64"),
         (["--prompts", "absent"], "absent"),
     ],

@@ -204,7 +204,8 @@ main()
 
 
 @pytest.mark.slow
-def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
+def test_both_stages_go_on_after_a_kill(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path / "cache"))  # A winner must not reach other tests.
     (tmp_path / "my prompts.txt").write_text("\n".join(case.prompt for case in CASES[:80]))
     data, output = tmp_path / "data", tmp_path / "it's here"
     flags = ["-m", tiny.target, "--prompts", tmp_path / "my prompts.txt", "--data", data, "-o", output]
@@ -228,6 +229,9 @@ def test_both_stages_go_on_after_a_kill(tiny, tmp_path):
     done = run_cli("train", *flags)
     assert "Resuming the fit after step 6" in done.stderr
     assert "held-out accuracy by depth" in done.stderr
+    assert done.stderr.count("The default drafter is the lookup alone.") == 1
+    assert done.stderr.count("Verdict: ") == 1
+    assert not [phrase for phrase in ("layout", "Drafting with", "drafts alone") if phrase in done.stderr]
     assert done.stdout == f"{output / 'target-eagle3-Q4_0.gguf'}\n"
     unbroken = tmp_path / "unbroken"
     trained_in(unbroken, tiny.target, Recipe(max_tokens=16, epochs=3), CASES[:80], data_folder=data)
