@@ -5,11 +5,15 @@ from typing import Any
 
 from eagle3_gguf.check.run import Findings
 from eagle3_gguf.check.scoring import SCORED_DEPTH
+from eagle3_gguf.decoding.speed_comparison import describe_figures
 
 _SETTING_PHRASES = {"taps": "The taps are", "rope_base": "The RoPE base is"}
+_HOW_OFTEN = {"mismatched": "almost never", "weak": "seldom"}
 
 
-def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
+def as_json(
+    findings: Findings, drafter: str, target: str, against_default: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """Returns the report as a JSON object. `drafter` and `target` are the names to show for the pair."""
     command = ["eagle3-gguf", "convert", drafter, "--target", target, *findings.fix.flags()]
     faults = [{"setting": each.setting, "is": each.now, "should_be": each.better} for each in findings.faults]
@@ -23,6 +27,8 @@ def as_json(findings: Findings, drafter: str, target: str) -> dict[str, Any]:
         "plain_tokens_per_second": findings.plain_speed,
         "tokens_per_second": findings.speed,
         "speedup": findings.speed / findings.plain_speed,
+        "against_default": against_default,
+        "is_draft_model": findings.is_draft_model,
         "faults": faults,
         "fix": shlex.join(command) if faults else None,
         "fixed_acceptance_length": findings.fixed and findings.fixed.length,
@@ -38,6 +44,28 @@ def _format_value(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else ", ".join(map(str, value))
 
 
+def _format_comparison(comparison: dict[str, Any]) -> str:
+    if "problem" in comparison:
+        return f"Against the default: not measured. {comparison['problem']}"
+    return (
+        f"Against the default, {comparison['default']}: {comparison['speedup']:.2f}x, "
+        f"{comparison['outcome']} ({describe_figures(comparison)})"
+    )
+
+
+def _explain_low_acceptance(how_often: str, *, is_draft_model: bool) -> str:
+    if is_draft_model:
+        return (
+            f"This draft model is {how_often} right. It may not know the language or the subject of these "
+            "prompts. Try a model of the target's own family, or train a drafter with `eagle3-gguf train`."
+        )
+    return (
+        f"This drafter is {how_often} right, and no other setting mends that. Either it needs more training, "
+        "on prompts like these, or it was trained for another model. If it comes from `eagle3-gguf train`, "
+        "raise --collect-minutes and --fit-minutes."
+    )
+
+
 def format_report(report: dict[str, Any]) -> str:
     """Formats the object that `as_json` returns for people to read."""
     rates = "  ".join(f"{rate:.0%}" for rate in report["acceptance_by_depth"])
@@ -46,6 +74,7 @@ def format_report(report: dict[str, Any]) -> str:
         f"Acceptance length: {report['acceptance_length']:.2f} tokens a pass, with chains of {SCORED_DEPTH}",
         f"Speed-up here: {report['speedup']:.2f}x ({report['tokens_per_second']:.1f} tokens a second, and "
         f"{report['plain_tokens_per_second']:.1f} with --no-draft)",
+        *([_format_comparison(comparison)] if (comparison := report.get("against_default")) else []),
         "",
     ]
     for fault in report["faults"]:
@@ -65,14 +94,12 @@ def format_report(report: dict[str, Any]) -> str:
         lines.append(
             f"Fault: Another chat template raises the length to {length:.2f}. {report['template_fix']}"
         )
-    if report["verdict"] == "mismatched":
-        lines.append("This drafter is almost never right. Use one that was trained for this very model.")
-    if report["verdict"] == "weak":
-        lines.append("This drafter is seldom right, for no usual reason. It may be for another fine-tune.")
+    if how_often := _HOW_OFTEN.get(report["verdict"]):
+        lines.append(_explain_low_acceptance(how_often, is_draft_model=report.get("is_draft_model", False)))
     if report["not_tried"]:
         lines.append(
             "Its RoPE is scaled, so other bases were not tried. Convert with --rope-base, and compare."
         )
     if report["verdict"] == "sound":
-        lines.append("The drafter suits this target: nothing that was tried does clearly better.")
+        lines.append("The drafter suits this target: no other setting that was tried does clearly better.")
     return "\n".join(lines).rstrip()

@@ -23,6 +23,7 @@ from eagle3_gguf.text.prompt_files import PromptCase
 if TYPE_CHECKING:
     from eagle3_gguf.engine import Engine
 
+MAX_CASES = 200
 # A large model overruns these budgets, since it always answers one timed prompt and one more batch.
 _TIMING_SECONDS, _SAMPLING_SECONDS = 12, 12
 _WARM_UP_TOKENS = 8
@@ -45,6 +46,7 @@ class Findings:
     template_remedy: str | None = None
     with_other_template: AcceptanceScore | None = None
     tried_rope: bool = True  # false if other RoPE bases could not be tried
+    is_draft_model: bool = False  # whether the drafter is an ordinary model, which reads no hidden states
 
     @property
     def verdict(self) -> str:
@@ -57,7 +59,7 @@ class Findings:
         return "weak" if first_guesses < _WEAK_ACCEPTANCE else "sound"
 
 
-def _interleave_tasks(cases: list[PromptCase]) -> list[PromptCase]:
+def interleave_tasks(cases: list[PromptCase]) -> list[PromptCase]:
     """Orders the first case of each task, then the second, so that a slow machine still covers every task."""
     tasks = [case.task for case in cases]
     return [
@@ -102,7 +104,7 @@ def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
     """Scores the engine's drafter on `cases`, then tries other settings and another chat template."""
     if (path := engine.draft_path) is None:
         raise Eagle3Error("There is no drafter to check. Give one with -md.")
-    header, cases = read_header(path), _interleave_tasks(cases[:200])
+    header, cases = read_header(path), interleave_tasks(cases[:MAX_CASES])
     suspects = suspects_of(header, engine.prompter.model)
     tap_lists = [
         kind_of_file(header, as_head=engine.prompter.model.has_head).taps(header),
@@ -153,4 +155,5 @@ def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
         remedy,
         template_score if remedy else None,
         can_change_rope_base(header) or not suspects,
+        is_draft_model=not tap_lists[0],
     )

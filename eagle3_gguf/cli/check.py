@@ -41,7 +41,7 @@ def check(
 ) -> None:
     """Test a drafter on its target: acceptance, speed-up, and faults. Exits with 3 if it finds one."""
     # These modules load llama.cpp, which other commands must run without.
-    from eagle3_gguf.check import report, run
+    from eagle3_gguf.check import against_default, report, run
 
     if engine_options.no_draft:
         raise Eagle3Error("--no-draft leaves nothing to check. Drop it.")
@@ -49,6 +49,8 @@ def check(
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
         findings = run.evaluate_pair(engine, cases)
     model, draft = engine_options.model, engine_options.draft
-    described = report.as_json(findings, draft or str(engine.draft_path), str(target_argument(model, draft)))
+    comparison = against_default.time_against_default(asdict(engine_options), cases)
+    names = draft or str(engine.draft_path), str(target_argument(model, draft))
+    described = report.as_json(findings, *names, comparison)
     print(json.dumps(described) if as_json else report.format_report(described))
     raise Exit(0 if findings.verdict == "sound" else _EXIT_FOUND_FAULT)

@@ -3,13 +3,17 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 
 from eagle3_convert import Overrides
 from eagle3_convert.rewiring import rewire
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
-from eagle3_gguf.check.run import evaluate_pair
+from eagle3_gguf.check.against_default import time_against_default
+from eagle3_gguf.check.report import as_json, format_report
+from eagle3_gguf.check.run import Findings, evaluate_pair
+from eagle3_gguf.check.scoring import AcceptanceScore
 from eagle3_gguf.text.prompt_files import read_prompts
 from tests.support.commands import assert_refused, run_cli
 
@@ -37,11 +41,15 @@ def test_the_printed_command_mends_the_fault_and_the_status_says_so(tiny, tmp_pa
     assert f"raises the acceptance length to {report['acceptance_length']:.2f}" in done.stdout
     assert report["acceptance_by_depth"] == sorted(report["acceptance_by_depth"], reverse=True)
     assert report["speedup"] == report["tokens_per_second"] / report["plain_tokens_per_second"]
+    assert "Against the default, the lookup alone: " in done.stdout
+    assert report["against_default"]["prompts"] >= 5
+    assert again.stderr.count("Drafting with") == 1
 
 
 def test_a_drafter_for_another_model_fails_and_none_is_an_error(tiny, few_prompts):
     done = run_cli("check", "-m", tiny.target, "-md", tiny.random, *few_prompts)
     assert (done.returncode, "almost never right" in done.stdout) == (3, True)
+    assert "needs more training" in done.stdout
     assert_refused(run_cli("check", "-m", tiny.target), "no drafter", "-md")
     few_prompts[1].write_text("Only one")
     assert_refused(
@@ -53,4 +61,19 @@ def test_it_scores_a_draft_model_and_an_mtp_head(tiny, small_models, targets_wit
     for files in ((tiny.target, small_models["qwen2"]), (targets_with_heads["glm4moe"],)):
         with Engine(*files, threads=1, ctx_size=2048) as engine:
             findings = evaluate_pair(engine, read_prompts(BUNDLED_PROMPTS)[:3])
-        assert findings.verdict == "sound"
+        assert (findings.verdict, findings.is_draft_model) == ("sound", len(files) == 2)
+
+
+def test_a_weak_draft_model_is_not_said_to_need_training():
+    score = AcceptanceScore([np.array([1, 0, 0, 0, 0, 0])])
+    text = format_report(as_json(Findings(score, 1, 1, is_draft_model=True), "small.gguf", "target.gguf"))
+    assert "draft model is seldom right" in text
+    assert "more training" not in text
+
+
+def test_a_comparison_that_fails_is_reported_beside_the_findings(tiny):
+    arguments = {"model": tiny.target, "draft": tiny.good, "threads": 1, "chain": 2}
+    comparison = time_against_default(arguments, read_prompts(BUNDLED_PROMPTS)[:1])
+    report = as_json(Findings(AcceptanceScore([np.array([1])]), 1, 1), "a", "b", comparison)
+    assert "Against the default: not measured. Only 1 prompts" in format_report(report)
+    assert time_against_default(arguments | {"draft": None}, []) is None
