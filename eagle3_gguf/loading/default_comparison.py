@@ -75,7 +75,7 @@ def compare_with_default(
         logger.info("The default drafter is %s.", name)
         together = fit_together(ours.fit, theirs.fit)
         logger.info(
-            "Timing both in turn for up to %.0f s, or for %d prompts if those take longer.%s",
+            "Timing both in turn for up to about %.0f s, or for %d prompts if those take longer.%s",
             seconds, MIN_PROMPTS,
             "" if together else " The memory holds only one at a time, so each prompt needs a new load.",
         )  # fmt: skip
@@ -83,8 +83,8 @@ def compare_with_default(
             speeds = _take_turns(engines, prompts_for, seconds)
     if len(speeds[0]) < MIN_PROMPTS:
         raise TooFewAnswersError(
-            f"Only {len(speeds[0])} prompts got answers that are long enough to time, and a comparison needs "
-            f"{MIN_PROMPTS}. Give more --prompts."
+            f"A comparison needs {MIN_PROMPTS} answers that are long enough to time, and it got "
+            f"{len(speeds[0])}. Give more --prompts."
         )
     return SpeedComparison(name, *speeds)
 
@@ -173,12 +173,14 @@ def _take_turns(
         return speeds
     speed = engines.warm_up(0, min(prompts, key=len)).stats.tokens_per_second
     limit = int(min(max(speed * seconds / (2 * _WANTED_PROMPTS), _MIN_ANSWER_LIMIT), _MAX_ANSWER_LIMIT))
-    longest = 0.0  # the most seconds that a prompt has taken
+    durations: list[float] = []
     for prompt in prompts:
+        longest = max(durations[1:], default=0)  # The first prompt also waited for the default to load.
         if (started := monotonic()) + longest > deadline and len(speeds[0]) >= MIN_PROMPTS:
             break
         results = {side: engines.answer(side, prompt, limit) for side in order}
-        order, longest = order[::-1], max(longest, monotonic() - started)
+        order = order[::-1]
+        durations.append(monotonic() - started)
         if all(len(each.tokens) >= _MIN_TIMED_TOKENS and each.stats.seconds for each in results.values()):
             for side, result in results.items():
                 speeds[side].append(result.stats.tokens_per_second)

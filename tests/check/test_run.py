@@ -75,5 +75,5 @@ def test_a_comparison_that_fails_is_reported_beside_the_findings(tiny):
     arguments = {"model": tiny.target, "draft": tiny.good, "threads": 1, "chain": 2}
     comparison = time_against_default(arguments, read_prompts(BUNDLED_PROMPTS)[:1])
     report = as_json(Findings(AcceptanceScore([np.array([1])]), 1, 1), "a", "b", comparison)
-    assert "Against the default: not measured. Only 1 prompts" in format_report(report)
+    assert "Against the default: not measured. A comparison needs 5" in format_report(report)
     assert time_against_default(arguments | {"draft": None}, []) is None
