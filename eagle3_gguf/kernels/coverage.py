@@ -2,23 +2,14 @@
 
 from typing import Literal
 
-from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
+from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.codebooks import CODEBOOK_TYPES
+from eagle3_gguf.models.pass_size import multiplied_weights
 
 ProductPath = Literal["tuned", "general", "stock"]
 
 _ROW_MULTIPLE = 16  # `src/nodes.c` takes only rows whose length is a multiple of this.
-
-
-def multiplied_weights(header: GgufHeader) -> dict[str, GgufTensor]:
-    """Returns the matrices that a pass multiplies by. An embedding is one only if it is also the head."""
-    head = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
-    return {
-        name: tensor
-        for name, tensor in header.tensors.items()
-        if len(tensor.shape) > 1 and name.endswith(".weight") and (name == head or "embd." not in name)
-    }
 
 
 def fractions_by_path(header: GgufHeader, *, uses_our_kernels: bool) -> dict[ProductPath, float]:

@@ -10,12 +10,12 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import describe_size
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.readers.sources import Checkpoint, Gguf, Source, locate
-from eagle3_gguf.decoding.planning.expected_costs import bytes_read
 from eagle3_gguf.drafters.registry import drafts_for_itself, kind_of_file
 from eagle3_gguf.models.cache import cached_bundled_drafter, cached_drafter, cached_general_drafter
 from eagle3_gguf.models.defaults import NO_DRAFTER
 from eagle3_gguf.models.general import general_drafter_for
 from eagle3_gguf.models.known import KnownTarget, known_by_shape
+from eagle3_gguf.models.pass_size import bytes_read
 from eagle3_gguf.models.trained import trained_drafter
 
 _UNLESS_DECLINED = f"Unless you give -md {NO_DRAFTER}"
@@ -48,19 +48,17 @@ def find_default_drafter(target: Source, target_file: Path, *, keep_bundled: boo
     `keep_bundled` is set.
     """
     header = read_header(target_file)
-    trained = trained_drafter(target_file)
-    if not trained and drafts_for_itself(header):
-        return DefaultDrafter(target_file, "the model's own MTP head")
-    options = _options_for(target, target_file, header, keep_bundled)
-    if trained:
-        options.insert(
-            0, _Option(lambda: trained, "Your drafter", f"the drafter that you trained ({trained})")
-        )
+    options = []
+    if trained := trained_drafter(target_file):
+        options.append(_Option(lambda: trained, "Your drafter", f"the drafter that you trained ({trained})"))
+    if drafts_for_itself(header):
+        options.append(_Option(lambda: target_file, "The MTP head", "the model's own MTP head"))
+    options += _options_for(target, target_file, header, keep_bundled)
     for option in options:
         try:
             if path := option.fetch():
-                drafter = read_header(path)
-                kind_of_file(drafter).check_headers(header, drafter)
+                if path != target_file:
+                    kind_of_file(drafter := read_header(path)).check_headers(header, drafter)
                 return DefaultDrafter(path, option.description, option.is_general)
         except Eagle3Error as error:
             instead = "the lookup alone" if option is options[-1] else "the next best drafter"

@@ -13,7 +13,12 @@ from eagle3_convert.readers.gguf_rows import GgufRows
 from eagle3_convert.readers.sources import Checkpoint, Source, locate, require_checkpoint
 from eagle3_gguf.models.general import GeneralDrafter
 from eagle3_gguf.models.known import KnownTarget, pack_of
-from eagle3_gguf.models.writing import default_file_name, quantisation_of, write_converted
+from eagle3_gguf.models.writing import (
+    convert_and_quantise,
+    default_file_name,
+    quantisation_of,
+    write_converted,
+)
 
 # Raise one of these when what is written changes: for all models, for drafters, or for unpacked drafters.
 _CACHE_VERSION, _DRAFTER_CACHE_VERSION, _UNPACKED_CACHE_VERSION = 1, 2, 2
@@ -59,7 +64,7 @@ def cached_general_drafter(general: GeneralDrafter, announce: Callable[[Checkpoi
 
     def write(output: Path) -> None:
         announce(checkpoint := require_checkpoint(locate(general.repository)))
-        write_converted(checkpoint, None, output, general.quantisation)
+        convert_and_quantise(checkpoint, output, general.quantisation, general.imatrix)
 
     return _cached_file(f"{general.name}-{_digest(general.repository)}-{general.quantisation}.gguf", write)
 

@@ -1,6 +1,7 @@
 """The small pretrained models that draft for any target, and the choice among them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,16 @@ class GeneralDrafter:
     def name(self) -> str:
         return self.repository.partition("/")[2]
 
+    @property
+    def imatrix(self) -> Path:
+        """The bundled importance matrix for its quantisation, which `scripts/make_imatrix.py` writes."""
+        return Path(__file__).parents[1] / "data" / f"{self.name}-imatrix.npz"
+
 
 # The largest comes first.
 GENERAL_DRAFTERS = (
-    GeneralDrafter("HuggingFaceTB/SmolLM2-360M-Instruct", "Q4_0", 7e9),
-    GeneralDrafter("HuggingFaceTB/SmolLM2-135M-Instruct", "Q4_0", 0.75e9),
+    GeneralDrafter("HuggingFaceTB/SmolLM2-360M-Instruct", "Q5_0", 4.5e9),
+    GeneralDrafter("HuggingFaceTB/SmolLM2-135M-Instruct", "Q5_0", 0.75e9),
 )
 
 

@@ -35,10 +35,13 @@ def write_converted(
     elif quantisation.lower() in OUTPUT_TYPES:
         convert_target(checkpoint, output, quantisation)
     else:
-        _convert_and_quantise(checkpoint, output, quantisation)
+        convert_and_quantise(checkpoint, output, quantisation)
 
 
-def _convert_and_quantise(checkpoint: Checkpoint, output: Path, quantisation: str) -> None:
+def convert_and_quantise(
+    checkpoint: Checkpoint, output: Path, quantisation: str, imatrix: Path | None = None
+) -> None:
+    """Converts a full model to a type that only llama.cpp can write."""
     from eagle3_gguf.models.quantize import QUANTISATIONS, quantize  # Only this route loads llama.cpp.
 
     if quantisation not in QUANTISATIONS:
@@ -47,4 +50,4 @@ def _convert_and_quantise(checkpoint: Checkpoint, output: Path, quantisation: st
     with atomic_output(output) as partial, scratch_file(partial) as f16_file:
         convert_target(checkpoint, f16_file, "f16")
         logger.info("Quantising %s to %s", checkpoint.name, quantisation)
-        quantize(f16_file, partial, quantisation)
+        quantize(f16_file, partial, quantisation, imatrix)

@@ -7,8 +7,8 @@ from gguf import quantize
 
 from eagle3_convert import convert_target
 from eagle3_gguf import Engine
-from eagle3_gguf.kernels.coverage import multiplied_weights
 from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.models.pass_size import multiplied_weights
 from scripts.compare_plain import compare
 from tests.support import tiny_models
 from tests.support.architectures import make_target

@@ -1,6 +1,6 @@
 """This module tracks what verifying and drafting cost on this machine, at each context length."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from statistics import median_low
 
@@ -22,6 +22,9 @@ _MAX_BASELINE_INTERVAL = 200  # in passes
 _TRIAL_SIZES = range(2, 9)
 _MIN_TRIAL_INTERVAL, _FIRST_TRIAL, _MAX_TRIAL_INTERVAL = 2, 24, 256
 _SURPRISE = 0.75  # A trial that takes less than this fraction of its price has found a bad estimate.
+# Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. Until a size has
+# been timed this often, it is therefore offered at little more than the size before it.
+_ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
 
 
 @dataclass
@@ -38,6 +41,7 @@ class RangeCosts:
     retiming_interval: int = _MIN_RETIMING_INTERVAL
     trial_due: int = _FIRST_TRIAL  # the value of `passes` from which the small sizes are offered cheaply
     trial_interval: int = _FIRST_TRIAL
+    timings: Counter[int] = field(default_factory=Counter)  # the number of passes of each size
 
     def schedule_retiming(self, interval: int) -> None:
         self.retiming_interval = min(max(interval, _MIN_RETIMING_INTERVAL), _MAX_RETIMING_INTERVAL)
@@ -114,7 +118,10 @@ class CostModel:
         # The first depth does the most work, so a depth that seems to cost far more was timed badly.
         known = [min(cost, 1.5 * timed[0]) * max(discount, 0.25) for cost in timed]
         self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
-        self._prices = self._range.verify.prices()
+        self._prices, timings = self._range.verify.prices(), self._range.timings
+        for size in range(2, MAX_PASS + 1):
+            if timings[size] < _ENOUGH_TIMINGS <= timings[size - 1]:
+                self._prices[size] = min(self._prices[size], _UNTIMED_STEP * self._prices[size - 1])
 
     @property
     def plain_seconds(self) -> float | None:
@@ -140,13 +147,15 @@ class CostModel:
         if size == 1 or costs.passes >= costs.plain_due:
             costs.plain_due = costs.passes + min(16 + 2 * costs.passes, _MAX_BASELINE_INTERVAL)
         costs.passes += 1
+        costs.timings[size] += 1
         if costs.passes >= costs.retiming_due + _RETIMING_PASSES:
             costs.schedule_retiming(2 * costs.retiming_interval)
         # Consecutive plain passes show only the machine's speed, so a sample of them is enough.
         is_routine = size == 1 and not reshaped and costs.passes % _TIMINGS_PER_UPDATE
         if size <= MAX_PASS and seconds > 0 and not is_routine:
             self._timings.append((size, seconds, reshaped))
-        if len(self._timings) >= (_TIMINGS_PER_UPDATE if costs.passes > 2 * _TIMINGS_PER_UPDATE else 1):
+        is_news = costs.passes <= 2 * _TIMINGS_PER_UPDATE or costs.timings[size] <= _ENOUGH_TIMINGS
+        if len(self._timings) >= (1 if is_news else _TIMINGS_PER_UPDATE):
             self.catch_up()
 
     def time_draft(self, depth: int, seconds: float) -> None:

@@ -10,13 +10,13 @@ The two vocabularies cut a text in different places, which matters in two ways:
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from heapq import nlargest
 from typing import NamedTuple
 
 from eagle3_gguf.drafters.small_model.alignment import Outlook, Place, Transcript
 from eagle3_gguf.drafters.small_model.branches import Branches, Node
+from eagle3_gguf.drafters.small_model.seams import Seams
 from eagle3_gguf.drafters.small_model.transcript import ByteTranscript
 from eagle3_gguf.drafters.small_model.turns import TurnMarkup
 from eagle3_gguf.drafters.small_model.vocabulary import Vocabulary, starts_a_word
@@ -29,7 +29,6 @@ _OVERHANGS = 4  # the most tokens that are considered, at each of those places
 _TINY = 1e-12
 _NEGLIGIBLE = 0.01
 _WORTH_A_PASS = 0.1  # A pass must be expected to move this much probability to a longer token.
-_MAX_TOKEN_BYTES = 32
 
 
 class _Continuation(NamedTuple):
@@ -39,22 +38,6 @@ class _Continuation(NamedTuple):
     parent: Node
     token: int
     text: bytes
-
-
-def _frequency(token: int) -> float:
-    """Returns a rough relative frequency. Tokenizers number their tokens from the most frequent down."""
-    return float((token + 256) ** -1.3)
-
-
-def _starts_of_missing_tokens(
-    one: Vocabulary, other: Vocabulary, split: Callable[[bytes], list[int]]
-) -> Iterator[tuple[bytes, int]]:
-    """Yields each token that only `one` has, with every start at which `split` cuts it for the `other`."""
-    for piece, token in one.token_of.items():
-        if (piece not in other.token_of or piece.isspace()) and len(piece) <= _MAX_TOKEN_BYTES:
-            start = b""
-            for part in split(piece)[:-1]:
-                yield (start := start + other.pieces[part]), token
 
 
 class ByteAlignment:
@@ -82,30 +65,8 @@ class ByteAlignment:
         return set(self._drafter.model.ending_tokens)
 
     @cached_property
-    def _goes_on(self) -> dict[bytes, float]:
-        """The chance that more follows, for each start of a target token that is written in parts."""
-        target = self._target
-        template = target.model.header.text("tokenizer.chat_template").encode(errors="replace")
-        longer: dict[bytes, float] = defaultdict(float)
-        for start, token in _starts_of_missing_tokens(target, self._drafter, self._drafter.split_greedily):
-            # Markers such as </think> come last in a vocabulary, but a model that has them uses them.
-            piece = target.pieces[token]
-            is_marker = piece[0] in b"<[" and len(piece) > 5 and piece in template
-            longer[start] += _frequency(0 if is_marker else token)
-        return {
-            start: more / (more + (_frequency(target.token_of[start]) if start in target.token_of else 0))
-            for start, more in longer.items()
-        }
-
-    @cached_property
-    def _overhangs(self) -> dict[bytes, list[int]]:
-        """The small model's tokens that the target writes in parts, by each of their starts."""
-        tokens = defaultdict(list)
-        for start, token in _starts_of_missing_tokens(
-            self._drafter, self._target, partial(self._target.split_unfinished, once=True)
-        ):
-            tokens[start].append(token)
-        return tokens
+    def _seams(self) -> Seams:
+        return Seams(self._target, self._drafter)
 
     def new_transcript(self) -> Transcript:
         return ByteTranscript(self._target, self._drafter, self._markup)
@@ -119,14 +80,14 @@ class ByteAlignment:
         return Place(branches.follow(node, self._drafter.split_unfinished(text)), token)
 
     def outlook(self, branches: Branches, place: Place) -> Outlook:
-        pieces, token_of, goes_on = self._drafter.pieces, self._target.token_of, self._goes_on
+        pieces, token_of, goes_on = self._drafter.pieces, self._target.token_of, self._seams.goes_on
         last = self._target.pieces[place.token]
         scores: dict[int, float] = defaultdict(float)
         wanted: list[tuple[float, Node]] = []
         pending, total = self._starts(place), 1.0
         while pending:
             probability, parent, token, text = pending.pop()
-            at_stake = probability * goes_on.get(text, 0.0) if text else probability
+            at_stake = probability * goes_on(text) if text else probability
             node = branches.child(parent, token) if text and at_stake >= _NEGLIGIBLE else place.node
             if at_stake >= _NEGLIGIBLE and node.guesses:
                 for token, part in [(token, probability * share) for token, share in node.guesses]:
@@ -168,7 +129,7 @@ class ByteAlignment:
             end, peak = pieces[node.token] + end, logits[best]
             scale *= max(probability * math.exp(logits[node.token] - peak), _TINY)
             node = node.parent
-            for token in nlargest(_OVERHANGS, self._overhangs.get(end, ()), key=logits.__getitem__):
+            for token in nlargest(_OVERHANGS, self._seams.overhangs(end), key=logits.__getitem__):
                 share = probability * math.exp(logits[token] - peak) / scale
                 starts.append(_Continuation(share, node, token, pieces[token][len(end) :]))
             if starts_a_word(b"", end):
