@@ -80,12 +80,20 @@ class Engine(LlamaCppPythonMethods):
         self.draft_path = drafter.path if drafter else None  # For an MTP head, this is the target's file.
         # This is llama-server's name for the kind of drafter.
         self.draft_type = kind_of(drafter).spec_type(drafter.header) if drafter else None
+        self._pair = loaded.pair
         self.prompter = Prompter(target, self.ctx_size, template)
 
         self._scheduler, self._saved_costs = loaded.scheduler, loaded.costs
         self._lock = threading.RLock()
         self._record = RoundCounters()  # This counts the drafter's first guesses over all answers.
         self._warned, self._has_taps = False, bool(loaded.pair.taps)
+
+    @property
+    def peer_draft_type(self) -> str | None:
+        """The value of --spec-type with which llama-server runs the same drafter, or None if it cannot."""
+        target, drafter = self._pair.target, self._pair.drafter
+        can_run = drafter and kind_of(drafter).suits_llama_server(target.header, drafter.header)
+        return self.draft_type if can_run else None
 
     def __enter__(self) -> "Engine":
         return self

@@ -168,7 +168,9 @@ def main() -> None:
             )
             enter = partial(enter_peer, given.peer, engine, clients)
             if given.peer_flags is None:
-                flags = tune_peer(enter, bodies, clients, engine.draft_path is not None, engine.draft_type)
+                flags = tune_peer(
+                    enter, bodies, clients, bool(engine.peer_draft_type), engine.peer_draft_type
+                )
             else:
                 flags = tuple(given.peer_flags.split())
             files = ["-m", engine.model_path, "-md", engine.draft_path or NO_DRAFTER]

@@ -37,7 +37,7 @@ def measure(model: str, server: str, cases: list[PromptCase], max_tokens: int) -
         peers = {name: start(flags, stack) for name, flags in attention.items()}
         heat = list(take_turns(peers, prompts[:2], max_tokens))
         faster = max(peers, key=lambda name: tokens_per_second([each[name] for each in heat]) or 0)
-        drafting = f"--spec-type {ours.draft_type} {DRAFTS}" if ours.draft_type else NGRAMS
+        drafting = f"--spec-type {ours.peer_draft_type} {DRAFTS}" if ours.peer_draft_type else NGRAMS
         contenders: dict[str, Contender] = {
             "ours": partial(ask_engine, ours, GREEDY),
             "plain": partial(ask_engine, plain, GREEDY),

@@ -106,7 +106,7 @@ def drafter_arguments(ours: "Engine", flags: Flags) -> Flags:
 def drafting_flags(ours: "Engine") -> Flags:
     """Returns the flags that make llama-server draft, at its default length unless our chain is fixed."""
     length = ("--spec-draft-n-max", str(ours.chain)) if ours.chain else ()
-    return ("--spec-type", ours.draft_type, *length) if ours.draft_type else ()
+    return ("--spec-type", draft_type, *length) if (draft_type := ours.peer_draft_type) else ()
 
 
 def make_contenders(

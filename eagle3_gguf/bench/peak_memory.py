@@ -52,7 +52,7 @@ def measure_peaks(
     pairs = {
         "ours": [_engine_peak(arguments | {"no_draft": plain}, prompt, max_tokens) for plain in (True, False)]
     }
-    if server:
+    if server and ours.peer_draft_type:
         pairs["peer"] = [
             _peer_peak(server, ours, each, prompt, max_tokens) for each in ((), drafting_flags(ours))
         ]

@@ -51,10 +51,19 @@ def _totals(runs: list[PromptAnswers], name: str) -> dict[str, Any]:
     }
 
 
+def _speed_with_prefill(runs: list[PromptAnswers], name: str) -> float | None:
+    answers = [run.answers[name] for run in runs]
+    seconds = sum(answer.prompt_seconds + answer.seconds for answer in answers)
+    return _ratio(sum(len(answer.tokens) for answer in answers), seconds)
+
+
 def _summarise_group(runs: list[PromptAnswers]) -> dict[str, Any]:
     totals = {name: _totals(runs, name) for name in runs[0].answers}
     speeds = {name: total["tokens_per_second"] for name, total in totals.items()}
     ratios = {f"speed_over_{name}": _ratio(speeds["ours"], speeds[name]) for name in speeds if name != "ours"}
+    ratios["speed_over_plain_with_prefill"] = _ratio(
+        *(_speed_with_prefill(runs, name) for name in ("ours", "plain"))
+    )
     if "peer" in totals:
         ratios["accepted_over_peer"] = _ratio(
             totals["ours"]["draft_n_accepted"], totals["peer"]["draft_n_accepted"]
@@ -99,6 +108,7 @@ _COLUMNS = (
     ("Plain\ntok/s", ("plain", "tokens_per_second"), "{:.1f}"),
     ("Ours\ntok/s", ("ours", "tokens_per_second"), "{:.1f}"),
     ("Over\nplain", ("speed_over_plain",), "{:.2f}x"),
+    ("With\nprefill", ("speed_over_plain_with_prefill",), "{:.2f}x"),
     ("Over\npeer", ("speed_over_peer",), "{:.2f}x"),
     ("Over peer\nplain", ("speed_over_peer_plain",), "{:.2f}x"),
     ("Over peer\nbest", ("speed_over_peer_best",), "{:.2f}x"),

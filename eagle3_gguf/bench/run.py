@@ -19,7 +19,7 @@ from eagle3_gguf.bench.contenders import (
 )
 from eagle3_gguf.bench.peak_memory import measure_peaks
 from eagle3_gguf.bench.report import summarise
-from eagle3_gguf.bench.tuning import draft_settings, tune
+from eagle3_gguf.bench.tuning import REJECTION_SAMPLING, draft_settings, tune
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.defaults import NO_DRAFTER
@@ -54,7 +54,7 @@ def _pinned_arguments(ours: "Engine") -> dict[str, Any]:
 def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
     """Returns the drafting settings that the peer's tuning should try."""
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
-    if ours.draft_path and ours.draft_type:
+    if ours.draft_path and ours.draft_type and ours.peer_draft_type:
         # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
         is_dspark = ours.draft_type == "draft-dspark"
         thresholds = not is_dspark or BlockFacts.read(read_header(ours.draft_path)).has_confidence_head
@@ -95,6 +95,8 @@ def run_benchmark(
         if server and tune_peer:  # Tuning comes first, while the other contenders take no memory.
             start = partial(start_peer_contender, server, ours, sampling)
             drafts = _peer_drafts(ours, draft_model)
+            if sampling.temperature:
+                drafts += [(*flags, *REJECTION_SAMPLING) for flags in drafts]
             tuned = tune(
                 start,
                 prompts,

@@ -31,6 +31,9 @@ _NGRAMS: list[Flags] = [
     )
 ]
 
+# With this, llama-server samples its drafts, which can raise its acceptance when the target samples too.
+REJECTION_SAMPLING: Flags = ("--spec-draft-sampling", "probabilistic")
+
 Starter = Callable[[Flags, ExitStack], Contender]
 
 logger = logging.getLogger(__name__)

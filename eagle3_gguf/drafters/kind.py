@@ -67,6 +67,8 @@ class DrafterKind(Generic[_Model]):
     make: Callable[[_Model, TargetContext, DrafterSizes], Drafter]
     # Returns its name among llama-server's values of --spec-type.
     spec_type: Callable[[GgufHeader], str]
+    # Tells whether llama-server can run it for a target. The arguments are the target's header and its own.
+    suits_llama_server: Callable[[GgufHeader, GgufHeader], bool] = lambda *_: True
     # Returns the default of --draft-window.
     window: Callable[[_Model], int] = _long_window
     # Returns how deep the planner may ask it to draft.

@@ -47,7 +47,8 @@ def find_default_drafter(target: Source, target_file: Path, *, keep_bundled: boo
     general small model. A general one that measured faster than the bundled one comes before it, unless
     `keep_bundled` is set.
     """
-    header = read_header(target_file)
+    # The header on the hub lists only the first part's tensors.
+    header = target.header if isinstance(target, Gguf) and not target.repository else read_header(target_file)
     options = []
     if trained := trained_drafter(target_file):
         options.append(_Option(lambda: trained, "Your drafter", f"the drafter that you trained ({trained})"))

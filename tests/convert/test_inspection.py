@@ -86,8 +86,9 @@ def test_targets_and_checkpoints_that_do_not_convert_are_described(tiny, tmp_pat
 
 def test_a_full_model_is_checked_as_a_draft_model(tiny, tmp_path):
     assert {inspect(each, tiny.target)["role"] for each in (tiny.folder, tiny.target)} == {"draft model"}
-    with pytest.raises(Eagle3Error, match="vocabularies differ"):
-        inspect(tiny.folder, renamed_token(tiny, tmp_path))
+    assert (
+        inspect(tiny.folder, renamed_token(tiny, tmp_path))["role"] == "draft model with another vocabulary"
+    )
 
 
 def renamed_token(tiny, folder):

@@ -277,3 +277,35 @@ def test_a_published_drafter_is_announced_and_fetched_for_its_target_alone(tiny,
     assert "org/drafter: a download of" in done.stderr.splitlines()[0]
     assert answer(done)["tokens"] == answer(without)["tokens"]
     assert answer(generate("org/target", "--chain", 2))["stats"]["draft_n_accepted"] > 0
+
+
+# The command, with the tiny target as the general drafter of every model. Its importance matrix is empty.
+WITH_GENERAL = """
+import os, numpy
+from eagle3_gguf.models import general
+numpy.savez(imatrix := os.environ["IMATRIX"])
+general.GeneralDrafter.imatrix = imatrix
+general.GENERAL_DRAFTERS = (general.GeneralDrafter("org/target", "Q5_0", 0),)
+from eagle3_gguf.cli.main import main
+main()
+"""
+
+
+def test_the_general_drafter_is_announced_and_fetched_once_unless_declined_or_offline(tiny, hub, tmp_path):
+    def generate(*flags, **env):
+        arguments = ["generate", "Hi", "-n", 16, "--temp", 0, "--json", "-m", tiny.target, *flags]
+        env = hub.env | env | {"IMATRIX": tmp_path / "imatrix.npz"}
+        return run_cli(*arguments, env=env, command=[sys.executable, "-c", WITH_GENERAL])
+
+    declined, offline = generate("-md", "none"), generate(HF_HUB_OFFLINE="1")
+    assert "so drafts come from the lookup alone" in offline.stderr
+    assert answer(offline)["tokens"] == answer(declined)["tokens"]
+    assert not hub.sent
+
+    first = generate()
+    assert "org/target: a download of" in first.stderr.splitlines()[0]
+    hub.stop()
+    later = generate()
+    assert later.stderr == "Drafting with the small model target and the lookup.\n"
+    assert answer(later)["tokens"] == answer(declined)["tokens"]
+    assert answer(later)["stats"]["draft_n_accepted"] > 0

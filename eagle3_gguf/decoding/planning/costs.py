@@ -22,8 +22,8 @@ _MAX_BASELINE_INTERVAL = 200  # in passes
 _TRIAL_SIZES = range(2, 9)
 _MIN_TRIAL_INTERVAL, _FIRST_TRIAL, _MAX_TRIAL_INTERVAL = 2, 24, 256
 _SURPRISE = 0.75  # A trial that takes less than this fraction of its price has found a bad estimate.
-# Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. Until a size has
-# been timed this often, it is therefore offered at little more than the size before it.
+# Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. So until a
+# size has been timed this often, it is offered at little more than the size before it.
 _ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from eagle3_gguf.drafters.kind import SPARE_POSITIONS
 from eagle3_gguf.drafters.protocol import Guesses
-from eagle3_gguf.llama.batch import Batch
+from eagle3_gguf.llama.batch import Batch, Rows
 
 if TYPE_CHECKING:
     from eagle3_gguf.drafters.small_model.context import SmallModelContext
@@ -32,7 +32,7 @@ class Node:
         self.parent, self.token = parent or self, token  # The empty text is its own parent.
         self.length: int = parent.length + 1 if parent else 0
         self.guesses: Guesses | None = None  # the tokens that may follow, once it has been decoded
-        self.logits: Sequence[float] | None = None  # These may be kept too, while it is near the text's end.
+        self.logits: Rows | None = None  # These may be kept too, while it is near the text's end.
 
     def ancestor(self, length: int) -> Node:
         node = self
@@ -210,4 +210,4 @@ def decode_towards(
         branches.note_decoded(each)
     for row, (_, node) in enumerate(rows):
         node.guesses = context.likeliest(row)
-        node.logits = context.logits(row).data if keep_logits and node.guesses[0][1] > 0 else None
+        node.logits = context.logits(row) if keep_logits and node.guesses[0][1] > 0 else None

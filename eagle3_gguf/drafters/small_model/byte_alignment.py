@@ -25,8 +25,7 @@ from eagle3_gguf.llama.model import LlamaModel
 
 _RETOKENIZED = 3  # A draft may change how this many of the small model's tokens before it are cut.
 _LOOKED_BACK = 3
-_OVERHANGS = 4  # the most tokens that are considered, at each of those places
-_TINY = 1e-12
+_TINY = 1e-5
 _NEGLIGIBLE = 0.01
 _WORTH_A_PASS = 0.1  # A pass must be expected to move this much probability to a longer token.
 
@@ -80,62 +79,69 @@ class ByteAlignment:
         return Place(branches.follow(node, self._drafter.split_unfinished(text)), token)
 
     def outlook(self, branches: Branches, place: Place) -> Outlook:
-        pieces, token_of, goes_on = self._drafter.pieces, self._target.token_of, self._seams.goes_on
-        last = self._target.pieces[place.token]
+        pieces, goes_on = self._drafter.pieces, self._seams.goes_on
         scores: dict[int, float] = defaultdict(float)
         wanted: list[tuple[float, Node]] = []
-        pending, total = self._starts(place), 1.0
+        pending, possible = self._starts(branches, place.node), 1.0
         while pending:
             probability, parent, token, text = pending.pop()
             at_stake = probability * goes_on(text) if text else probability
-            node = branches.child(parent, token) if text and at_stake >= _NEGLIGIBLE else place.node
-            if at_stake >= _NEGLIGIBLE and node.guesses:
+            node = branches.child(parent, token) if at_stake >= _NEGLIGIBLE else None
+            if node and node.guesses:
                 for token, part in [(token, probability * share) for token, share in node.guesses]:
-                    piece = pieces[token]
-                    if not text and token in self._endings:
-                        scores[self._markup.end_of_turn] += part
-                    elif (
-                        not text
-                        and last + piece in token_of
-                        and self._first_token(last + piece) != place.token
-                    ):
-                        total -= part  # The target would have written the two as one token.
-                    elif piece and token not in self._endings and not (text and starts_a_word(text, piece)):
-                        pending.append(_Continuation(part, node, token, text + piece))
-                    else:
-                        continue
+                    piece, is_ending = pieces[token], token in self._endings
+                    if not piece or (text and (is_ending or starts_a_word(text, piece))):
+                        continue  # The target's token ends with `text`, which keeps this probability.
                     probability -= part
-            elif at_stake >= _WORTH_A_PASS:
+                    if is_ending:
+                        scores[self._markup.end_of_turn] += part
+                    elif not text and self._would_have_joined(place.token, piece):
+                        possible -= part
+                    else:
+                        pending.append(_Continuation(part, node, token, text + piece))
+            elif node and at_stake >= _WORTH_A_PASS:
                 wanted.append((at_stake, node))
             if text and (first := self._first_token(text)) is not None:
                 scores[first] += probability
-        ranked = sorted(scores.items(), key=lambda guess: -guess[1])[:MAX_GUESSES]
-        wanted.sort(key=lambda each: -each[0])
-        guesses = [(token, score / max(total, score, _NEGLIGIBLE)) for token, score in ranked]
-        return Outlook(guesses, [node for _, node in wanted])
+        best = nlargest(MAX_GUESSES, scores, key=scores.__getitem__)
+        guesses = [(token, scores[token] / max(possible, scores[token], _NEGLIGIBLE)) for token in best]
+        return Outlook(guesses, [node for _, node in sorted(wanted, key=lambda each: -each[0])])
 
-    def _starts(self, place: Place) -> list[_Continuation]:
+    def _starts(self, branches: Branches, end: Node) -> list[_Continuation]:
         """Returns the ways in which the small model may have written the end of the text, summing to 1.
 
-        One ends where the text does. In the others, its last token runs on past the text.
+        In some its last token ends where the text does, and in the others that token runs on past the text.
         """
-        node, end, pieces = place.node, b"", self._drafter.pieces
-        starts = [_Continuation(1.0, node.parent, node.token, b"")]
-        scale = 1.0  # the probability of the tokens from `node` on
-        for _ in range(_LOOKED_BACK):
-            if (logits := node.parent.logits) is None or not node.parent.guesses:
-                break
-            best, probability = node.parent.guesses[0]
-            end, peak = pieces[node.token] + end, logits[best]
-            scale *= max(probability * math.exp(logits[node.token] - peak), _TINY)
-            node = node.parent
-            for token in nlargest(_OVERHANGS, self._seams.overhangs(end), key=logits.__getitem__):
-                share = probability * math.exp(logits[token] - peak) / scale
-                starts.append(_Continuation(share, node, token, pieces[token][len(end) :]))
-            if starts_a_word(b"", end):
-                break
-        total = sum(start.probability for start in starts)
+        pieces, node, text = self._drafter.pieces, end, b""
+        usual: dict[Node, int] = {}  # for each of the last few nodes, the token that the tokenizer put next
+        while len(usual) < _LOOKED_BACK and node.parent.logits is not None and not starts_a_word(b"", text):
+            usual[node.parent], node, text = node.token, node.parent, pieces[node.token] + text
+        starts, pending = [], [(1.0, node, text)]
+        while pending:
+            probability, node, text = pending.pop()
+            if (logits := node.logits) is None or not node.guesses:
+                continue
+            best, share = node.guesses[0]
+            peak = logits.item(best)
+            within = {token for token, _ in node.guesses if pieces[token] and text.startswith(pieces[token])}
+            within |= {usual[node]} if node in usual else set()
+            # A rival of the usual last token must be nearly as likely. Earlier ones compete with a product.
+            is_last = node is end.parent
+            least = logits.item(end.token) + math.log(_NEGLIGIBLE) if is_last else peak + math.log(_TINY)
+            for token in (*within, *self._seams.overhangs(text, logits, least)):
+                part, piece = probability * share * math.exp(logits.item(token) - peak), pieces[token]
+                if len(piece) < len(text):
+                    pending.append((part, branches.child(node, token), text[len(piece) :]))
+                else:
+                    starts.append(_Continuation(part, node, token, piece[len(text) :]))
+        if not (total := sum(start.probability for start in starts)) > 0:
+            return [_Continuation(1.0, end.parent, end.token, b"")]
         return [start._replace(probability=start.probability / total) for start in starts]
+
+    def _would_have_joined(self, token: int, piece: bytes) -> bool:
+        """Returns whether the target would have written one of its tokens and the next bytes as one."""
+        joined = self._target.pieces[token] + piece
+        return joined in self._target.token_of and self._first_token(joined) != token
 
     def _first_token(self, text: bytes) -> int | None:
         return next(iter(self._target.split_unfinished(text)), None)

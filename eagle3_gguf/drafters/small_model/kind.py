@@ -64,5 +64,6 @@ SMALL_MODEL: DrafterKind[LlamaModel] = DrafterKind(
     taps=lambda _: [],
     make=_make,
     spec_type=lambda _: "draft-simple",
+    suits_llama_server=_has_same_words,
     window=lambda model: min(model.trained_context, _WINDOW),
 )

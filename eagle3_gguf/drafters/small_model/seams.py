@@ -2,18 +2,23 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
+from heapq import nlargest
 from itertools import accumulate
 
+import numpy as np
+from numpy.typing import NDArray
+
 from eagle3_gguf.drafters.small_model.vocabulary import Vocabulary
+from eagle3_gguf.llama.batch import Rows
 
 _MAX_TOKEN_BYTES = 32
-# Of the tokens with one start, only the most frequent are examined. Few of them decide a sum of frequencies,
-# but any may be the one that is under way.
-_MAX_SUMMED, _MAX_OVERHANGS = 128, 1024
-_CACHED_STARTS = 1 << 16
-_MARKER, _MARKER_CHANCE = re.compile(rb"<[^<>\s]+>|\[[^][\s]+\]"), 0.5
+_MAX_SUMMED = 128  # Of the tokens with one start, only this many of the most frequent are weighed.
+_MAX_OVERHANGS = 8
+_CACHED_STARTS = 1 << 14
+_MARKER = re.compile(rb"<[^<>\s]+>|\[[^][\s]+\]")
+_EVEN_CHANCE = 0.5
 
 
 def _frequency(token: int) -> float:
@@ -32,18 +37,21 @@ class _CutTokens:
             for piece in one.token_of
             if (piece not in other.token_of or piece.isspace()) and len(piece) <= _MAX_TOKEN_BYTES
         )
+        self._tokens = np.array([one.token_of[piece] for piece in self._pieces], np.intp)
 
-    def cut_after(self, start: bytes, examined: int) -> Iterator[int]:
-        """Yields the tokens that begin with `start`, and in which the other vocabulary ends a token there."""
+    def longer_than(self, start: bytes) -> NDArray[np.intp]:
+        """Returns the tokens that begin with `start` and go on."""
         first, end = (bisect_left(self._pieces, start + rest) for rest in (b"\0", b"\xff" * _MAX_TOKEN_BYTES))
-        for token in sorted(map(self._one.token_of.__getitem__, self._pieces[first:end]))[:examined]:
-            parts = self._split(self._one.pieces[token])
-            if start in accumulate([self._other.pieces[part] for part in parts[:-1]]):
-                yield token
+        return self._tokens[first:end]
+
+    def is_cut_after(self, start: bytes, token: int) -> bool:
+        """Returns whether the other vocabulary ends a token after the `start` of this one."""
+        parts = self._split(self._one.pieces[token])
+        return start in accumulate([self._other.pieces[part] for part in parts[:-1]])
 
 
 class Seams:
-    """Answers two questions about the bytes at which a token has just ended, and remembers the answers."""
+    """Answers two questions about the bytes at which a token has just ended."""
 
     def __init__(self, target: Vocabulary, drafter: Vocabulary) -> None:
         self._target, self._drafter = target, drafter
@@ -53,7 +61,6 @@ class Seams:
         self._targets = _CutTokens(target, drafter, self._split_roughly)
         self._drafters = _CutTokens(drafter, target, target.split_unfinished)
         self.goes_on = lru_cache(_CACHED_STARTS)(self._goes_on)
-        self.overhangs = lru_cache(_CACHED_STARTS)(self._overhangs)
 
     def _split_roughly(self, piece: bytes) -> list[int]:
         drafter = self._drafter
@@ -61,14 +68,21 @@ class Seams:
 
     def _goes_on(self, start: bytes) -> float:
         """Returns the chance that the target's token is longer than `start`, which the small model wrote."""
-        if any(marker.startswith(start) and marker != start for marker in self._markers):
-            return _MARKER_CHANCE
-        whole, longer = (
-            self._target.token_of.get(start),
-            sum(map(_frequency, self._targets.cut_after(start, _MAX_SUMMED))),
-        )
-        return longer and longer / (longer + (0 if whole is None else _frequency(whole)))
+        token_of = self._target.token_of
+        # Where a number is cut depends on all its digits, so no single token can show that.
+        is_short_number = start[-1:].isdigit() and start + b"0" in token_of
+        if is_short_number or any(marker.startswith(start) and marker != start for marker in self._markers):
+            return _EVEN_CHANCE
+        tokens = np.sort(self._targets.longer_than(start))[:_MAX_SUMMED].tolist()
+        longer = sum(_frequency(token) for token in tokens if self._targets.is_cut_after(start, token))
+        return longer and longer / (longer + (_frequency(token_of[start]) if start in token_of else 0))
 
-    def _overhangs(self, start: bytes) -> list[int]:
-        """Returns the small model's tokens that may be under way when the target has written `start`."""
-        return list(self._drafters.cut_after(start, _MAX_OVERHANGS))
+    def overhangs(self, start: bytes, logits: Rows, least: float) -> list[int]:
+        """Returns the small model's tokens that may be under way when the target has written `start`.
+
+        They are among the likeliest by `logits`, and none has a logit below `least`.
+        """
+        if not len(tokens := self._drafters.longer_than(start)):
+            return []
+        likely = nlargest(_MAX_OVERHANGS, tokens[logits[tokens] >= least].tolist(), key=logits.item)
+        return [token for token in likely if self._drafters.is_cut_after(start, token)]

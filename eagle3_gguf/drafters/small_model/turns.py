@@ -18,8 +18,8 @@ _Joint = tuple[str, str]
 
 def _joints(vocabulary: Vocabulary) -> list[tuple[_Joint, bytes]]:
     """Returns the markup that a model's template puts around messages, as the model's tokens spell it."""
-    model, joints = vocabulary.model, []
-    template = template_of(model)
+    model, template = vocabulary.model, template_of(vocabulary.model)
+    joints: list[tuple[_Joint, bytes]] = []
     for thinking in (False, True):
         for roles in _CONVERSATIONS:
             with suppress(Eagle3Error):  # A template may refuse a role, and then it has no such joint.

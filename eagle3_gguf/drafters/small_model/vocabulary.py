@@ -33,8 +33,8 @@ class Vocabulary:
         self.token_of = dict(zip(self.pieces, range(len(self.pieces)), strict=True))
         self.token_of.pop(b"", None)
         # SentencePiece may put a space before a text. A guard in front of the text then takes that space.
-        guards = [(guard, self._tokenize(guard)) for guard in _GUARDS]
-        self._guard = next((each for each in guards if self._keeps_the_text(*each)), guards[0])
+        guards = ((guard, self._tokenize(guard)) for guard in _GUARDS)
+        self._guard = next((each for each in guards if self._keeps_the_text(*each)), ("", []))
         self.split = lru_cache(_CACHED_TEXTS)(self.split_once)
 
     def _tokenize(self, text: str) -> list[int]:

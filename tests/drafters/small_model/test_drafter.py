@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from eagle3_convert import convert_target
-from eagle3_gguf import Eagle3Error, Engine
+from eagle3_gguf import Engine
 from eagle3_gguf.llama.draft_context import LlamaDraftContext
 from tests.support import tiny_models
 from tests.support.commands import run_cli
 from tests.support.crowds import assert_as_alone, crowd, text_of
 from tests.support.generation import greedy, watch_plans
-from tests.support.gguf_files import edit_gguf, read_gguf
+from tests.support.gguf_files import edit_gguf
 from tests.support.prompts import PROMPT
 
 
@@ -94,11 +94,3 @@ def test_a_draft_model_stays_within_its_trained_length(tiny, small_models, tmp_p
     with Engine(tiny.target, short, threads=1, chain=32, draft_window=500) as engine:
         greedy(engine, text_of(0, 100), max_tokens=100)
     assert 64 < max(positions) < 128
-
-
-def test_another_vocabulary_is_refused(tiny, tmp_path):
-    tokens = read_gguf(tiny.target)[0]["tokenizer.ggml.tokens"]
-    tokens[40], tokens[41] = tokens[41], tokens[40]
-    other = edit_gguf(tiny.target, tmp_path / "other.gguf", {"tokenizer.ggml.tokens": tokens})
-    with pytest.raises(Eagle3Error, match=r"vocabularies differ, first at token 40.*same family"):
-        Engine(tiny.target, other)
