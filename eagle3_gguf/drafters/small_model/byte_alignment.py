@@ -68,7 +68,7 @@ class ByteAlignment:
         return Seams(self._target, self._drafter)
 
     def new_transcript(self) -> Transcript:
-        return ByteTranscript(self._target, self._drafter, self._markup)
+        return ByteTranscript(self._target, self._drafter, self._markup, self._seams)
 
     def after(self, branches: Branches, place: Place, token: int) -> Place:
         node, text, pieces = place.node, self._target.pieces[token], self._drafter.pieces

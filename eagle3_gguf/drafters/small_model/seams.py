@@ -19,6 +19,7 @@ _MAX_OVERHANGS = 8
 _CACHED_STARTS = 1 << 14
 _MARKER = re.compile(rb"<[^<>\s]+>|\[[^][\s]+\]")
 _EVEN_CHANCE = 0.5
+_MAX_RECENT_TOKENS, _MAX_RECENT_STARTS = 2048, 512
 
 
 def _frequency(token: int) -> float:
@@ -60,14 +61,28 @@ class Seams:
         self._markers = {marker for marker in _MARKER.findall(template) if marker in target.token_of}
         self._targets = _CutTokens(target, drafter, self._split_roughly)
         self._drafters = _CutTokens(drafter, target, target.split_unfinished)
-        self.goes_on = lru_cache(_CACHED_STARTS)(self._goes_on)
+        self._usual_chance = lru_cache(_CACHED_STARTS)(self._chance_by_frequency)
+        self._recent_starts: set[bytes] = set()
 
     def _split_roughly(self, piece: bytes) -> list[int]:
         drafter = self._drafter
         return drafter.split_unfinished(piece) if piece.endswith(b"\n") else drafter.split_greedily(piece)
 
-    def _goes_on(self, start: bytes) -> float:
+    def note_used(self, tokens: list[int]) -> None:
+        """Takes the target's latest tokens. Even a rare one is likely to come again soon, as names do."""
+        if len(self._recent_starts) > _MAX_RECENT_STARTS:
+            self._recent_starts.clear()
+        for token in tokens[-_MAX_RECENT_TOKENS:]:
+            piece = self._target.pieces[token]
+            if piece not in self._drafter.token_of:
+                parts = self._drafter.split_unfinished(piece)[:-1]
+                self._recent_starts.update(accumulate([self._drafter.pieces[part] for part in parts]))
+
+    def goes_on(self, start: bytes) -> float:
         """Returns the chance that the target's token is longer than `start`, which the small model wrote."""
+        return max(self._usual_chance(start), _EVEN_CHANCE * (start in self._recent_starts))
+
+    def _chance_by_frequency(self, start: bytes) -> float:
         token_of = self._target.token_of
         # Where a number is cut depends on all its digits, so no single token can show that.
         is_short_number = start[-1:].isdigit() and start + b"0" in token_of
