@@ -1,9 +1,16 @@
-"""The lookup speeds up published models of a billion parameters and more, and leaves their text alone."""
+"""Drafts speed up published models of a billion parameters and more, and leave their text alone."""
 
 import pytest
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.gguf_header import read_header
 from eagle3_gguf import Engine
+from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
+from eagle3_gguf.models.cache import cached_general_drafter
+from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
+from eagle3_gguf.models.general import GENERAL_DRAFTERS
+from eagle3_gguf.text.prompt_files import read_prompts
+from scripts.bench_alignment import compare
 from tests.support.generation import greedy
 from tests.support.real_models import converted_by_llama_cpp
 
@@ -49,3 +56,18 @@ def test_cache_types_that_would_abort_llama_cpp_are_refused_and_the_remedy_works
         Engine(path, ctx_size=512, cache_type_k="q8_0", cache_type_v="q8_0")
     with Engine(path, ctx_size=512, cache_type_k="q8_0") as engine:
         assert "Paris" in greedy(engine, "What is the capital of France?", max_tokens=24).text
+
+
+def test_a_small_model_with_another_vocabulary_loses_under_a_twentieth_at_the_seams(engines):
+    cases = read_prompts(BUNDLED_PROMPTS)[::3]
+    live, replayed = compare(engines[0].model_path, TARGET_OF_LONE_DRAFTER, cases, 64)
+    assert live > 0.95 * replayed > 2
+
+
+def test_the_general_drafter_is_quantised_with_its_importance_matrix_and_drafts(engines):
+    path = cached_general_drafter(GENERAL_DRAFTERS[-1], lambda _: None)
+    assert {tensor.type.name for tensor in read_header(path).tensors.values()} == {"Q5_0", "F32"}
+    with Engine(engines[0].model_path, path, ctx_size=512, chain=3) as engine:
+        drafted, expected = (greedy(each, "Why is the sky blue?") for each in (engine, engines[1]))
+    assert drafted.tokens == expected.tokens
+    assert drafted.stats.acceptance_length > 2
