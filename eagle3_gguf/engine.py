@@ -82,6 +82,7 @@ class Engine(LlamaCppPythonMethods):
         self.draft_type = kind_of(drafter).spec_type(drafter.header) if drafter else None
         self._pair = loaded.pair
         self.prompter = Prompter(target, self.ctx_size, template)
+        target.chat_template = self.prompter.template.source
 
         self._scheduler, self._saved_costs = loaded.scheduler, loaded.costs
         self._lock = threading.RLock()

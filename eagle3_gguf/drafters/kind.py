@@ -67,8 +67,6 @@ class DrafterKind(Generic[_Model]):
     make: Callable[[_Model, TargetContext, DrafterSizes], Drafter]
     # Returns its name among llama-server's values of --spec-type.
     spec_type: Callable[[GgufHeader], str]
-    # Tells whether llama-server can run it for a target. The arguments are the target's header and its own.
-    suits_llama_server: Callable[[GgufHeader, GgufHeader], bool] = lambda *_: True
     # Returns the default of --draft-window.
     window: Callable[[_Model], int] = _long_window
     # Returns how deep the planner may ask it to draft.
@@ -80,6 +78,8 @@ class DrafterKind(Generic[_Model]):
     # llama.cpp loads the file by these rules, unless the kind brings its own `load`.
     load_rules: LoadRules = ORDINARY_MODEL
     load: ModelLoader | None = None
+    # Tells whether llama-server can run it for a target. The arguments are the target's header and its own.
+    suits_llama_server: Callable[[GgufHeader, GgufHeader], bool] = lambda *_: True
 
     def check_headers(self, target: GgufHeader, drafter: GgufHeader) -> None:
         """Runs `check`, and also makes sure that the target has the tensors which the drafter borrows."""

@@ -121,6 +121,8 @@ class LlamaModel(Handle):
             and not is_only_a_head(self.header)
         )
         self.sliding_window: int = lib.llama_model_n_swa(pointer)  # 0 if it has none
+        # This is the Jinja source that its prompts are rendered with. --chat-template-file replaces it.
+        self.chat_template = self.header.text("tokenizer.chat_template")
         self._in_answer: dict[int, bytes | None] = {}
         self.layer_devices = footprint.layer_devices(log)
         self.footprint: footprint.Footprint = self._estimate_footprint(rules) if dry else Counter()

@@ -13,7 +13,7 @@ from eagle3_convert.readers.sources import Checkpoint, Gguf, Source, locate
 from eagle3_gguf.drafters.registry import drafts_for_itself, kind_of_file
 from eagle3_gguf.models.cache import cached_bundled_drafter, cached_drafter, cached_general_drafter
 from eagle3_gguf.models.defaults import NO_DRAFTER
-from eagle3_gguf.models.general import general_drafter_for
+from eagle3_gguf.models.general import general_drafters_for
 from eagle3_gguf.models.known import KnownTarget, known_by_shape
 from eagle3_gguf.models.pass_size import bytes_read
 from eagle3_gguf.models.trained import trained_drafter
@@ -77,13 +77,15 @@ def _options_for(target: Source, target_file: Path, header: GgufHeader, keep_bun
         )
         for each in known
     ]
-    if general := general_drafter_for(bytes_read(header, 1)):
-        announce = partial(announce_download, f"{_UNLESS_DECLINED}, drafts come from the small model")
-        fetch = partial(cached_general_drafter, general, announce)
-        is_first = not keep_bundled and any(each.general_is_faster for each in known)
-        option = _Option(fetch, general.name, f"the small model {general.name}", is_general=True)
-        options.insert(0 if is_first else len(options), option)
-    return options
+    announce = partial(announce_download, f"{_UNLESS_DECLINED}, drafts come from the small model")
+    general = [
+        _Option(
+            partial(cached_general_drafter, each, announce), each.name, f"the small model {each.name}", True
+        )
+        for each in general_drafters_for(bytes_read(header, 1))
+    ]
+    is_faster = not keep_bundled and any(each.general_is_faster for each in known)
+    return general + options if is_faster else options + general
 
 
 def _fetch_known(known: KnownTarget, target_file: Path) -> Path | None:

@@ -24,7 +24,7 @@ from eagle3_gguf.system.memory import available_memory
 _CONTEXT_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this many tokens.
 _MIN_CONTEXT = 512
 _CONTEXT_WORTH_LAYERS = 4096  # Below this size, layers leave a GPU before the context shrinks further.
-_SHORT_CONTEXT = 2048
+_CONTEXT_KEPT = 0.75  # A drafter that the user did not ask for must leave this much of the context.
 # This much stays free for drivers' own pools, for requests, and for the estimate's error.
 _SPARE_SHARE, _MAX_SPARE = 0.1, 512e6
 
@@ -52,16 +52,28 @@ def fit_to_memory(files: ModelFiles, config: EngineConfig, layout: DeviceLayout)
 
 
 def fit_with_room_to_spare(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> MemoryFit | None:
-    """Does the same, but returns None if that fails, leaves weights on disk or leaves a short context."""
+    """Fits a target with a drafter that it can do without. Returns None if the drafter would crowd it.
+
+    The drafter may shorten the context a little, but must not move any of the target off its device.
+    """
     try:
         asked, fit = _fit(files, config, layout)
     except _NoRoomError:
         return None
     plan = fit.setup
-    if plan.layout.placement.stays_mapped or plan.context_size < min(asked.context_size, _SHORT_CONTEXT):
-        return None
+    if _concessions(plan) != _concessions(asked) or plan.context_size < _CONTEXT_KEPT * asked.context_size:
+        alone = _fit(replace(files, drafter=None), config, layout)[1].setup
+        is_crowded = _concessions(plan) != _concessions(alone) or plan.layout.placement.stays_mapped
+        if is_crowded or plan.context_size < _CONTEXT_KEPT * alone.context_size:
+            return None
     _announce(asked, fit)
     return fit
+
+
+def _concessions(plan: LoadPlan) -> tuple[object, ...]:
+    """Returns the choices by which a plan saves memory at the cost of the target's speed."""
+    layout = plan.layout
+    return layout.gpu_layers, layout.cpu_expert_layers, layout.placement.stays_mapped, plan.small_cache
 
 
 def _fit(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> tuple[LoadPlan, MemoryFit]:
@@ -220,7 +232,7 @@ class _Fitter:
         if not mapped:
             return found
         if self._may_shorten:  # The memory that the KV cache leaves will hold weights.
-            found = replace(found, context_size=min(found.context_size, _SHORT_CONTEXT))
+            found = replace(found, context_size=min(found.context_size, _CONTEXT_WORTH_LAYERS // 2))
         return _with_layout(found, placement=replace(found.layout.placement, stays_mapped=True))
 
     def _refusal(self, plan: LoadPlan, name: str, remedy: str) -> Eagle3Error:

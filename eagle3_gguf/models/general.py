@@ -30,6 +30,6 @@ GENERAL_DRAFTERS = (
 )
 
 
-def general_drafter_for(pass_bytes: float) -> GeneralDrafter | None:
-    """Returns the model for a target that reads this much for one token, or None if it is too cheap."""
-    return next((each for each in GENERAL_DRAFTERS if pass_bytes >= each.min_pass_bytes), None)
+def general_drafters_for(pass_bytes: float) -> list[GeneralDrafter]:
+    """Returns the models that pay for a target which reads this much for one token, the best first."""
+    return [each for each in GENERAL_DRAFTERS if pass_bytes >= each.min_pass_bytes]

@@ -56,7 +56,7 @@ def test_the_table_has_a_row_for_each_task(tiny):
     done = run_cli("bench", "-m", tiny.target, "-md", tiny.good, "-n", 10, "-t", 1, "--ablate")
     table, _, notes = done.stdout.partition("\n\n")
     assert notes.count("Without the") == 4
-    rows = [line.split()[0] for line in table.splitlines() if line.count("x ") == 1]
+    rows = [line.split()[0] for line in table.splitlines() if line.count("x ") == 2]
     assert rows == ["chat", "code", "maths", "questions", "summaries", "translation", "overall"]
 
 

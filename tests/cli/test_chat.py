@@ -25,7 +25,8 @@ def test_piped_lines_are_the_turns_of_one_conversation(tiny, plain):
     flags = ["-m", tiny.target, "-md", tiny.good, "-t", 1, "--temp", 0, "-n", 12, "--system", "Be brief."]
     done, first = run_cli("chat", *flags, stdin=lines), answer("Hello")
     assert done.stdout == f"{first}\n{answer('Hello', first, 'Why?')}\n{first}\n"
-    summaries = [line for line in done.stderr.splitlines() if "own CPU kernels" not in line]
+    drafter, *summaries = [line for line in done.stderr.splitlines() if "own CPU kernels" not in line]
+    assert drafter == f"Drafting with {tiny.good} and the lookup."
     assert ["cached" in line for line in summaries] == [False, True, True]
     assert_refused(run_cli("chat", *flags, "-c", 64, stdin=b"word " * 40), "context of 64")
     assert_refused(run_cli("chat", *flags, "--stop", ""), "--stop")

@@ -13,10 +13,11 @@ from tests.support.commands import COMMAND
 from tests.support.systems import WINDOWS, needs_posix, sends_signals
 
 
-def test_text_goes_to_stdout_and_one_line_to_stderr(generate, plain):
+def test_text_goes_to_stdout_and_the_drafter_and_a_summary_to_stderr(generate, plain):
     done = generate("Hello", "--temp", 0, "--stock-kernels", "--chain", 3)
     assert done.stdout == plain.generate("Hello", temperature=0, max_tokens=30).text + "\n"
-    (summary,) = done.stderr.splitlines()
+    drafter, summary = done.stderr.splitlines()
+    assert drafter.startswith("Drafting with ")
     assert "30 tokens" in summary
     assert "by depth" in summary
 

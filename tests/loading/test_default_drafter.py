@@ -1,13 +1,14 @@
 """A target that is given no drafter gets the best that can be had, and one line names it."""
 
 import logging
+from itertools import cycle
 
 import pytest
 
 from eagle3_gguf import Engine
 from eagle3_gguf.loading import default_drafter
 from eagle3_gguf.models import general, known
-from eagle3_gguf.models.general import GENERAL_DRAFTERS, GeneralDrafter, general_drafter_for
+from eagle3_gguf.models.general import GENERAL_DRAFTERS, GeneralDrafter, general_drafters_for
 from tests.support.generation import greedy
 
 pytestmark = pytest.mark.usefixtures("tiny_general")
@@ -84,6 +85,18 @@ def test_with_no_room_for_it_the_lookup_drafts(tiny, plain, monkeypatch, caplog,
 
 def test_it_is_sized_to_the_target_and_a_cheap_target_gets_none(monkeypatch):
     monkeypatch.setattr(general, "GENERAL_DRAFTERS", GENERAL_DRAFTERS)
-    names = [(each := general_drafter_for(size)) and each.name for size in (0.45e9, 1.9e9, 20e9)]
-    assert names == [None, "SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"]
+    sizes = [
+        [each.name.split("-")[1] for each in general_drafters_for(size)] for size in (0.45e9, 1.9e9, 20e9)
+    ]
+    assert sizes == [[], ["135M"], ["360M", "135M"]]
     assert all(each.imatrix.is_file() for each in GENERAL_DRAFTERS)
+
+
+def test_it_never_pushes_a_layer_of_the_target_off_its_device(tiny, workers, worker_names, monkeypatch):
+    flags = {"rpc": workers, "device": worker_names[0], "device_draft": worker_names[0], "ctx_size": 512}
+    with Engine(tiny.target, "none", threads=1, **flags) as alone:
+        size = sum(size for (device, _), size in alone.fit.footprint.items() if device == worker_names[0])
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._less_spare", lambda _: next(rooms))
+    rooms = cycle([1e12, size])  # the host's, and then the worker's
+    with Engine(tiny.target, threads=1, **flags) as engine:
+        assert (engine.draft_path, engine.n_gpu_layers) == (None, alone.n_gpu_layers)

@@ -1,6 +1,7 @@
 """Turns bytes into text. No other module decodes a user's file, or decodes with losses."""
 
 import codecs
+import re
 
 from eagle3_convert.errors import Eagle3Error
 
@@ -30,6 +31,12 @@ def without_byte_order_mark(data: bytes) -> bytes:
 def lossy_text(data: bytes) -> str:
     """Decodes bytes that must never be refused, such as a log line or part of a character in a token."""
     return data.decode(errors="replace")
+
+
+def split_at_stray_bytes(data: bytes) -> list[str | bytes]:
+    """Returns the runs of whole UTF-8 characters as text, and the bytes between those runs as they are."""
+    parts = re.split("([\udc80-\udcff]+)", data.decode(errors="surrogateescape"))
+    return [part.encode(errors="surrogateescape") if index % 2 else part for index, part in enumerate(parts)]
 
 
 def valid_text(value: object) -> str:

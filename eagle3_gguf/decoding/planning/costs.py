@@ -24,7 +24,7 @@ _MIN_TRIAL_INTERVAL, _FIRST_TRIAL, _MAX_TRIAL_INTERVAL = 2, 24, 256
 _SURPRISE = 0.75  # A trial that takes less than this fraction of its price has found a bad estimate.
 # Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. So until a
 # size has been timed this often, it is offered at little more than the size before it.
-_ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
+ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
 
 
 @dataclass
@@ -98,6 +98,8 @@ class CostModel:
         interval = _MIN_TRIAL_INTERVAL if was_surprising else 2 * costs.trial_interval
         costs.trial_interval = min(interval, _MAX_TRIAL_INTERVAL)
         costs.trial_due = costs.passes + costs.trial_interval
+        if was_surprising:  # The other sizes may have been timed in the same bad moment.
+            costs.timings.clear()
 
     @property
     def doubts_draft_cost(self) -> bool:
@@ -120,7 +122,7 @@ class CostModel:
         self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
         self._prices, timings = self._range.verify.prices(), self._range.timings
         for size in range(2, MAX_PASS + 1):
-            if timings[size] < _ENOUGH_TIMINGS <= timings[size - 1]:
+            if timings[size] < ENOUGH_TIMINGS <= timings[size - 1]:
                 self._prices[size] = min(self._prices[size], _UNTIMED_STEP * self._prices[size - 1])
 
     @property
@@ -154,7 +156,7 @@ class CostModel:
         is_routine = size == 1 and not reshaped and costs.passes % _TIMINGS_PER_UPDATE
         if size <= MAX_PASS and seconds > 0 and not is_routine:
             self._timings.append((size, seconds, reshaped))
-        is_news = costs.passes <= 2 * _TIMINGS_PER_UPDATE or costs.timings[size] <= _ENOUGH_TIMINGS
+        is_news = costs.passes <= 2 * _TIMINGS_PER_UPDATE or costs.timings[size] <= ENOUGH_TIMINGS
         if len(self._timings) >= (1 if is_news else _TIMINGS_PER_UPDATE):
             self.catch_up()
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from eagle3_convert.files.outputs import atomic_output
 from eagle3_convert.files.text import valid_text
 from eagle3_gguf.config.limits import MAX_DEPTH
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS, CostCurve
-from eagle3_gguf.decoding.planning.costs import CostModel, RangeCosts
+from eagle3_gguf.decoding.planning.costs import ENOUGH_TIMINGS, CostModel, RangeCosts
 
 BUDGET_SECONDS = 0.7
 _FORMAT = 1
@@ -100,7 +101,12 @@ class SavedCosts:
         self._saved_at = time.monotonic()
         self.model.catch_up()
         saved = {
-            index: {"verify": costs.verify.costs(), "doubts": costs.verify.deviations(), "draft": costs.draft}
+            index: {
+                "verify": costs.verify.costs(),
+                "doubts": costs.verify.deviations(),
+                "draft": costs.draft,
+                "timed": [size for size, count in costs.timings.items() if count >= ENOUGH_TIMINGS],
+            }
             for index, costs in self.model.ranges.items()
         }
         try:
@@ -126,4 +132,5 @@ def _parse(saved: dict[str, Any]) -> RangeCosts:
     deviations = [
         0.0 if size == 1 else max(deviation, _MIN_DEVIATION) for size, deviation in enumerate(deviations)
     ]
-    return RangeCosts(CostCurve(verify, deviations), draft)
+    timings = Counter(dict.fromkeys(saved.get("timed", ()), ENOUGH_TIMINGS))
+    return RangeCosts(CostCurve(verify, deviations), draft, timings=timings)

@@ -7,14 +7,14 @@ from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.drafters.small_model.branches import Branches, Node
 
 
-class Place(NamedTuple):
+class TextEnd(NamedTuple):
     """The end of a text, in both vocabularies."""
 
     node: Node  # the last of the small model's tokens
     token: int  # the last of the target's
 
 
-class Outlook(NamedTuple):
+class Prediction(NamedTuple):
     """The guesses for the target's next token, as far as they can be made with no further pass."""
 
     guesses: Guesses  # This is empty if nothing can be said yet.
@@ -38,14 +38,14 @@ class Transcript(Protocol):
 class Alignment(Protocol):
     """Translates the target's tokens into the small model's, and the small model's guesses back."""
 
-    needs_logits: bool  # whether `outlook` reads the logits of nodes, besides their guesses
+    needs_logits: bool  # whether `predict` reads the logits of nodes, besides their guesses
 
     def new_transcript(self) -> Transcript: ...
 
-    def after(self, branches: Branches, place: Place, token: int) -> Place:
-        """Returns the place that follows one more of the target's tokens."""
+    def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
+        """Returns the end of the text after one more of the target's tokens."""
 
-    def outlook(self, branches: Branches, place: Place) -> Outlook: ...
+    def predict(self, branches: Branches, place: TextEnd) -> Prediction: ...
 
 
 class _Copy:
@@ -70,9 +70,9 @@ class SameTokens:
     def new_transcript(self) -> Transcript:
         return _Copy()
 
-    def after(self, branches: Branches, place: Place, token: int) -> Place:
-        return Place(branches.child(place.node, token), token)
+    def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
+        return TextEnd(branches.child(place.node, token), token)
 
-    def outlook(self, branches: Branches, place: Place) -> Outlook:
+    def predict(self, branches: Branches, place: TextEnd) -> Prediction:
         guesses = place.node.guesses
-        return Outlook(guesses, []) if guesses else Outlook([], [place.node])
+        return Prediction(guesses, []) if guesses else Prediction([], [place.node])

@@ -1,6 +1,7 @@
 """Keeps a small model's KV cache as a tree of tokens, so that no token is decoded twice.
 
 An ordinary model reads nothing of the target, so a draft that is accepted can stay in its KV cache.
+Each branch that is cached has a lane, which is a llama.cpp sequence id.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from eagle3_gguf.drafters.small_model.context import SmallModelContext
 
 # The window always keeps this many of a text's first tokens, which are attention sinks.
-_OPENING = 32
+_SINKS = 32
 # A prefill leaves this many tokens to the pass that drafts, because the guesses before them matter too.
 _LEFT_TO_THE_DRAFT = 4
 # At most this many tokens of the text join the pass that drafts, since each gets a row of logits.
@@ -56,15 +57,15 @@ class Branches:
     """One slot's text, and the branches off it that its lanes hold.
 
     The model sees at most `window` tokens of the text. Past that it starts again with half as many: the
-    opening and the most recent, joined into one text.
+    first few and the most recent, joined into one text.
     """
 
     def __init__(self, context: SmallModelContext, lanes: range, window: int) -> None:
-        self._context, self._window, self._opening = context, window, min(_OPENING, window // 4)
+        self._context, self._window, self._sinks = context, window, min(_SINKS, window // 4)
         self._tips = dict.fromkeys(lanes, _EMPTY)  # each lane's last token, the least recently used first
         self._tokens: list[int] = []  # the text's tokens within the window
         self._text = [_EMPTY]  # their nodes, by length
-        self._skipped = 0  # the tokens that were left out after the opening
+        self._skipped = 0  # the tokens that were left out after the attention sinks
         self._children: dict[tuple[Node, int], Node] = {}  # the nodes near the end of the text
 
     @property
@@ -81,17 +82,21 @@ class Branches:
             node = self.child(node, token)
         return node
 
+    def is_near_the_end(self, node: Node) -> bool:
+        """Returns whether a node is among those whose logits are freed once the text has moved on."""
+        return (node.parent, node.token) in self._children
+
     def reaches(self, node: Node) -> bool:
         """Returns whether the KV cache has room for a node."""
         return node.length < len(self._text) + SPARE_POSITIONS
 
     def set_text(self, tokens: list[int], unchanged: int) -> None:
         """Takes the whole text, whose first `unchanged` tokens are as in the last call."""
-        opening, skipped = self._opening, self._skipped
-        if not self._window // 4 <= len(tokens) - skipped <= self._window or unchanged < opening + skipped:
+        sinks, skipped = self._sinks, self._skipped
+        if not self._window // 4 <= len(tokens) - skipped <= self._window or unchanged < sinks + skipped:
             self._skipped = len(tokens) - self._window // 2 if len(tokens) > self._window else 0
-        kept = min(unchanged, opening) if self._skipped != skipped else max(unchanged - skipped, 0)
-        old, self._tokens = self._tokens, tokens[:opening] + tokens[opening + self._skipped :]
+        kept = min(unchanged, sinks) if self._skipped != skipped else max(unchanged - skipped, 0)
+        old, self._tokens = self._tokens, tokens[:sinks] + tokens[sinks + self._skipped :]
         while kept < min(len(old), len(self._tokens)) and old[kept] == self._tokens[kept]:
             kept += 1
         del self._text[kept + 1 :]
@@ -202,12 +207,18 @@ def decode_towards(
     """Runs one pass that gives as many of the wanted nodes their guesses as it can, the first ones first."""
     batch, room = Batch(), max(context.batch_size // len(wanted), 1)
     steps = {branches: branches.take_steps(nodes, room) for branches, nodes in wanted.items()}
-    rows = [(lane, node) for each in steps.values() for lane, nodes in each.items() for node in nodes]
-    for lane, node in rows:
+    rows = [
+        (branches, lane, node)
+        for branches in steps
+        for lane, nodes in steps[branches].items()
+        for node in nodes
+    ]
+    for _, lane, node in rows:
         batch.add(node.token, node.length - 1, (lane,), output=True)
     context.decode_tokens(batch)
     for branches, each in steps.items():
         branches.note_decoded(each)
-    for row, (_, node) in enumerate(rows):
+    for row, (branches, _, node) in enumerate(rows):
         node.guesses = context.likeliest(row)
-        node.logits = context.logits(row) if keep_logits and node.guesses[0][1] > 0 else None
+        if keep_logits and node.guesses[0][1] > 0 and branches.is_near_the_end(node):
+            node.logits = context.logits(row)

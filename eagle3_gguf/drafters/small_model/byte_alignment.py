@@ -3,9 +3,9 @@
 The two vocabularies cut a text in different places, which matters in two ways:
 
 - The target's last token may end inside the token that the small model would have chosen. So the guesses from
-  a few tokens earlier count too, if they run past the end of the text.
+  a few tokens earlier count too, if they run past the end of the text. This is token healing.
 - The target's next token may span several of the small model's. So a guess that such a token is likely to
-  start with is followed further, before it is given a name.
+  start with is followed further, before the target's tokenizer is asked which token it is.
 """
 
 import math
@@ -14,9 +14,9 @@ from functools import cached_property
 from heapq import nlargest
 from typing import NamedTuple
 
-from eagle3_gguf.drafters.small_model.alignment import Outlook, Place, Transcript
+from eagle3_gguf.drafters.small_model.alignment import Prediction, TextEnd, Transcript
+from eagle3_gguf.drafters.small_model.boundaries import TokenBoundaries
 from eagle3_gguf.drafters.small_model.branches import Branches, Node
-from eagle3_gguf.drafters.small_model.seams import Seams
 from eagle3_gguf.drafters.small_model.transcript import ByteTranscript
 from eagle3_gguf.drafters.small_model.turns import TurnMarkup
 from eagle3_gguf.drafters.small_model.vocabulary import Vocabulary, starts_a_word
@@ -64,28 +64,28 @@ class ByteAlignment:
         return set(self._drafter.model.ending_tokens)
 
     @cached_property
-    def _seams(self) -> Seams:
-        return Seams(self._target, self._drafter)
+    def _boundaries(self) -> TokenBoundaries:
+        return TokenBoundaries(self._target, self._drafter)
 
     def new_transcript(self) -> Transcript:
-        return ByteTranscript(self._target, self._drafter, self._markup, self._seams)
+        return ByteTranscript(self._target, self._drafter, self._markup, self._boundaries)
 
-    def after(self, branches: Branches, place: Place, token: int) -> Place:
+    def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
         node, text, pieces = place.node, self._target.pieces[token], self._drafter.pieces
         for _ in range(_RETOKENIZED):
             if node.length <= 1 or starts_a_word(pieces[node.token], text):
                 break
             node, text = node.parent, pieces[node.token] + text
-        return Place(branches.follow(node, self._drafter.split_unfinished(text)), token)
+        return TextEnd(branches.follow(node, self._drafter.split_unfinished(text)), token)
 
-    def outlook(self, branches: Branches, place: Place) -> Outlook:
-        pieces, goes_on = self._drafter.pieces, self._seams.goes_on
+    def predict(self, branches: Branches, place: TextEnd) -> Prediction:
+        pieces, extension_chance = self._drafter.pieces, self._boundaries.extension_chance
         scores: dict[int, float] = defaultdict(float)
         wanted: list[tuple[float, Node]] = []
-        pending, possible = self._starts(branches, place.node), 1.0
+        pending, possible = self._healed_endings(branches, place.node), 1.0
         while pending:
             probability, parent, token, text = pending.pop()
-            at_stake = probability * goes_on(text) if text else probability
+            at_stake = probability * extension_chance(text) if text else probability
             node = branches.child(parent, token) if at_stake >= _NEGLIGIBLE else None
             if node and node.guesses:
                 for token, part in [(token, probability * share) for token, share in node.guesses]:
@@ -105,9 +105,9 @@ class ByteAlignment:
                 scores[first] += probability
         best = nlargest(MAX_GUESSES, scores, key=scores.__getitem__)
         guesses = [(token, scores[token] / max(possible, scores[token], _NEGLIGIBLE)) for token in best]
-        return Outlook(guesses, [node for _, node in sorted(wanted, key=lambda each: -each[0])])
+        return Prediction(guesses, [node for _, node in sorted(wanted, key=lambda each: -each[0])])
 
-    def _starts(self, branches: Branches, end: Node) -> list[_Continuation]:
+    def _healed_endings(self, branches: Branches, end: Node) -> list[_Continuation]:
         """Returns the ways in which the small model may have written the end of the text, summing to 1.
 
         In some its last token ends where the text does, and in the others that token runs on past the text.
@@ -128,7 +128,7 @@ class ByteAlignment:
             # A rival of the usual last token must be nearly as likely. Earlier ones compete with a product.
             is_last = node is end.parent
             least = logits.item(end.token) + math.log(_NEGLIGIBLE) if is_last else peak + math.log(_TINY)
-            for token in (*within, *self._seams.overhangs(text, logits, least)):
+            for token in (*within, *self._boundaries.healing_tokens(text, logits, least)):
                 part, piece = probability * share * math.exp(logits.item(token) - peak), pieces[token]
                 if len(piece) < len(text):
                     pending.append((part, branches.child(node, token), text[len(piece) :]))

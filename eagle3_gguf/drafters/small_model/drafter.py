@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from eagle3_gguf.drafters.protocol import Guesses, Step, draft_chains
-from eagle3_gguf.drafters.small_model.alignment import Alignment, Place, Transcript
+from eagle3_gguf.drafters.small_model.alignment import Alignment, TextEnd, Transcript
 from eagle3_gguf.drafters.small_model.branches import Branches, decode_towards
 from eagle3_gguf.drafters.small_model.context import SmallModelContext
 from eagle3_gguf.drafters.tree import Tree
@@ -28,7 +28,7 @@ class _Slot:
     text: list[int] = field(default_factory=list)  # in the target's tokens
     read: int = 0  # This many of them are in the transcript.
     transcript: Transcript | None = None
-    frontier: list[Place] = field(default_factory=list)  # the deepest nodes of the tree
+    frontier: list[TextEnd] = field(default_factory=list)  # the deepest nodes of the tree
 
 
 class SmallModelDrafter:
@@ -57,13 +57,13 @@ class SmallModelDrafter:
         state = self._slots[slot]
         return min(len(state.text) - state.read, self._window)
 
-    def _read(self, state: _Slot, text: list[int]) -> Place:
+    def _read(self, state: _Slot, text: list[int]) -> TextEnd:
         """Makes the small model follow `text`, which is the slot's text or its start. Nothing is decoded."""
         state.transcript = state.transcript or self._alignment.new_transcript()
         unchanged = state.transcript.update(text, min(state.read, len(text)))
         state.branches.set_text(state.transcript.tokens, unchanged)
         state.read = len(text)
-        return Place(state.branches.end, text[-1])
+        return TextEnd(state.branches.end, text[-1])
 
     def catch_up(self, slot: int) -> None:
         state = self._slots[slot]
@@ -93,27 +93,28 @@ class SmallModelDrafter:
         A pass runs for a node that has no guess yet, or to improve those of a frontier's first node, which is
         its best. What the other nodes want joins such a pass.
         """
-        outlook, states = self._alignment.outlook, [self._slots[slot] for slot in slots]
-        outlooks = [[outlook(state.branches, place) for place in state.frontier] for state in states]
+        predict, states = self._alignment.predict, [self._slots[slot] for slot in slots]
+        predictions = [[predict(state.branches, place) for place in state.frontier] for state in states]
         for _ in range(_MAX_PASSES):
             wanted, is_due = {}, False
-            for state, its_outlooks in zip(states, outlooks, strict=True):
-                lists = [list(filter(state.branches.reaches, each.wanted)) for each in its_outlooks]
+            for state, its_predictions in zip(states, predictions, strict=True):
+                lists = [list(filter(state.branches.reaches, each.wanted)) for each in its_predictions]
                 if nodes := [each[0] for each in lists if each] + [n for each in lists for n in each[1:]]:
                     wanted[state.branches] = nodes
                 is_due |= any(
-                    lists[index] and not (index and each.guesses) for index, each in enumerate(its_outlooks)
+                    lists[index] and not (index and each.guesses)
+                    for index, each in enumerate(its_predictions)
                 )
             if not is_due:
                 break
             decode_towards(self.context, wanted, keep_logits=self._alignment.needs_logits)
-            for state, its_outlooks in zip(states, outlooks, strict=True):
+            for state, its_predictions in zip(states, predictions, strict=True):
                 for index, place in enumerate(state.frontier):
-                    if its_outlooks[index].wanted:
-                        its_outlooks[index] = outlook(state.branches, place)
+                    if its_predictions[index].wanted:
+                        its_predictions[index] = predict(state.branches, place)
         return {
-            slot: [each.guesses or _NO_GUESS for each in its_outlooks]
-            for slot, its_outlooks in zip(slots, outlooks, strict=True)
+            slot: [each.guesses or _NO_GUESS for each in its_predictions]
+            for slot, its_predictions in zip(slots, predictions, strict=True)
         }
 
     def propose(self, depths: Mapping[int, int]) -> dict[int, Tree]:
@@ -129,7 +130,7 @@ class SmallModelDrafter:
                 break
             places.append(place)
         decode_towards(self.context, {branches: [places[-1].node]}, keep_logits=self._alignment.needs_logits)
-        guesses = [self._alignment.outlook(branches, place).guesses for place in places]
+        guesses = [self._alignment.predict(branches, place).guesses for place in places]
         return [(each, token) for each, token in zip(guesses, following, strict=False) if each]
 
     def copy(self, source: int, slot: int) -> None:
@@ -140,7 +141,7 @@ class SmallModelDrafter:
 
     def truncate(self, slot: int, length: int) -> None:
         state = self._slots[slot]
-        del state.text[length and length + 1 :]  # The first token has no position of its own.
+        del state.text[length and length + 1 :]  # `length` does not count the token from `open`.
         state.read = min(state.read, len(state.text))
         if not length:
             state.branches.clear()

@@ -1,6 +1,6 @@
 """Follows the target's text in another vocabulary, and tokenizes only its end again as it grows."""
 
-from eagle3_gguf.drafters.small_model.seams import Seams
+from eagle3_gguf.drafters.small_model.boundaries import TokenBoundaries
 from eagle3_gguf.drafters.small_model.turns import TurnMarkup, without_bos
 from eagle3_gguf.drafters.small_model.vocabulary import Vocabulary, is_continuation
 
@@ -13,22 +13,24 @@ _MAX_UNSETTLED = 64
 class ByteTranscript:
     """The `Transcript` of a model with a vocabulary of its own."""
 
-    def __init__(self, target: Vocabulary, drafter: Vocabulary, markup: TurnMarkup, seams: Seams) -> None:
-        self._target, self._drafter, self._markup, self._seams = target, drafter, markup, seams
+    def __init__(
+        self, target: Vocabulary, drafter: Vocabulary, markup: TurnMarkup, boundaries: TokenBoundaries
+    ) -> None:
+        self._target, self._drafter, self._markup, self._boundaries = target, drafter, markup, boundaries
         self.tokens: list[int] = []
         # Each of these is a place where both vocabularies end a token, as the number of tokens in each. The
         # third number counts the target's tokens that were known when the place was taken as final.
         self._settled = [(0, 0, 0)]
 
     def copy(self) -> "ByteTranscript":
-        other = ByteTranscript(self._target, self._drafter, self._markup, self._seams)
+        other = ByteTranscript(self._target, self._drafter, self._markup, self._boundaries)
         other.tokens, other._settled = list(self.tokens), list(self._settled)
         return other
 
     def update(self, text: list[int], unchanged: int) -> int:
         while self._settled[-1][2] > unchanged:
             self._settled.pop()
-        self._seams.note_used(text[unchanged:])
+        self._boundaries.note_used(text[unchanged:])
         start, kept, _ = self._settled[-1]
         theirs = text[start:] if start else without_bos(self._target, text)
         rewritten = self._markup.rewrite(self._target.spell(theirs), is_start=not start)

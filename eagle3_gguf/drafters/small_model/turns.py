@@ -12,24 +12,24 @@ _CONTENT = "eagle3-content"
 _START, _END = "start", "end"
 _CONVERSATIONS = (("user",), ("system", "user", "assistant", "user"))
 
-# A joint is the markup between two messages, and is known by their roles.
-_Joint = tuple[str, str]
+# A separator is the markup between two messages, and is known by their roles.
+_Roles = tuple[str, str]
 
 
-def _joints(vocabulary: Vocabulary) -> list[tuple[_Joint, bytes]]:
+def _separators(vocabulary: Vocabulary) -> list[tuple[_Roles, bytes]]:
     """Returns the markup that a model's template puts around messages, as the model's tokens spell it."""
-    model, template = vocabulary.model, template_of(vocabulary.model)
-    joints: list[tuple[_Joint, bytes]] = []
+    template = template_of(vocabulary.model, vocabulary.model.chat_template)
+    separators: list[tuple[_Roles, bytes]] = []
     for thinking in (False, True):
         for roles in _CONVERSATIONS:
-            with suppress(Eagle3Error):  # A template may refuse a role, and then it has no such joint.
+            with suppress(Eagle3Error):  # A template may refuse a role, and then it has no such separator.
                 messages = [{"role": role, "content": _CONTENT} for role in roles]
                 prompt = template.render(messages, {"enable_thinking": thinking})
-                tokens = model.tokenize(prompt, add_special=False)
+                tokens = vocabulary.tokenize(prompt)
                 parts = vocabulary.spell(without_bos(vocabulary, tokens)).split(_CONTENT.encode())
                 if len(parts) == len(roles) + 1:
-                    joints += zip(zip((_START, *roles), (*roles, _END), strict=True), parts, strict=True)
-    return joints
+                    separators += zip(zip((_START, *roles), (*roles, _END), strict=True), parts, strict=True)
+    return separators
 
 
 def without_bos(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
@@ -38,9 +38,9 @@ def without_bos(vocabulary: Vocabulary, tokens: list[int]) -> list[int]:
     return tokens[1:] if model.adds_bos and tokens[:1] == [model.bos] else tokens
 
 
-def _end_of_turn(vocabulary: Vocabulary, joints: list[tuple[_Joint, bytes]]) -> int:
+def _end_of_turn(vocabulary: Vocabulary, separators: list[tuple[_Roles, bytes]]) -> int:
     """Returns the token with which a model ends an answer."""
-    tokens = vocabulary.split_once(dict(joints).get(("assistant", "user"), b""))
+    tokens = vocabulary.split_once(dict(separators).get(("assistant", "user"), b""))
     return next(filter(vocabulary.model.ends_answer, tokens), max(vocabulary.model.eos, 0))
 
 
@@ -51,13 +51,17 @@ class TurnMarkup:
     """
 
     def __init__(self, target: Vocabulary, drafter: Vocabulary) -> None:
-        theirs, ours = _joints(target), _joints(drafter)
+        theirs, ours = _separators(target), _separators(drafter)
         own = dict(reversed(ours))  # The first of each is the one with no reasoning.
         self.end_of_turn = _end_of_turn(target, theirs)
         # With no system message a template may write its own, whose start is that of any other.
         openings = [text for (before, _), text in theirs if before == _START]
         theirs.append(((_START, "system"), commonprefix(openings) or b""))  # noqa: RUF071
-        pairs = [(joint[0] == _START, text, own[joint]) for joint, text in theirs if joint in own]
+        pairs = [
+            (roles_around[0] == _START, text, own[roles_around])
+            for roles_around, text in theirs
+            if roles_around in own
+        ]
         pairs.append((False, target.pieces[self.end_of_turn], drafter.pieces[_end_of_turn(drafter, ours)]))
         # Plain white space, as between a system text and the message that it was put into, is not markup.
         self._openings = {old: new for is_first, old, new in reversed(pairs) if is_first and old.strip()}

@@ -177,3 +177,16 @@ def test_a_cache_that_cannot_be_written_harms_nothing(tiny, plain, tmp_path, cap
     with Engine(tiny.target, tiny.good, threads=1) as engine:
         assert engine.generate(PROMPT, **options).tokens == plain.generate(PROMPT, **options).tokens
     assert not caplog.records
+
+
+def test_a_size_just_below_a_step_in_the_cost_is_tried_and_then_priced_rightly():
+    seconds, model = {1: 1.0, 2: 1.0, 3: 1.02, 4: 1.04, 5: 1.9}, CostModel()
+    model.costs(0)
+    for size in (1, 1, 2, 2, 5, 5, 3, 3, 1, 1, 3, 3):
+        model.time_pass(size, seconds[size])
+    model.catch_up()
+    assert model.costs(0, may_insist=False).verify[4] < 1.15 < model.ranges[0].verify.costs()[4]
+    for _ in range(2):
+        model.time_pass(4, seconds[4])
+    prices = model.costs(0, may_insist=False).verify
+    assert prices[4] < 1.2 < 1.5 < prices[5]

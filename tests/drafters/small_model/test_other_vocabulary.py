@@ -1,5 +1,6 @@
 """A model with a vocabulary of its own drafts through an engine, and its KV cache holds what it should."""
 
+import numpy as np
 import pytest
 
 from eagle3_gguf import Engine
@@ -9,6 +10,8 @@ from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from tests.support.crowds import assert_as_alone, crowd, text_of
 from tests.support.generation import decode_all, greedy
+from tests.support.gguf_files import edit_gguf
+from tests.support.tiny_models import VOCABULARY
 from tests.support.vocabularies import with_other_vocabulary
 
 ARCHITECTURES = ["qwen2", "gemma3", "qwen35", "mamba"]
@@ -68,7 +71,7 @@ def test_each_nodes_guesses_are_those_of_its_text_decoded_afresh(
         for node in nodes[::7]:
             context.truncate(0, 0)
             logits = decode_all(context, [each.token for each in node.since(node.ancestor(0))])[-1]
-            weights = 2.718281828 ** (logits - logits.max())
+            weights = np.exp(logits - logits.max())
             for token, probability in node.guesses:
                 assert probability == pytest.approx(weights[token] / weights.sum(), abs=0.005)
 
@@ -110,3 +113,43 @@ def test_a_probe_gives_the_guesses_for_the_latest_tokens(tiny, others, plain):
         assert drafter.lag(0) == 20
     assert len(probed) > 15
     assert sum(guesses[0][0] == token for guesses, token in probed) > 5
+
+
+def test_only_the_last_few_tokens_keep_their_logits(tiny, others):
+    with Engine(tiny.target, others["mamba"], threads=1, chain=2) as engine:
+        greedy(engine, text_of(0, 20), max_tokens=150)
+        end = engine._scheduler._decoder.drafter._slots[0].branches.end
+    assert 0 < sum(node.logits is not None for node in end.since(end.ancestor(0))) <= 5
+
+
+def test_the_drafter_reads_its_own_template_when_the_targets_is_replaced(tiny, others, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}[done]{% endfor %}[assistant]"
+    )
+    with Engine(tiny.target, others["qwen2"], threads=1, chain=1, chat_template_file=template) as engine:
+        greedy(engine, "Hello", max_tokens=4)
+        drafter = engine._scheduler._decoder.drafter
+        text = b"".join(
+            drafter.context.model.piece(each, special=True) for each in drafter._slots[0].transcript.tokens
+        )
+    assert text.startswith(b"<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_sentencepiece_vocabulary_without_bytes_does_not_abort_llama_cpp(
+    tiny, small_models, plain, tmp_path
+):
+    tokens = ["<unk>", "<s>", "</s>", "\u2581", *"abcdefghij"]
+    tokens += [f"word{number}" for number in range(VOCABULARY - len(tokens))]
+    fields = {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": [2, 3, 3] + [1] * (VOCABULARY - 3),
+        "merges": None,
+    }
+    path = edit_gguf(
+        small_models["qwen2"],
+        tmp_path / "few.gguf",
+        {f"tokenizer.ggml.{key}": each for key, each in fields.items()},
+    )
+    with Engine(tiny.target, path, threads=1, chain=2) as engine:
+        assert greedy(engine, "Zürich\n\n").tokens == greedy(plain, "Zürich\n\n").tokens

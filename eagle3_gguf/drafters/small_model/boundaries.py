@@ -10,12 +10,11 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.drafters.small_model.vocabulary import Vocabulary
+from eagle3_gguf.drafters.small_model.vocabulary import MAX_TOKEN_BYTES, Vocabulary
 from eagle3_gguf.llama.batch import Rows
 
-_MAX_TOKEN_BYTES = 32
 _MAX_SUMMED = 128  # Of the tokens with one start, only this many of the most frequent are weighed.
-_MAX_OVERHANGS = 8
+_MAX_HEALING_TOKENS = 8
 _CACHED_STARTS = 1 << 14
 _MARKER = re.compile(rb"<[^<>\s]+>|\[[^][\s]+\]")
 _EVEN_CHANCE = 0.5
@@ -36,13 +35,13 @@ class _CutTokens:
         self._pieces = sorted(
             piece
             for piece in one.token_of
-            if (piece not in other.token_of or piece.isspace()) and len(piece) <= _MAX_TOKEN_BYTES
+            if (piece not in other.token_of or piece.isspace()) and len(piece) <= MAX_TOKEN_BYTES
         )
         self._tokens = np.array([one.token_of[piece] for piece in self._pieces], np.intp)
 
     def longer_than(self, start: bytes) -> NDArray[np.intp]:
         """Returns the tokens that begin with `start` and go on."""
-        first, end = (bisect_left(self._pieces, start + rest) for rest in (b"\0", b"\xff" * _MAX_TOKEN_BYTES))
+        first, end = (bisect_left(self._pieces, start + rest) for rest in (b"\0", b"\xff" * MAX_TOKEN_BYTES))
         return self._tokens[first:end]
 
     def is_cut_after(self, start: bytes, token: int) -> bool:
@@ -51,13 +50,13 @@ class _CutTokens:
         return start in accumulate([self._other.pieces[part] for part in parts[:-1]])
 
 
-class Seams:
-    """Answers two questions about the bytes at which a token has just ended."""
+class TokenBoundaries:
+    """Knows where a token of one vocabulary is likely to run on past the end of a token of the other."""
 
     def __init__(self, target: Vocabulary, drafter: Vocabulary) -> None:
         self._target, self._drafter = target, drafter
         # Markers such as </think> come last in a vocabulary, but a model whose template has them uses them.
-        template = target.model.header.text("tokenizer.chat_template").encode(errors="replace")
+        template = target.model.chat_template.encode(errors="replace")
         self._markers = {marker for marker in _MARKER.findall(template) if marker in target.token_of}
         self._targets = _CutTokens(target, drafter, self._split_roughly)
         self._drafters = _CutTokens(drafter, target, target.split_unfinished)
@@ -78,7 +77,7 @@ class Seams:
                 parts = self._drafter.split_unfinished(piece)[:-1]
                 self._recent_starts.update(accumulate([self._drafter.pieces[part] for part in parts]))
 
-    def goes_on(self, start: bytes) -> float:
+    def extension_chance(self, start: bytes) -> float:
         """Returns the chance that the target's token is longer than `start`, which the small model wrote."""
         return max(self._usual_chance(start), _EVEN_CHANCE * (start in self._recent_starts))
 
@@ -92,12 +91,12 @@ class Seams:
         longer = sum(_frequency(token) for token in tokens if self._targets.is_cut_after(start, token))
         return longer and longer / (longer + (_frequency(token_of[start]) if start in token_of else 0))
 
-    def overhangs(self, start: bytes, logits: Rows, least: float) -> list[int]:
+    def healing_tokens(self, start: bytes, logits: Rows, least: float) -> list[int]:
         """Returns the small model's tokens that may be under way when the target has written `start`.
 
         They are among the likeliest by `logits`, and none has a logit below `least`.
         """
         if not len(tokens := self._drafters.longer_than(start)):
             return []
-        likely = nlargest(_MAX_OVERHANGS, tokens[logits[tokens] >= least].tolist(), key=logits.item)
+        likely = nlargest(_MAX_HEALING_TOKENS, tokens[logits[tokens] >= least].tolist(), key=logits.item)
         return [token for token in likely if self._drafters.is_cut_after(start, token)]
