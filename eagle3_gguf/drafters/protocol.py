@@ -140,6 +140,14 @@ class ReadsFirstToken(Protocol):
         """Starts a text. This comes before its first position is observed."""
 
 
+@runtime_checkable
+class DeclinesText(Protocol):
+    """A drafter that can tell from a text alone, with no pass, that drafting for it would not pay."""
+
+    def declines(self, slot: int) -> bool:
+        """Returns whether the planner should leave it out of this slot's next round."""
+
+
 def draft_chains(drafter: Drafter, roots: Mapping[int, int], depths: Mapping[int, int]) -> dict[int, Tree]:
     """Follows the best guess after each slot's root, to that slot's depth."""
     guesses = drafter.begin(depths)

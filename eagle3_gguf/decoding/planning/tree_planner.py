@@ -15,7 +15,7 @@ from eagle3_gguf.decoding.planning.decisions import Costs, Round, choose_size, p
 from eagle3_gguf.decoding.planning.plan import Plan, max_drafts, plan_prefill
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.drafters.lookup import Lookup
-from eagle3_gguf.drafters.protocol import Drafter, DraftLimits
+from eagle3_gguf.drafters.protocol import DeclinesText, Drafter, DraftLimits
 
 _PAYBACK_ROUNDS = 32  # The cost of the drafter's catching up is spread over this many rounds.
 _MAX_CHARGED_LAG = 128  # Without this cap, an idle drafter would only ever get more expensive.
@@ -56,6 +56,7 @@ class TreePlanner:
         self._states: WeakKeyDictionary[TokenSequence, _SequenceState] = WeakKeyDictionary()
         self._latest_confidence = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._backoff = Backoff(drafter, costs) if drafter else None
+        self._declines = drafter.declines if isinstance(drafter, DeclinesText) else lambda _: False
         self._drafter_tried = False
         self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
         self._lag_seconds = 0.0  # the drafter's time to catch up by one position
@@ -99,7 +100,11 @@ class TreePlanner:
             [acceptance] * sharing,
             acceptance,
         )
-        if self._drafter and (is_worth_drafting or not self._drafter_tried):
+        if (
+            self._drafter
+            and (is_worth_drafting or not self._drafter_tried)
+            and not self._declines(sequence.slot)
+        ):
             started, lag = time.perf_counter(), self._drafter.lag(sequence.slot)
             self._drafter.catch_up(sequence.slot)
             self._time_catching_up(lag, time.perf_counter() - started)
@@ -140,9 +145,12 @@ class TreePlanner:
             context, fixed = max(context, sequence.cached), fixed + sequence.uncomputed + 1
             drafts += len(candidates.tree.tokens) - 1
         costs = self._costs_at(context)
-        drafter = self._drafter if self._backoff and self._backoff.allows_drafting else None
+        willing = {slot: each for slot, each in trees.items() if not self._declines(slot)}
+        drafter = self._drafter if willing and self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (
-            self._grow(drafter, costs, Round(len(running), fixed), trees) if drafter or drafts else ([], 0)
+            self._grow(drafter, costs, Round(len(running), fixed), trees, willing)
+            if drafter or drafts
+            else ([], 0)
         )
 
         plans = []
@@ -159,7 +167,7 @@ class TreePlanner:
             plans.append(Plan(sequence, sequence.uncomputed, tree, candidates.first_guess))
             if self._backoff and depth:
                 self._backoff.note_drafted()
-            elif self._backoff and not chosen and len(costs.verify) > fixed + 1:
+            elif self._backoff and sequence.slot in willing and not chosen and len(costs.verify) > fixed + 1:
                 self._backoff.note_idle_round(sequence, candidates.confidence)
         if chosen and not self._chunk_size and sequence_count == len(plans):
             self._pad(plans, padding_for(costs, sum(plan.size for plan in plans)))
@@ -175,17 +183,24 @@ class TreePlanner:
                 return
 
     def _grow(
-        self, drafter: Drafter | None, costs: Costs, round: Round, trees: dict[int, Candidates]
+        self,
+        drafter: Drafter | None,
+        costs: Costs,
+        round: Round,
+        trees: dict[int, Candidates],
+        growing: dict[int, Candidates],
     ) -> tuple[list[_Ranked], int]:
-        """Drafts a depth at a time while that pays. Returns the nodes to verify, and the depth drafted."""
+        """Drafts a depth at a time for the `growing` trees, while that pays.
+
+        Returns the nodes of all the trees to verify, and the depth drafted.
+        """
         # The first draft is always verified, so that every engine times its drafter afresh.
         is_first_draft = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
-        lag = max(map(drafter.lag, trees)) if drafter else 0
+        lag = max(map(drafter.lag, growing)) if drafter else 0
         if lag > _TYPICAL_LAG:
             first, *later = costs.draft
             catching_up = self._costs.in_units(min(lag, _MAX_CHARGED_LAG) * self._lag_seconds) or 0.0
             costs = costs._replace(draft=[first + catching_up / _PAYBACK_ROUNDS, *later])
-        growing = trees
         while True:
             ranked = [
                 (-each.tree.scores[node], slot, node)

@@ -42,6 +42,9 @@ class Alignment(Protocol):
 
     def new_transcript(self) -> Transcript: ...
 
+    def is_foreign(self, text: list[int]) -> bool:
+        """Returns whether the target's text ends in a script that the small model must spell out in bytes."""
+
     def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
         """Returns the end of the text after one more of the target's tokens."""
 
@@ -69,6 +72,9 @@ class SameTokens:
 
     def new_transcript(self) -> Transcript:
         return _Copy()
+
+    def is_foreign(self, text: list[int]) -> bool:
+        return False
 
     def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
         return TextEnd(branches.child(place.node, token), token)

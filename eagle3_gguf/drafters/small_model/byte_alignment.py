@@ -28,6 +28,8 @@ _LOOKED_BACK = 3
 _TINY = 1e-5
 _NEGLIGIBLE = 0.01
 _WORTH_A_PASS = 0.1  # A pass must be expected to move this much probability to a longer token.
+# A text is foreign if this many of its latest tokens are neither ASCII nor in the small model's vocabulary.
+_FOREIGN_TOKENS, _SAMPLED_TOKENS = 12, 32
 
 
 class _Continuation(NamedTuple):
@@ -69,6 +71,11 @@ class ByteAlignment:
 
     def new_transcript(self) -> Transcript:
         return ByteTranscript(self._target, self._drafter, self._markup, self._boundaries)
+
+    def is_foreign(self, text: list[int]) -> bool:
+        pieces, known = self._target.pieces, self._drafter.token_of
+        latest = [pieces[token] for token in text[-_SAMPLED_TOKENS:]]
+        return sum([not piece.isascii() and piece not in known for piece in latest]) >= _FOREIGN_TOKENS
 
     def after(self, branches: Branches, place: TextEnd, token: int) -> TextEnd:
         node, text, pieces = place.node, self._target.pieces[token], self._drafter.pieces

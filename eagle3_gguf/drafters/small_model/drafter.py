@@ -57,6 +57,9 @@ class SmallModelDrafter:
         state = self._slots[slot]
         return min(len(state.text) - state.read, self._window)
 
+    def declines(self, slot: int) -> bool:
+        return self._alignment.is_foreign(self._slots[slot].text)
+
     def _read(self, state: _Slot, text: list[int]) -> TextEnd:
         """Makes the small model follow `text`, which is the slot's text or its start. Nothing is decoded."""
         state.transcript = state.transcript or self._alignment.new_transcript()

@@ -173,3 +173,10 @@ def test_the_small_models_end_of_turn_is_the_targets(models, vocabularies, monke
     )
     drafting.open(0, *tokens)
     assert target.spell(drafting.propose({0: 3})[0].tokens) == b"Good night.<|eot_id|>"
+
+
+def test_only_a_script_that_the_small_model_spells_out_is_foreign(models, vocabularies):
+    alignment = ByteAlignment(models["digits in threes"], models["whole numbers"])
+    chinese, english = "今天的天气很好。我们去公园散步吧。" * 4, " The naïve café took 1234567 orders." * 4
+    for text, is_foreign in ((chinese, True), (english, False), (chinese + english, False)):
+        assert alignment.is_foreign(vocabularies["digits in threes"].tokenize(text)) == is_foreign

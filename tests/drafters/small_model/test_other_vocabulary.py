@@ -6,9 +6,10 @@ import pytest
 from eagle3_gguf import Engine
 from eagle3_gguf.bench.contenders import drafting_flags
 from eagle3_gguf.drafters.small_model import drafter as drafter_module
+from eagle3_gguf.drafters.small_model.byte_alignment import ByteAlignment
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
-from tests.support.crowds import assert_as_alone, crowd, text_of
+from tests.support.crowds import assert_as_alone, crowd, finish, start, text_of
 from tests.support.generation import decode_all, greedy
 from tests.support.gguf_files import edit_gguf
 from tests.support.tiny_models import VOCABULARY
@@ -153,3 +154,18 @@ def test_a_sentencepiece_vocabulary_without_bytes_does_not_abort_llama_cpp(
     )
     with Engine(tiny.target, path, threads=1, chain=2) as engine:
         assert greedy(engine, "Zürich\n\n").tokens == greedy(plain, "Zürich\n\n").tokens
+
+
+def test_the_planner_runs_no_pass_for_a_text_that_the_drafter_declines(tiny, others, plain, monkeypatch):
+    declined, asked, guess = text_of(0, 40), [], drafter_module.SmallModelDrafter._read
+    monkeypatch.setattr(ByteAlignment, "is_foreign", lambda self, text: text[:40] == declined)
+    monkeypatch.setattr(
+        drafter_module.SmallModelDrafter,
+        "_read",
+        lambda self, state, text: asked.append(text[:40]) or guess(self, state, text),
+    )
+    with Engine(tiny.target, others["qwen2"], threads=1, parallel=2) as engine:
+        sequences = [start(engine, prompt, 80) for prompt in (declined, text_of(1, 40))]
+        finish(engine, sequences)
+    assert set(map(tuple, asked)) == {tuple(text_of(1, 40))}
+    assert_as_alone(sequences, plain)
