@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -56,7 +57,9 @@ class TreePlanner:
         self._states: WeakKeyDictionary[TokenSequence, _SequenceState] = WeakKeyDictionary()
         self._latest_confidence = {greedy: Confidence.untrained() for greedy in (False, True)}
         self._backoff = Backoff(drafter, costs) if drafter else None
-        self._declines = drafter.declines if isinstance(drafter, DeclinesText) else lambda _: False
+        self._declines: Callable[[int], bool] = (
+            drafter.declines if isinstance(drafter, DeclinesText) else lambda _: False
+        )
         self._drafter_tried = False
         self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
         self._lag_seconds = 0.0  # the drafter's time to catch up by one position
