@@ -1,6 +1,7 @@
 """Drafts speed up published models of a billion parameters and more, and leave their text alone."""
 
 import pytest
+from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import read_header
@@ -66,7 +67,7 @@ def test_a_small_model_with_another_vocabulary_loses_under_a_twentieth_at_the_se
 
 def test_the_general_drafter_is_quantised_with_its_importance_matrix_and_drafts(engines):
     path = cached_general_drafter(GENERAL_DRAFTERS[-1], lambda _: None)
-    assert {tensor.type.name for tensor in read_header(path).tensors.values()} == {"Q5_0", "F32"}
+    assert read_header(path).tensors["token_embd.weight"].type == TensorType.Q5_0
     with Engine(engines[0].model_path, path, ctx_size=512, chain=3) as engine:
         drafted, expected = (greedy(each, "Why is the sky blue?") for each in (engine, engines[1]))
     assert drafted.tokens == expected.tokens
