@@ -54,11 +54,11 @@ def _pinned_arguments(ours: "Engine") -> dict[str, Any]:
 def _peer_drafts(ours: "Engine", draft_model: Path | None) -> list[Flags]:
     """Returns the drafting settings that the peer's tuning should try."""
     drafts = draft_settings("--spec-type", "draft-simple", "-md", str(draft_model)) if draft_model else []
-    if ours.draft_path and ours.draft_type and ours.peer_draft_type:
+    if ours.draft_path and (draft_type := ours.peer_draft_type):
         # llama-server cuts DSpark's drafts by its confidence head, and won't start if there is none.
-        is_dspark = ours.draft_type == "draft-dspark"
+        is_dspark = draft_type == "draft-dspark"
         thresholds = not is_dspark or BlockFacts.read(read_header(ours.draft_path)).has_confidence_head
-        drafts += draft_settings("--spec-type", ours.draft_type, thresholds=thresholds)
+        drafts += draft_settings("--spec-type", draft_type, thresholds=thresholds)
     return drafts
 
 
