@@ -16,6 +16,7 @@ AUTO_PARALLEL = -1
 MAX_CONTEXT = 1 << 24
 MAX_INT32 = (1 << 31) - 1
 MAX_SEED = (1 << 32) - 1
+OWN_GRAPH, LLAMA_CPP_GRAPH = DRAFT_GRAPHS = ("own", "llama.cpp")  # the values of --draft-graph
 DEFAULT_CACHE_TYPE = "f16"
 # These are llama.cpp's names for the types of a KV cache, with ggml's numbers for them.
 CACHE_TYPES = {

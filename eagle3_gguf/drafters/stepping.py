@@ -63,10 +63,13 @@ class SteppingDrafter(Generic[_Context]):
 
     It attends to at most `window` positions. Past that it starts again with half as many: the opening and the
     most recent, joined into one text. So it never meets a distance, or a length, that training on short text
-    left out.
+    left out. A context that `selects_rows` takes batches in which only some rows ask for outputs.
     """
 
-    def __init__(self, context: _Context, *, width: int, window: int, sliding_window: int = 0) -> None:
+    def __init__(
+        self, context: _Context, *, width: int, window: int, sliding_window: int = 0, selects_rows: bool = False
+    ) -> None:
+        self._selects_rows = selects_rows
         self.context = context
         self.width = width
         self._window, self._opening = window, min(_OPENING, window // 4)
@@ -112,7 +115,8 @@ class SteppingDrafter(Generic[_Context]):
             start, lane = state.cached, state.lanes[0]
             if output:
                 self._slide(state, [lane], start + count - 1)
-            batch.extend(state.tokens[start : start + count], start, (lane,), output=output)
+            batch.extend(state.tokens[start : start + count], start, (lane,), output=output and not self._selects_rows)
+            batch.outputs[-1] = output
             features += state.features[start : start + count]
             state.cached, state.depth, state.frontier = start + count, 0, [(len(batch) - 1, lane)]
         self.context.decode(batch, self.context.encode(np.array(features)))
@@ -132,8 +136,8 @@ class SteppingDrafter(Generic[_Context]):
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            most = min(_MAX_PIGGYBACKED, self.context.batch_size // len(slots), self._sliding or math.inf)
-            if self.lag(slot) > most:
+            most = math.inf if self._selects_rows else min(_MAX_PIGGYBACKED, self._sliding or math.inf)
+            if self.lag(slot) > min(most, self.context.batch_size // len(slots)):
                 self.catch_up(slot)
         self._prefill({slot: self.lag(slot) for slot in slots}, output=True)
         return {slot: self.context.likeliest(self._slots[slot].frontier[0][0]) for slot in slots}

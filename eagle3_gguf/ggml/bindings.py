@@ -1,6 +1,7 @@
 """Binds the functions of ggml that we call directly."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from typing import Any
@@ -9,7 +10,9 @@ from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, ggml_address
 
 CPU_DEVICE_TYPE = 0
+USAGE_WEIGHTS = 1
 _CONTEXT_BYTES = 1 << 20
+_BUFFER_FIELD = 8  # the offset of `buffer` in a `ggml_tensor`
 
 address = ggml_address
 
@@ -21,10 +24,17 @@ class _InitParams(ctypes.Structure):
 _P = c_void_p
 # Each entry gives the type of the result, and then those of the arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "add": (_P, _P, _P, _P),
     "argmax": (_P, _P, _P),
     "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
+    "backend_alloc_ctx_tensors_from_buft_size": (c_size_t, _P, _P),
+    "backend_buffer_clear": (None, _P, c_int),
     "backend_buffer_free": (None, _P),
+    "backend_buffer_get_base": (_P, _P),
+    "backend_buffer_get_type": (_P, _P),
     "backend_buffer_set_usage": (None, _P, c_int),
+    "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buft_get_alignment": (c_size_t, _P),
     "backend_buft_name": (c_char_p, _P),
     "backend_cpu_buffer_type": (_P,),
     "backend_dev_backend_reg": (_P, _P),
@@ -37,6 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_get_props": (None, _P, _P),
     "backend_dev_init": (_P, _P, c_char_p),
     "backend_dev_name": (c_char_p, _P),
+    "backend_dev_supports_buft": (c_bool, _P, _P),
     "backend_dev_supports_op": (c_bool, _P, _P),
     "backend_dev_type": (c_int, _P),
     "backend_free": (None, _P),
@@ -60,14 +71,21 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "build_forward_expand": (None, _P, _P),
     "cast": (_P, _P, _P, c_int),
     "concat": (_P, _P, _P, _P, c_int),
+    "cont": (_P, _P, _P),
     "flash_attn_ext": (_P, _P, _P, _P, _P, _P, c_float, c_float, c_float),
     "flash_attn_ext_add_sinks": (None, _P, _P),
     "free": (None, _P),
     "gallocr_alloc_graph": (c_bool, _P, _P),
     "gallocr_free": (None, _P),
+    "gallocr_get_buffer_size": (c_size_t, _P, c_int),
     "gallocr_new": (_P, _P),
+    "gallocr_reserve": (c_bool, _P, _P),
+    "gallocr_reserve_n_size": (None, _P, _P, _P, _P, _P),
     "get_data": (_P, _P),
+    "get_name": (c_char_p, _P),
     "get_rows": (_P, _P, _P, _P),
+    "get_type_traits": (_P, c_int),
+    "glu_split": (_P, _P, _P, _P, c_int),
     "graph_n_nodes": (c_int, _P),
     "graph_node": (_P, _P, c_int),
     "init": (_P, _InitParams),
@@ -79,13 +97,27 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
     "new_tensor": (_P, _P, c_int, c_int, ctypes.POINTER(c_int64)),
     "new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "op_desc": (c_char_p, _P),
+    "permute": (_P, _P, _P, *[c_int] * 4),
+    "prec_set_acc": (c_bool, _P, c_int),
+    "relu": (_P, _P, _P),
     "reset": (None, _P),
     "reshape_2d": (_P, _P, _P, c_int64, c_int64),
     "reshape_3d": (_P, _P, _P, c_int64, c_int64, c_int64),
+    "rms_norm": (_P, _P, _P, c_float),
+    "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
+    "scale": (_P, _P, _P, c_float),
     "set_abort_callback": (_P, _P),
     "set_output": (None, _P),
     "set_rows": (_P, _P, _P, _P, _P),
+    "sigmoid": (_P, _P, _P),
+    "soft_max": (_P, _P, _P),
+    "soft_max_add_sinks": (None, _P, _P),
+    "soft_max_ext": (_P, _P, _P, _P, c_float, c_float),
+    "sqr": (_P, _P, _P),
     "top_k": (_P, _P, _P, c_int),
+    "view_2d": (_P, _P, _P, c_int64, c_int64, c_size_t, c_size_t),
+    "view_3d": (_P, _P, _P, *[c_int64] * 3, *[c_size_t] * 3),
 }
 
 
@@ -119,6 +151,24 @@ def cpu_name() -> str:
 def new_context() -> int:
     """Returns a ggml context for tensors whose data is allocated elsewhere."""
     return int(call("init", _InitParams(_CONTEXT_BYTES, None, True)))
+
+
+def new_tensor(context: int, kind: int, shape: Sequence[int]) -> int:
+    """Returns a tensor with no data yet. The shape is in NumPy's order."""
+    return int(call("new_tensor", context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1])))
+
+
+def buffer_field(tensor: int) -> c_size_t:
+    """Returns the field of a tensor that holds the address of its buffer."""
+    return c_size_t.from_address(tensor + _BUFFER_FIELD)
+
+
+def open_backend(device: int, threads: int) -> int:
+    """Returns a new backend of a device. The caller frees it."""
+    backend = int(call("backend_dev_init", device, None))
+    if set_threads := backend_extension(device, "ggml_backend_set_n_threads"):
+        ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads)(backend, threads)
+    return backend
 
 
 def add_rpc_server(endpoint: str) -> int | None:

@@ -1,17 +1,13 @@
 """Runs single ggml operations outside any model, to time and to test kernels."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_gguf.ggml.bindings import backend_extension, call, new_context
-
-_USAGE_WEIGHTS = 1
+from eagle3_gguf.ggml.bindings import USAGE_WEIGHTS, call, new_context, new_tensor, open_backend
 
 
 class Workbench:
@@ -20,10 +16,8 @@ class Workbench:
     def __init__(self, device: int, threads: int, stack: ExitStack) -> None:
         self._stack = stack
         self.device = device
-        self._backend = call("backend_dev_init", device, None)
+        self._backend = open_backend(device, threads)
         stack.callback(call, "backend_free", self._backend)
-        if set_threads := backend_extension(device, "ggml_backend_set_n_threads"):
-            ctypes.CFUNCTYPE(None, c_void_p, c_int)(set_threads)(self._backend, threads)
 
     def _context(self) -> int:
         context = new_context()
@@ -43,10 +37,10 @@ class Workbench:
         self, kind: int, shape: Sequence[int], buffer_type: int | None = None, *, is_weights: bool = False
     ) -> int:
         context = self._context()
-        tensor = int(call("new_tensor", context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1])))
+        tensor = new_tensor(context, kind, shape)
         buffer = self._allocate(context, buffer_type)
         if is_weights:
-            call("backend_buffer_set_usage", buffer, _USAGE_WEIGHTS)
+            call("backend_buffer_set_usage", buffer, USAGE_WEIGHTS)
         return tensor
 
     def fill(self, tensor: int, data: NDArray[Any]) -> int:

@@ -140,6 +140,10 @@ class Kernels:
         finally:
             self.backend.select(None, 0, False, False)
 
+    def compute(self, backend: int, graph: int, flags: int) -> int:
+        with self.selected():
+            return int(bindings.call("backend_graph_compute", backend, graph))
+
     def weights_type(self) -> int:
         """Returns the ggml buffer type that holds packed weights."""
         with self.selected(loading=TYPES):

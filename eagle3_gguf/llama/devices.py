@@ -2,13 +2,13 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_int, c_size_t
 from dataclasses import dataclass, field
 
 from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.config.limits import DEFAULT_CACHE_TYPE
-from eagle3_gguf.ggml.bindings import call, gpu_devices
+from eagle3_gguf.ggml.bindings import call, cpu_name, gpu_devices
 from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, lib
 from eagle3_gguf.process.llama_log import logging_call
 
@@ -66,6 +66,13 @@ class Device:
         return _text(call("backend_buft_name", self.buffer_type))
 
 
+def describe_devices(devices: Sequence[Device]) -> str:
+    """Returns a description of the hardware that a model runs on, such as "CPU (AMD EPYC)"."""
+    kinds = dict.fromkeys("RPC" if device.is_remote else "GPU" for device in devices)
+    names = [device.description for device in devices] or [cpu_name()]
+    return f"{' and '.join(kinds) or 'CPU'} ({', '.join(names)})"
+
+
 def backend_names() -> list[str]:
     registries = (call("backend_reg_get", index) for index in range(call("backend_reg_count")))
     return [_text(call("backend_reg_name", each)) for each in registries]
@@ -107,6 +114,7 @@ class Placement:
     flash_attention: bool | None = None
     cache_types: tuple[str, str] = (DEFAULT_CACHE_TYPE, DEFAULT_CACHE_TYPE)  # of a target's keys and values
     stays_mapped: bool = False  # If set, no weights are repacked, so they may exceed the memory.
+    draft_graph: str | None = None  # the graph that runs a drafter, if the user has chosen one
 
     def devices_for(self, gpu_layers: int) -> tuple[Device, ...]:
         """Returns the devices in use. With nothing offloaded there are none, or prefill would use a GPU."""

@@ -34,8 +34,19 @@ class GuessPicker:
         if self._native is None:
             return pick_among(self._tokens, logits.take(self._tokens))
         self._native(address, *self._arguments)
-        first, *rivals = zip(self._chosen[:], self._probabilities[:], strict=True)
-        return [first, *[guess for guess in rivals if guess[1] >= _MIN_PROBABILITY]]
+        return _with_close_rivals(*zip(self._chosen[:], self._probabilities[:], strict=True))
+
+
+def _with_close_rivals(first: tuple[int, float], *rivals: tuple[int, float]) -> list[tuple[int, float]]:
+    return [first, *[guess for guess in rivals if guess[1] >= _MIN_PROBABILITY]]
+
+
+def among_the_likeliest(tokens: list[float], probabilities: list[float], size: int) -> list[tuple[int, float]]:
+    """Returns the guesses among those of `size` tokens that a device has found likeliest, in any order."""
+    if not (all(0 <= each < size for each in tokens) and all(0 <= each <= 1.01 for each in probabilities)):
+        return [(0, 0.0)]  # Broken weights must not harm the answer.
+    ranked = sorted(zip(map(int, tokens), probabilities, strict=True), key=lambda guess: -guess[1])
+    return _with_close_rivals(*ranked)
 
 
 def pick_among(tokens: NDArray[np.int32], weights: Rows) -> list[tuple[int, float]]:

@@ -7,14 +7,25 @@ it is evidence. Keep it that way: import only the standard library, torch, safet
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
 from .rope import rope_frequencies, rope_settings, yarn_magnitude
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("silu", "swish"), functional.silu),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(functional.gelu, approximate="tanh")),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+}
 
 
 class Eagle3Reference:
@@ -36,12 +47,7 @@ class Eagle3Reference:
         self._head_dim: int = layer.get("head_dim") or layer["hidden_size"] // layer["num_attention_heads"]
         self._frequencies = rope_frequencies(rope := rope_settings(layer), self._head_dim)
         self._magnitude = yarn_magnitude(rope)
-        slides = (
-            "sliding_attention" in layer["layer_types"]
-            if layer.get("layer_types")
-            else layer.get("use_sliding_window", True)
-        )
-        self._window: int | None = layer.get("sliding_window") if slides else None
+        self._activation = _ACTIVATIONS[layer.get("hidden_act") or layer.get("hidden_activation") or "silu"]
         self._eps: float = layer.get("rms_norm_eps", 1e-6)
         self._vocab_size: int = layer["vocab_size"]
         flags = config | (config.get("eagle_config") or {})
@@ -58,10 +64,12 @@ class Eagle3Reference:
                 tensors[name] = borrowed.detach()
         # d2t holds offsets, not ids.
         self._target_ids = torch.arange(len(tensors["lm_head.weight"])) + tensors.get("d2t", 0)
-        self._weights = {
-            name.removeprefix("midlayer.").removeprefix("layers.0."): tensor.float()
-            for name, tensor in tensors.items()
-        }
+        self._weights = {name.replace("midlayer.", "layers.0."): each.float() for name, each in tensors.items()}
+        count = sum(name.endswith(".q_proj.weight") for name in tensors)
+        slides = [kind == "sliding_attention" for kind in layer.get("layer_types") or ()]
+        if len(slides) != count:
+            slides = [any(slides) if slides else layer.get("use_sliding_window", True)] * count
+        self._windows: list[int | None] = [layer.get("sliding_window") if each else None for each in slides]
 
     def fuse(self, features: Tensor) -> Tensor:
         """Projects the taps' hidden states, [n, taps*target_hidden], to the drafter's width, [n, hidden]."""
@@ -86,39 +94,46 @@ class Eagle3Reference:
         embeddings = self._weights["embed_tokens.weight"][[*tokens[1:], *path]]
         states, outputs = self.fuse(features), []
         for _ in range(len(path) + 1):
-            # The target has not seen drafted tokens, so the layer's last output stands in for their
+            # The target has not seen drafted tokens, so the last output stands in for their
             # features. It goes back in without fc, and unless norm_output, without the final norm.
-            output = self._layer(embeddings[: len(states)], states)[-1:]
+            output = states
+            for index, window in enumerate(self._windows):
+                output = self._layer(f"layers.{index}", embeddings[: len(states)], output, window)
+            output = output[-1:]
             outputs.append(self._norm("norm", output))
             states = torch.cat([states, outputs[-1] if self._norm_output else output])
         logits = torch.full((len(path) + 1, self._vocab_size), -math.inf, dtype=torch.float32)
         logits[:, self._target_ids] = self._linear("lm_head", torch.cat(outputs))
         return logits
 
-    def _layer(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        normed = self._norm("hidden_norm", states)
-        # Only the state is on the residual stream; the embedding gets in through attention alone.
-        x = normed if self._norm_before_residual else states
-        x = x + self._attention(torch.cat([self._norm("input_layernorm", embeddings), normed], dim=-1))
-        y = self._norm("post_attention_layernorm", x)
-        gate = torch.nn.functional.silu(self._linear("mlp.gate_proj", y))
-        return x + self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", y))
+    def _layer(self, layer: str, embeddings: Tensor, x: Tensor, window: int | None) -> Tensor:
+        if self._weights[f"{layer}.self_attn.q_proj.weight"].shape[1] == x.shape[1]:
+            inputs = self._norm(f"{layer}.input_layernorm", x)  # A later layer may be an ordinary one.
+        else:
+            normed = self._norm(f"{layer}.hidden_norm", x)
+            inputs = torch.cat([self._norm(f"{layer}.input_layernorm", embeddings), normed], dim=-1)
+            # Only the state is on the residual stream; the embedding gets in through attention alone.
+            x = normed if self._norm_before_residual else x
+        x = x + self._attention(f"{layer}.self_attn", inputs, window)
+        y = self._norm(f"{layer}.post_attention_layernorm", x)
+        gate = self._activation(self._linear(f"{layer}.mlp.gate_proj", y))
+        return x + self._linear(f"{layer}.mlp.down_proj", gate * self._linear(f"{layer}.mlp.up_proj", y))
 
-    def _attention(self, x: Tensor) -> Tensor:
+    def _attention(self, name: str, x: Tensor, window: int | None) -> Tensor:
         n = len(x)
         q, k, v = (  # each [heads, n, head_dim]
-            self._linear(f"self_attn.{name}_proj", x).reshape(n, -1, self._head_dim).transpose(0, 1)
-            for name in "qkv"
+            self._linear(f"{name}.{part}_proj", x).reshape(n, -1, self._head_dim).transpose(0, 1)
+            for part in "qkv"
         )
-        if "self_attn.q_norm.weight" in self._weights:
-            q, k = self._norm("self_attn.q_norm", q), self._norm("self_attn.k_norm", k)
+        if f"{name}.q_norm.weight" in self._weights:
+            q, k = self._norm(f"{name}.q_norm", q), self._norm(f"{name}.k_norm", k)
         # Consecutive query heads share a KV head.
         k, v = (t.repeat_interleave(len(q) // len(t), dim=0) for t in (k, v))
         scores = self._rotate(q) @ self._rotate(k).mT / math.sqrt(self._head_dim)
         distances = torch.arange(n)[:, None] - torch.arange(n)
-        masked = (distances < 0) | (distances >= (self._window or n))
+        masked = (distances < 0) | (distances >= (window or n))
         mixed = scores.masked_fill(masked, -math.inf).softmax(dim=-1) @ v
-        return self._linear("self_attn.o_proj", mixed.transpose(0, 1).reshape(n, -1))
+        return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).reshape(n, -1))
 
     def _rotate(self, x: Tensor) -> Tensor:
         angles = torch.arange(x.shape[1])[:, None] * self._frequencies

@@ -11,6 +11,8 @@ from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.drafters.kind import DrafterSizes
 from eagle3_gguf.drafters.protocol import Drafter
 from eagle3_gguf.drafters.registry import kind_of
+from eagle3_gguf.config.limits import LLAMA_CPP_GRAPH
+from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.loading import decoder
@@ -29,7 +31,8 @@ from eagle3_gguf.loading.sources import ModelSources
 
 
 def open_model(path: Path, *arguments: Any, **options: Any) -> LlamaModel:
-    """Opens the file of a drafter that llama.cpp loads."""
+    """Opens a drafter for llama.cpp's graph."""
+    options.setdefault("placement", Placement(draft_graph=LLAMA_CPP_GRAPH))
     return cast(LlamaModel, open_drafter(path, *arguments, **options))
 
 

@@ -1,7 +1,7 @@
 """Records the logits behind every draft of the real round loop, and compares them with the reference."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -33,10 +33,13 @@ class Trace:
 def trace_drafts(
     target: Path, drafter: Path, prompt: list[int], *, rounds: int = 6, gpu_layers: int = 0,
     batch_size: int = TARGET_BATCH, stock_kernels: bool = False, layout: DeviceLayout | None = None,
+    graph: str | None = None,
 ) -> Trace:  # fmt: skip
     """Answers `prompt` greedily with chains of `DEPTH` drafts, for so many `rounds`."""
     with ExitStack() as stack:
         layout = layout or DeviceLayout(gpu_layers, gpu_layers)
+        if graph:
+            layout = replace(layout, draft_placement=replace(layout.draft_placement, draft_graph=graph))
         pair = open_models(target, drafter, stack, layout, stock_kernels=stock_kernels)
         size = len(prompt) + (rounds + 2) * (DEPTH + 1)
         decoder = build_chain_decoder(

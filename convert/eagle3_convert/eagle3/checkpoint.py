@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from eagle3_convert.drafters.layer_options import ACTIVATION_KEYS, USUAL_ACTIVATION, read_activation
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, with_common_names
 from eagle3_convert.eagle3.dialects import Dialect, find_dialect
-from eagle3_convert.eagle3.tensors import refuse_inexpressible, unfused
+from eagle3_convert.eagle3.tensors import layer_prefixes, refuse_inexpressible, unfused
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.sources import Checkpoint
@@ -17,7 +18,7 @@ INPUT_NORM = "input_norm.weight"
 FC_BIAS = "fc.bias"
 
 _REMEDY = "Use a drafter that was trained without it."
-# These select variants that llama.cpp's graph can't express, unless they have a value listed here.
+# These select variants that are not supported, unless they have a value listed here.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_aux_hidden_state": (True,),
     "use_input_layernorm_in_first_layer": (True,),
@@ -47,14 +48,20 @@ class Eagle3Checkpoint:
     norm_before_residual: bool
     norm_output: bool
     sliding_window: int
+    layer_prefixes: tuple[str, ...] = ()  # the start of the names of each layer's tensors
+    activation: str = USUAL_ACTIVATION
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, overrides: Overrides = NO_OVERRIDES) -> "Eagle3Checkpoint":
         name, config = checkpoint.argument, read_eagle3_config(checkpoint)
-        layer = LayerSettings.read(config, _REMEDY, for_drafter=True, rope_base=overrides.rope_base)
+        activation = read_activation(config)
+        plain = CheckpointConfig(config.values | dict.fromkeys(ACTIVATION_KEYS), config.origin)
+        layer = LayerSettings.read(plain, _REMEDY, for_drafter=True, rope_base=overrides.rope_base)
         weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
         dialect = find_dialect(checkpoint.config, weights)
         refuse_inexpressible(weights, dialect.layer_prefix, name)
+        for prefix in (prefixes := layer_prefixes(weights, dialect.layer_prefix, name)):
+            weights = unfused(weights, prefix, layer)
         residual, output = (
             config.flag(key) if (given := getattr(overrides, key)) is None else given
             for key in ("norm_before_residual", "norm_output")
@@ -64,10 +71,12 @@ class Eagle3Checkpoint:
             dialect,
             config,
             layer,
-            unfused(weights, dialect.layer_prefix, layer),
+            weights,
             residual,
             output,
             sliding_window(config, _REMEDY),
+            prefixes,
+            activation,
         )
 
     @property

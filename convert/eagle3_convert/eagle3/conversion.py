@@ -20,6 +20,7 @@ from eagle3_convert.eagle3.checkpoint import (
 )
 from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint
 from eagle3_convert.eagle3.dialects import TAP_COUNT
+from eagle3_convert.eagle3.layers import plan_layers
 from eagle3_convert.eagle3.taps import read_taps
 from eagle3_convert.eagle3.tensors import without_padding
 from eagle3_convert.eagle3.wiring import EAGLE3_ARCHITECTURE, Wiring
@@ -87,23 +88,21 @@ def plan_eagle3(
     head_rows = vocabulary_size if draft_ids is None else len(draft_ids)
     _check_borrowing(drafter, set(weights), layer.width == width, head_rows)
 
-    prefix, features = drafter.dialect.layer_prefix, len(layers) * width
+    planned, features = plan_layers(drafter), len(layers) * width
     optional = [
         TensorEntry(CHECKPOINT_EMBEDDING, "token_embd.weight", (vocabulary_size, layer.width)),
         TensorEntry(CHECKPOINT_HEAD, "output.weight", (head_rows, layer.width)),
     ]
     entries = [
-        TensorEntry(f"{prefix}hidden_norm.weight", "blk.0.attn_norm_2.weight", (layer.width,)),
-        *layer.entries(prefix, 0, input_width=2 * layer.width, interleave=True),
+        *planned.entries,
         TensorEntry("norm.weight", "output_norm.weight", (layer.width,)),
         *(entry for entry in optional if entry.source in weights),
     ]
     norms = _feature_norms(drafter, len(layers), width)
     bias = [TensorEntry(FC_BIAS, "", (layer.width,))] if FC_BIAS in weights else []
     expected = [TensorEntry(_FC, _FC, (layer.width, features)), *entries, *norms, *bias]
-    check_manifest(
-        expected, {key: weight for key, weight in weights.items() if key not in VOCABULARY_MAPS}, name
-    )
+    unlisted = {*VOCABULARY_MAPS, *planned.unused}
+    check_manifest(expected, {key: weight for key, weight in weights.items() if key not in unlisted}, name)
 
     graph_norms = INPUT_NORM in weights and len(layers) == TAP_COUNT
     wiring = Wiring(
@@ -114,13 +113,14 @@ def plan_eagle3(
         drafter.norm_output,
         drafter.sliding_window,
         target is not None and Wiring.misreads_last_tap(layers, target.layers, target.architecture),
+        planned.options,
     )
     gains = _concatenated(drafter, norms) if wiring.feature_norm else None
     weights[_FC] = folded(weights[_FC], gains, TAP_COUNT * wiring.graph_width)
     entries = [TensorEntry(_FC, _FC, weights[_FC].shape), *entries, *(norms if graph_norms else ())]
 
     settings = {
-        "block_count": metadata.count(1),
+        **planned.settings,
         "vocab_size": metadata.count(vocabulary_size),
         **layer.metadata(),
         **wiring.metadata(),

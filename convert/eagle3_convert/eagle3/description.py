@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3_convert.drafters.detection import named_target
+from eagle3_convert.drafters.layer_options import own_graph_note
 from eagle3_convert.drafters.reports import (
     Report,
     borrowed_parts,
@@ -90,6 +91,7 @@ def _describe(
         "norm_before_residual": setting("norm_before_residual", False),
         "norm_before_fc": setting("norm_before_fc", wiring.feature_norm == "all_taps"),
         "host_steps": wiring.host_steps,
+        **({"graph": note} if (note := own_graph_note(wiring.layer_options)) else {}),
         "runs_in_llama_server": trouble is None,
         "llama_server": trouble or "runs it, with a target that it has taps for",
     }

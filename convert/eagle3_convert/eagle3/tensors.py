@@ -1,8 +1,9 @@
-"""Fits an EAGLE-3 checkpoint's tensors to llama.cpp's graph, and refuses those that it cannot use."""
+"""Fits an EAGLE-3 checkpoint's tensors to the graphs, and refuses those that none can use."""
 
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,21 +12,21 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import Weight
 from eagle3_convert.transformer.layer import LayerSettings
 
+MAX_DRAFTER_LAYERS = 16
+
 _MAX_PADDING = 128
-# Each pattern matches the name of a tensor that reveals a feature which llama.cpp's graph lacks.
+# Each pattern matches the name of a tensor that reveals a feature which no graph here has.
 _INEXPRESSIBLE = {
     r"^mask_hidden": "parallel drafting (P-EAGLE)",
-    r"^(mid)?layers\.[1-9]": "several layers",
     r"\.(kv_a_proj|kv_b_proj|q_a_proj)": "latent attention (MLA)",
     r"\.(experts|block_sparse_moe)\.": "a mixture of experts",
-    r"\.self_attn\.(q_norm|k_norm|query_layernorm|key_layernorm)\.": "q/k norms",
-    r"\.self_attn\..*\.bias$": "an attention bias",
-    r"\.mlp\..*\.bias$": "an MLP bias",
+    r"\.self_attn\.(query|key)_layernorm\.": "q/k norms after RoPE",
+    r"\.(pre|post)_feedforward_layernorm\.": "Gemma's norms around the MLP",
 }
 
 
 def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> None:
-    """Refuses a drafter whose tensors show that llama.cpp's EAGLE-3 graph cannot run it."""
+    """Refuses a drafter whose tensors show a variant that is not supported."""
     has_layer = any(key.startswith(prefix) for key in weights)
     # EAGLE-1 and EAGLE-2 drafters have neither norm, and their fc joins one tap with the embedding.
     if has_layer and not {f"{prefix}hidden_norm.weight", "norm.weight", "lm_head.weight"} & weights.keys():
@@ -39,9 +40,21 @@ def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> 
     for pattern, what in _INEXPRESSIBLE.items():
         if found := next((key for key in weights if re.search(pattern, key)), None):
             raise Eagle3Error(
-                f"{name} has {what} ({found}), which llama.cpp's EAGLE-3 graph cannot express. "
-                "Use a drafter with one plain Llama layer."
+                f"{name} has {what} ({found}), a variant that is not supported. Use a drafter with Llama's "
+                "or Qwen3's layers."
             )
+
+
+def layer_prefixes(weights: dict[str, Weight], first: str, name: str) -> tuple[str, ...]:
+    """Returns the start of each layer's tensor names. A config's count of layers may be the target's."""
+    prefixes = [first]
+    while first.endswith(".0.") and any(
+        key.startswith(following := f"{first[:-2]}{len(prefixes)}.") for key in weights
+    ):
+        prefixes.append(following)
+        if len(prefixes) > MAX_DRAFTER_LAYERS:
+            raise Eagle3Error(f"{name} has over {MAX_DRAFTER_LAYERS} layers. Use a drafter with no more.")
+    return tuple(prefixes)
 
 
 def _earlier_eagle_error(name: str) -> Eagle3Error:
@@ -64,13 +77,13 @@ def unfused(weights: dict[str, Weight], prefix: str, layer: LayerSettings) -> di
         "mlp.gate_up_proj": {"mlp.gate_proj": layer.mlp_width, "mlp.up_proj": layer.mlp_width},
     }
     weights = dict(weights)
-    for stack, parts in stacks.items():
-        whole, first = weights.get(key := f"{prefix}{stack}.weight"), 0
+    for (stack, parts), kind in product(stacks.items(), ("weight", "bias")):
+        whole, first = weights.get(key := f"{prefix}{stack}.{kind}"), 0
         if whole and whole.shape[:1] == (sum(parts.values()),):
             del weights[key]
             for part, rows in parts.items():
                 piece = Weight((rows, *whole.shape[1:]), whole.type, partial(_read_from, whole, first))
-                weights[f"{prefix}{part}.weight"], first = piece, first + rows
+                weights[f"{prefix}{part}.{kind}"], first = piece, first + rows
     return weights
 
 

@@ -1,7 +1,9 @@
 """Describes what an EAGLE-3 drafter needs beyond llama.cpp's graph, and how its GGUF records that.
 
-eagle3-gguf does those operations on the CPU, outside the graph. The GGUF's keys call them "host steps". They
-are recorded as metadata only, because llama.cpp refuses a tensor that its graph does not use.
+eagle3-gguf does most of those operations on the CPU, outside the graph. The GGUF's keys call them "host
+steps". They are recorded as metadata only, because llama.cpp refuses a tensor that its graph does not use.
+The options inside a layer need eagle3-gguf's own graph. They are listed among the steps too, so that a release
+without that graph refuses the file.
 """
 
 import logging
@@ -9,6 +11,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from eagle3_convert.drafters import layer_options
 from eagle3_convert.drafters.taps import are_taps
 from eagle3_convert.eagle3.dialects import TAP_COUNT
 from eagle3_convert.errors import Eagle3Error
@@ -28,6 +31,7 @@ _DESCRIPTIONS = {
     "fc_bias": "a bias on fc",
     "norm_output": "a normed state between depths (norm_output)",
     "sliding_window": "a sliding window",
+    **layer_options.DESCRIPTIONS,
 }
 
 logger = logging.getLogger(__name__)
@@ -44,6 +48,7 @@ class Wiring:
     norm_output: bool = False
     sliding_window: int = 0
     last_tap: bool = False  # whether it has a tap after the last layer that llama-server would misread
+    layer_options: tuple[str, ...] = ()  # With any of these, it needs our own graph.
 
     @staticmethod
     def misreads_last_tap(taps: tuple[int, ...], target_layers: int | None, architecture: str) -> bool:
@@ -60,8 +65,9 @@ class Wiring:
 
     @property
     def host_steps(self) -> list[str]:
-        """Returns the names of the CPU-side operations that the drafter needs."""
+        """Returns the names of everything that the drafter needs beyond llama.cpp's graph."""
         needed = {
+            **dict.fromkeys(self.layer_options, True),
             "taps": len(self.taps) > TAP_COUNT,
             "last_tap": self.last_tap,
             f"norm_{self.feature_norm}": self.feature_norm,
@@ -75,15 +81,16 @@ class Wiring:
         """Returns why stock llama-server is unfit for the drafter, or None if it is fit."""
         if not (steps := self.host_steps):
             return None
-        outcome = "cannot run it" if "taps" in steps else "would draft badly with it"
+        outcome = "cannot run it" if "taps" in steps or self.layer_options else "would draft badly with it"
         if steps == ["sliding_window"]:
             outcome += f" past {self.sliding_window} tokens"
         return f"{outcome}, because it has {' and '.join(_DESCRIPTIONS[step] for step in steps)}"
 
     def warn_of_host_steps(self) -> None:
-        """Logs a warning if the drafter needs CPU-side operations, which stock llama-server lacks."""
+        """Logs a warning if the drafter needs something that stock llama-server lacks."""
         if trouble := self.trouble_in_llama_server():
-            logger.warning("This drafter needs eagle3-gguf. Stock llama-server %s.", trouble)
+            needed = "eagle3-gguf's own graph" if self.layer_options else "eagle3-gguf"
+            logger.warning("This drafter needs %s. Stock llama-server %s.", needed, trouble)
 
     def metadata(self) -> Metadata:
         """Returns the GGUF metadata, with keys that lack the architecture's prefix."""
@@ -140,4 +147,5 @@ class Wiring:
             "norm_output" in steps,
             header.count("host.sliding_window", 0),
             "last_tap" in steps,
+            tuple(option for option in layer_options.DESCRIPTIONS if option in steps),
         )

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.gguf_header import GgufTensor, read_header, read_part, split_names
+from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor, read_header, read_part, split_names
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 _SLICES, _SLICE_BYTES = 8, 4096
@@ -19,8 +19,8 @@ _SLICES, _SLICE_BYTES = 8, 4096
 class GgufRows:
     """A reader of the tensors in a GGUF, which may be split into several files."""
 
-    def __init__(self, path: Path) -> None:
-        self.header = read_header(path)
+    def __init__(self, path: Path, header: GgufHeader | None = None) -> None:
+        self.header = header or read_header(path)
         self._parts = dict.fromkeys(self.header.tensors, path)
         if self.header.get("split.count", 0) not in (0, 1):
             for part in map(path.with_name, split_names(path.name)[1:]):

@@ -1,16 +1,16 @@
-"""The parts of an EAGLE-3 drafter that llama.cpp's graphs lack, which run in NumPy around those graphs."""
+"""The parts of an EAGLE-3 drafter that run in NumPy, around either llama.cpp's graphs or ours."""
 
 import numpy as np
 
 from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_gguf.drafters.protocol import DraftModel
 from eagle3_gguf.llama.batch import Rows
-from eagle3_gguf.llama.model import LlamaModel
 
 
 class CpuOperations:
     """Applies the norms and the bias that a drafter's `Wiring` asks for."""
 
-    def __init__(self, drafter: LlamaModel) -> None:
+    def __init__(self, drafter: DraftModel) -> None:
         header = drafter.header
         self.wiring = wiring = Wiring.read(header)
         self._epsilon = np.float32(header.get("eagle3.attention.layer_norm_rms_epsilon"))
@@ -18,7 +18,7 @@ class CpuOperations:
         self._gains: Rows | None = None
         if wiring.norm_output:
             offset = header.tensors["output_norm.weight"].offset
-            self._gains = np.fromfile(drafter.path, "<f4", drafter.width, offset=offset)
+            self._gains = np.fromfile(drafter.path, "<f4", header.count("embedding_length"), offset=offset)
 
     def _normed(self, rows: Rows) -> Rows:
         normed: Rows = rows / np.sqrt(np.square(rows).mean(axis=-1, keepdims=True) + self._epsilon)

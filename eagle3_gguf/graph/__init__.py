@@ -1,0 +1,1 @@
+"""Our own ggml graph for drafters, which runs the layers that llama.cpp's graphs cannot express."""
