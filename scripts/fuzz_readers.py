@@ -8,6 +8,7 @@ import argparse
 import faulthandler
 import json
 import logging
+import math
 import random
 import struct
 import sys
@@ -15,7 +16,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +30,9 @@ sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.suppo
 
 from tests.support import tiny_models
 from tests.support.process_memory import peak_memory
+
+if TYPE_CHECKING:
+    from tests.support.tiny_blocks import BlockCheckpoint
 
 _SECONDS_FOR_ONE = 60
 _MAX_BYTES = 1e9
@@ -77,8 +81,15 @@ _KEYS = """
     rope_scaling rope_parameters rope_theta partial_rotary_factor rotary_dim sliding_window layer_types
     eagle_config transformer_layer_config speculators_config target_hidden_size quantization_config head_dim
     eagle_aux_hidden_state_layer_ids model_type type factor beta_fast beta_slow mscale mscale_all_dim truncate
-    attention_factor original_max_position_embeddings norm_output
+    attention_factor original_max_position_embeddings norm_output codebook
 """
+_NAME_ENDINGS = ("weight", "bias", "scale", "trellis", "suh", "svh", "su", "sv", "mcg", "mul1")
+_TYPES_BY_SIZE = (
+    ("U8", "I8", "BOOL", "F8_E4M3", "F8_E8M0"),
+    ("F16", "BF16", "I16", "U16"),
+    ("F32", "I32", "U32"),
+    ("F64", "I64", "U64"),
+)
 
 
 def _damage_bytes(data: bytes, places: list[int], chance: random.Random) -> bytes:
@@ -99,37 +110,83 @@ def _damage_json(value: dict[str, Any], chance: random.Random) -> dict[str, Any]
     return value | {key: chance.choice(_VALUES)}
 
 
-def _save_drafter(kind: str, model: tiny_models.Checkpoint, folder: Path) -> Path:
+def _drafter(kind: str, model: tiny_models.Checkpoint) -> "tiny_models.Checkpoint | BlockCheckpoint":
     if kind != "eagle3":
         from tests.support import tiny_blocks  # which loads torch
 
-        block = (
-            tiny_blocks.dspark(model, speculators=True, window=8)
-            if kind == "dspark"
-            else tiny_blocks.deepseek(model)
-        )
-        return block.save(folder)
+        if kind == "dspark":
+            return tiny_blocks.dspark(model, speculators=True, window=8)
+        return tiny_blocks.deepseek(model)
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     taps = {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}
     checkpoint = tiny_models.drafter(
         model, rope_scaling=yarn, eagle_config=taps, norm_output=True, sliding_window=8
     )
     checkpoint.tensors["fc.bias"] = np.ones(64, np.float32)
-    return checkpoint.save(folder)
+    return checkpoint
+
+
+def _save_drafter(kind: str, storage: str, model: tiny_models.Checkpoint, folder: Path) -> Path:
+    """Saves a checkpoint in `folder`, and returns the file of weights that is to be damaged."""
+    checkpoint = _drafter(kind, model)
+    if storage == "exl3":
+        from tests.support.exl3 import in_exl3
+
+        checkpoint, _ = in_exl3(checkpoint)
+    checkpoint.save(folder)
+    if not storage.endswith("bin"):
+        return max(folder.glob("*.safetensors"))
+    import torch
+
+    from tests.support.torch_files import saved
+
+    for path in folder.glob("*.safetensors*"):
+        path.unlink()
+    state = {name: torch.as_tensor(each) for name, each in checkpoint.tensors.items()}
+    (path := folder / "pytorch_model.bin").write_bytes(saved(state, legacy=storage == "legacy-bin"))
+    return path
+
+
+def _damage_weights(data: bytes, storage: str, chance: random.Random) -> bytes:
+    if storage.endswith("bin"):
+        from tests.support.torch_files import damaged
+
+        return damaged(data, chance)
+    end = 8 + int.from_bytes(data[:8], "little")
+    if chance.random() < 0.5:
+        return _damage_bytes(data, list(range(end)), chance)
+    # Damaged bytes seldom get past safetensors' own checks, so this keeps the file valid.
+    header = json.loads(data[8:end])
+    tensor = header[name := chance.choice(sorted(header))]
+    match chance.choice(["name", "shape", "type", "values"]):
+        case "name":
+            other = f"{name.rpartition('.')[0]}.{chance.choice(_NAME_ENDINGS)}"
+            header[name], header[other] = header.get(other), tensor
+        case "shape":
+            tensor["shape"] = chance.choice(
+                [tensor["shape"][::-1], [1, *tensor["shape"]], [math.prod(tensor["shape"])]]
+            )
+        case "type":
+            tensor["dtype"] = chance.choice(next(each for each in _TYPES_BY_SIZE if tensor["dtype"] in each))
+        case _:
+            data = _damage_bytes(data, [end + tensor["data_offsets"][0]], chance)
+    text = json.dumps({key: each for key, each in header.items() if each}).encode()
+    return len(text).to_bytes(8, "little") + text + data[end:]
 
 
 class Fuzzer:
     """Keeps a tiny drafter's checkpoint and GGUF, and writes damaged copies of them."""
 
-    def __init__(self, folder: Path, drafter: str = "eagle3") -> None:
+    def __init__(self, folder: Path, drafter: str = "eagle3", storage: str = "safetensors") -> None:
         model = tiny_models.target()
         self._folder, self._target, self._path = folder, folder / "target.gguf", folder / "damaged.gguf"
         convert_target(model.save(folder / "target"), self._target)
-        convert_drafter(source := _save_drafter(drafter, model, folder / "drafter"), self._target, self._path)
-        self._config, self._shard = (
-            json.loads((source / "config.json").read_text()),
-            max(source.glob("*.safetensors")),
+        self._storage, self._shard = (
+            storage,
+            _save_drafter(drafter, storage, model, source := folder / "drafter"),
         )
+        convert_drafter(source, self._target, self._path)
+        self._config = json.loads((source / "config.json").read_text())
         self._gguf, self._weights = self._path.read_bytes(), self._shard.read_bytes()
         end = min(tensor.offset for tensor in read_header(self._path).tensors.values())
         # Any byte of the header may be damaged, and those where a value starts are picked more often.
@@ -149,7 +206,9 @@ class Fuzzer:
 
     def steps(self, chance: random.Random) -> list[Callable[[], object]]:
         """Damages one file, and returns the operations to try on it."""
-        kind, source = chance.choice(["gguf", "gguf", "config", "weights"]), self._folder / "drafter"
+        # The GGUF is the same however the checkpoint is stored.
+        often = "gguf" if self._storage == "safetensors" else "weights"
+        kind, source = chance.choice([often, often, "config", "weights"]), self._folder / "drafter"
         if kind == "gguf":
             self._path.write_bytes(_damage_bytes(self._gguf, self._places, chance))
             other = self._folder / "rewired.gguf"
@@ -158,12 +217,12 @@ class Fuzzer:
                 lambda: rewire(self._path, other, Overrides(rope_base=9)),
                 self._run,
             ]
-        config, header = self._config, list(range(8 + int.from_bytes(self._weights[:8], "little")))
+        config = self._config
         (source / "config.json").write_text(
             json.dumps(_damage_json(config, chance) if kind == "config" else config)
         )
         self._shard.write_bytes(
-            _damage_bytes(self._weights, header, chance) if kind == "weights" else self._weights
+            _damage_weights(self._weights, self._storage, chance) if kind == "weights" else self._weights
         )
         return [lambda: json.dumps(inspect(source)), self._convert]
 
@@ -173,11 +232,14 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--drafter", choices=["eagle3", "dspark", "deepseek"], default="eagle3")
+    parser.add_argument(
+        "--storage", choices=["safetensors", "exl3", "bin", "legacy-bin"], default="safetensors"
+    )
     given = parser.parse_args()
     logging.disable()
     outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        fuzzer = Fuzzer(Path(folder), given.drafter)
+        fuzzer = Fuzzer(Path(folder), given.drafter, given.storage)
         for seed in range(given.first, given.first + given.count):
             print(f"\rSeed {seed}", end="", flush=True)
             faulthandler.dump_traceback_later(_SECONDS_FOR_ONE, exit=True)

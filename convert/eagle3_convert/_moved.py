@@ -45,6 +45,7 @@ drafter_checkpoint = eagle3.checkpoint  DrafterCheckpoint>Eagle3Checkpoint setti
 drafter_tensors = eagle3.tensors
     drafters.tensors: with_common_names folded
 fp8 = readers.fp8
+    readers.exl3: refuse_exl3
 gguf_header = readers.gguf_header
 gguf_rows = readers.gguf_rows
 hub = readers.hub

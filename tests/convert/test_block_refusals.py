@@ -53,7 +53,7 @@ def test_a_scale_that_is_not_a_number(tiny, refused, name):
 @pytest.mark.parametrize(
     ("kind", "name"), [("v4.1", "mtp.1.ffn.experts.0.w1"), ("v4", "mtp.0.attn.wq_a"), ("dflash", "fc")]
 )
-def test_exl3_is_named(tiny, refused, kind, name):
+def test_an_incomplete_exl3_layer_is_named(tiny, refused, kind, name):
     checkpoint = BUILDERS[kind](tiny.model)
     del checkpoint.tensors[f"{name}.weight"]
     checkpoint.tensors[f"{name}.trellis"] = torch.zeros(4, 4, 64, dtype=torch.int16)

@@ -9,10 +9,29 @@ import pytest
 from scripts import fuzz_readers
 
 
-@pytest.mark.parametrize(("drafter", "count"), [("eagle3", 300), ("dspark", 100), ("deepseek", 60)])
-def test_damaged_drafters_work_or_are_refused_and_never_abort(drafter, count):
+@pytest.mark.parametrize(
+    ("drafter", "storage", "count"),
+    [
+        ("eagle3", "safetensors", 300),
+        ("dspark", "safetensors", 100),
+        ("deepseek", "safetensors", 60),
+        ("eagle3", "bin", 40),
+        pytest.param("dspark", "legacy-bin", 100, marks=pytest.mark.slow),
+        pytest.param("eagle3", "exl3", 200, marks=pytest.mark.slow),
+        pytest.param("deepseek", "exl3", 60, marks=pytest.mark.slow),
+    ],
+)
+def test_damaged_drafters_work_or_are_refused_and_never_abort(drafter, storage, count):
     done = subprocess.run(
-        [sys.executable, fuzz_readers.__file__, "--drafter", drafter, "--count", str(count)],
+        [
+            sys.executable,
+            fuzz_readers.__file__,
+            "--drafter",
+            drafter,
+            "--storage",
+            storage,
+            f"--count={count}",
+        ],
         capture_output=True,
         text=True,
     )

@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import torch
+
 from tests.support import tiny_models
 from tests.support.commands import run_without
+from tests.support.torch_files import saved
 
 
 def test_each_command_needs_only_what_it_uses(tiny, tmp_path):
@@ -15,9 +18,25 @@ def test_each_command_needs_only_what_it_uses(tiny, tmp_path):
     assert run_without(heavy, *generate).returncode == 0
     assert "pip install --force-reinstall" in run_without(["llama_cpp"], *generate).stderr
 
-    folder = tiny_models.drafter(tiny.model).save(tmp_path / "drafter")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    assert "pip install torch" in run_without(heavy, "convert", folder, *arguments).stderr
+
+def test_a_pytorch_file_converts_without_importing_torch(tiny, tmp_path):
+    checkpoint, folders = (
+        tiny_models.drafter(tiny.model),
+        [tmp_path / kind / "random" for kind in ("zip", "old")],
+    )
+    state = {name: torch.from_numpy(each) for name, each in checkpoint.tensors.items()}
+    for folder, legacy in zip(folders, (False, True), strict=True):
+        (checkpoint.save(folder) / "model.safetensors").unlink()
+        (folder / "pytorch_model.bin").write_bytes(saved(state, legacy=legacy))
+    script = """if True:
+        import sys
+        from eagle3_convert import convert_drafter
+        for folder in sys.argv[2:]:
+            convert_drafter(folder, sys.argv[1], folder + ".gguf", "f32")
+        print("torch" in sys.modules)
+    """
+    assert subprocess.check_output([sys.executable, "-c", script, tiny.target, *folders]).strip() == b"False"
+    assert {folder.with_suffix(".gguf").read_bytes() for folder in folders} == {tiny.random.read_bytes()}
 
 
 def test_the_converter_stands_apart_from_the_runtime():

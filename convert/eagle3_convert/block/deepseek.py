@@ -10,20 +10,21 @@ from dataclasses import replace
 
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_convert.block import mxfp4
 from eagle3_convert.block.common import BlockKeys, BlockSettings, markov_rank
 from eagle3_convert.block.deepseek_settings import StageSettings
+from eagle3_convert.block.deepseek_stacks import MatrixStack
 from eagle3_convert.block.facts import BLOCK_ARCHITECTURE, MAX_MARKOV_BLOCK, STREAM_COPIES
 from eagle3_convert.drafters.detection import DEEPSEEK_V41
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.config import CheckpointConfig
-from eagle3_convert.readers.fp8 import dequantised, refuse_exl3
+from eagle3_convert.readers.exl3 import with_exl3_decoded
+from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.manifest import TensorEntry, check_manifest
 from eagle3_convert.readers.sources import Checkpoint
-from eagle3_convert.readers.weights import FP8_TYPES, Weight, indexed_names, open_weights
+from eagle3_convert.readers.weights import ENCODED, EXL3, FP8_TYPES, Weight, open_weights
 from eagle3_convert.targets.facts import TargetFacts
-from eagle3_convert.writers.writer import Conversion
+from eagle3_convert.writers.writer import OUTPUT_TYPES, Conversion
 
 STAGE_PREFIX = "mtp."
 MAX_STAGES = 16
@@ -50,20 +51,19 @@ def plan_deepseek(checkpoint: Checkpoint, target: TargetFacts | None, overrides:
     stages = _count_stages(weights, name)
 
     entries = list(_root_entries(stage, block, weights, stages))
-    stored, stacks = [], {}
+    stacks: list[MatrixStack] = []
     for index in range(stages):
         entries += _stage_entries(stage, index)
-        for matrix, role in _EXPERT_MATRICES.items():
-            names = [
-                f"{STAGE_PREFIX}{index}.ffn.experts.{expert}.{matrix}" for expert in range(stage.experts)
-            ]
-            shape = _expert_shape(config, matrix)
-            stored += [entry for each in names for entry in mxfp4.stored_entries(each, *shape)]
-            stacks[f"blk.{index}.ffn_{role}_exps.weight"] = names
-    check_manifest([*entries, *stored], weights, name)
-    for key, names in stacks.items():
-        weights[key] = mxfp4.stacked(weights, names, name)
-        entries.append(TensorEntry(key, key, weights[key].shape, type=TensorType.MXFP4))
+        stacks += _expert_stacks(stage, index)
+    # exllamav3 stores each group's part of wo_a as a layer of its own.
+    slices = [_output_slices(stage, entry) for entry in entries if _is_sliced(entry, weights)]
+    whole = [entry for entry in entries if not _is_sliced(entry, weights)]
+    parts = [entry for stack in (*slices, *stacks) for entry in stack.stored_entries(weights)]
+    check_manifest([*whole, *parts], weights, name)
+    weights |= {stack.key: stack.joined(weights, name) for stack in (*slices, *stacks)}
+    for stack in stacks:
+        kind = TensorType.MXFP4 if weights[stack.key].type == ENCODED else None
+        entries.append(TensorEntry(stack.key, stack.key, (len(stack.names), *stack.shape), type=kind))
     settings = stage.metadata(stages, overrides.rope_base) | block.settings()
     return Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, {})
 
@@ -72,6 +72,7 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
     """Returns the plan with each tensor's type chosen as llama.cpp's converter chooses it.
 
     That converter quantises only V4's FP8 matrices, to Q8_0. It does so even for f32, and this does not.
+    It cannot read EXL3 matrices, which here become `outtype`.
     """
     single_pass = conversion.settings["hyper_connection.single_pass"].value
     exact = TensorType.F32 if outtype == "f32" else TensorType.BF16
@@ -88,26 +89,28 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
         stored = conversion.weights[entry.source].type
         if stored == "F32" or entry.name.endswith(in_full):
             return replace(entry, type=TensorType.F32)
+        if stored == EXL3 or len(entry.shape) == 3:
+            return replace(entry, type=OUTPUT_TYPES[outtype][0])
         return replace(entry, type=for_fp8 if stored in FP8_TYPES else exact)
 
-    logger.info("Its experts stay MXFP4, and its FP8 matrices become %s.", for_fp8.name)
+    stored_types = {conversion.weights[entry.source].type for entry in conversion.entries}
+    if ENCODED in stored_types:
+        logger.info("Its experts stay MXFP4, and its FP8 matrices become %s.", for_fp8.name)
     return replace(
         conversion, entries=[typed(entry) if entry.type is None else entry for entry in conversion.entries]
     )
 
 
 def _stage_weights(checkpoint: Checkpoint, stage: StageSettings) -> dict[str, Weight]:
-    """Returns the stages' weights, with the dense matrices multiplied by their scales."""
+    """Returns the stages' weights, with all but the MXFP4 experts decoded."""
     name, config = checkpoint.argument, stage.config
-    refuse_exl3((key for key in indexed_names(checkpoint) if key.startswith(STAGE_PREFIX)), name)
-    stored = open_weights(checkpoint, STAGE_PREFIX)
+    stored = with_exl3_decoded(open_weights(checkpoint, STAGE_PREFIX), config, name)
     experts = {key: each for key, each in stored.items() if ".ffn.experts." in key}
     dense = {
         re.sub(r"\.scale$", ".weight_scale", key): each
         for key, each in stored.items()
         if key not in experts and not key.endswith(".bias_vl")  # That bias only routes images.
     }
-    refuse_exl3(experts, name)
     return experts | dequantised(dense, config, name, _V41_SCALE_BLOCK if stage.single_pass else None)
 
 
@@ -124,6 +127,29 @@ def _count_stages(weights: dict[str, Weight], name: str) -> int:
 def _expert_shape(config: CheckpointConfig, matrix: str, experts: int = 1) -> tuple[int, int]:
     width, inner = config.count("hidden_size"), experts * config.count("moe_intermediate_size")
     return (width, inner) if matrix == "w2" else (inner, width)
+
+
+def _expert_stacks(stage: StageSettings, index: int) -> list[MatrixStack]:
+    prefix = f"{STAGE_PREFIX}{index}.ffn.experts."
+    return [
+        MatrixStack(
+            f"blk.{index}.ffn_{role}_exps.weight",
+            [f"{prefix}{expert}.{matrix}" for expert in range(stage.experts)],
+            _expert_shape(stage.config, matrix),
+        )
+        for matrix, role in _EXPERT_MATRICES.items()
+    ]
+
+
+def _is_sliced(entry: TensorEntry, weights: dict[str, Weight]) -> bool:
+    prefix = entry.source.removesuffix("weight")
+    return prefix.endswith(".wo_a.") and f"{prefix}slice.0.weight" in weights
+
+
+def _output_slices(stage: StageSettings, entry: TensorEntry) -> MatrixStack:
+    prefix, groups = entry.source.removesuffix("weight"), stage.config.count("o_groups")
+    names = [f"{prefix}slice.{group}" for group in range(groups)]
+    return MatrixStack(entry.source, names, (entry.shape[0] // groups, entry.shape[1]))
 
 
 def _root_entries(

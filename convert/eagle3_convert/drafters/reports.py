@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from eagle3_convert.files.text import lossy_text
+from eagle3_convert.readers.exl3 import with_exl3_decoded
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import open_weights
@@ -38,7 +39,7 @@ def plain_value(settings: Metadata, key: str, default: Any = None) -> Any:
 
 
 def checkpoint_size_report(checkpoint: Checkpoint) -> Report:
-    weights = open_weights(checkpoint)
+    weights = with_exl3_decoded(open_weights(checkpoint), checkpoint.config, checkpoint.argument)
     return size_report(
         ((name, each.shape, each.type) for name, each in weights.items()),
         sum(each.bytes for each in weights.values()),

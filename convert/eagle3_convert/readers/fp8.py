@@ -1,8 +1,7 @@
-"""Multiplies FP8 weights by their scales, as they are read."""
+"""Undoes a checkpoint's quantisation as its weights are read: FP8 here, and EXL3 through `exl3.py`."""
 
 import math
 import re
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,33 +10,26 @@ from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.config import CheckpointConfig
+from eagle3_convert.readers.exl3 import with_exl3_decoded
 from eagle3_convert.readers.weights import EXPONENT_TYPES, FLOAT_TYPES, FP8_TYPES, Weight
 
 _SCALES = ("_scale", "_scale_inv")  # Both are multipliers, despite the second's name.
 _ACTIVATION_SCALES = re.compile(r".*\.(input|k|v|kv|q|prob|output)_scale")
 _OTHER_FORMATS = re.compile(
-    r".*\.(weight_scale_2|weight_packed|weight_global_scale|qweight|weight_blocks|absmax)"
+    r".*\.(weight_scale_2|weight_packed|weight_global_scale|qweight|q_weight|weight_blocks|absmax)"
 )
 _DEFAULT_BLOCK = 128
-
-
-def refuse_exl3(tensors: Iterable[str], name: str) -> None:
-    if found := next((key for key in tensors if key.endswith((".trellis", ".suh", ".svh"))), None):
-        raise Eagle3Error(
-            f"{name} has EXL3 weights ({found}), which llama.cpp cannot run. Use the release that they were "
-            "quantised from."
-        )
 
 
 def dequantised(
     weights: dict[str, Weight], config: CheckpointConfig, name: str, usual_block: int | None = None
 ) -> dict[str, Weight]:
-    """Returns the weights with each FP8 matrix scaled and the scales removed.
+    """Returns the weights with each FP8 or EXL3 matrix decoded, and the tensors that encode it removed.
 
     Other quantisations are refused. `usual_block` is the side of the square that one scale covers, for a
     config that does not state it.
     """
-    refuse_exl3(weights, name)
+    weights = with_exl3_decoded(weights, config, name)
     scaled = {key: key + end for key in weights for end in _SCALES if key + end in weights}
     others = [
         *filter(_OTHER_FORMATS.fullmatch, weights),
@@ -45,8 +37,8 @@ def dequantised(
     ]
     if others:
         raise Eagle3Error(
-            f"{name} is quantised as NVFP4, GPTQ, AWQ or the like ({others[0]}), and only FP8 can be undone. "
-            "Use its BF16 or FP8 release."
+            f"{name} is quantised as NVFP4, GPTQ, AWQ, EXL2 or the like ({others[0]}), and only FP8 and EXL3 "
+            "can be undone. Use its BF16 or FP8 release."
         )
     plain = {
         key: each

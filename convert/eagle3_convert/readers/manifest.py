@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.weights import FLOAT_TYPES, FP8_TYPES, Weight
+from eagle3_convert.readers.exl3 import refuse_exl3
+from eagle3_convert.readers.weights import EXL3, FLOAT_TYPES, FP8_TYPES, Weight
 
 _MAX_PROBLEMS_SHOWN = 8
 
@@ -26,14 +27,15 @@ class TensorEntry:
 
 def check_manifest(entries: Sequence[TensorEntry], weights: dict[str, Weight], checkpoint: str) -> None:
     """Raises one error that names the tensors that are missing, extra, misshapen or of the wrong type."""
+    refuse_exl3(weights, checkpoint)
     problems = []
     for entry in entries:
         weight = weights.get(entry.source)
         if weight is None:
             problems.append(f"{entry.source} is missing")
-        elif weight.shape != entry.shape:
+        elif not weight.fits(entry.shape):
             problems.append(f"{entry.source} has shape {list(weight.shape)} instead of {list(entry.shape)}")
-        elif weight.type not in (entry.stored_as or (*FLOAT_TYPES, *FP8_TYPES)):
+        elif weight.type not in (entry.stored_as or (*FLOAT_TYPES, *FP8_TYPES, EXL3)):
             expected = ", ".join(entry.stored_as or FLOAT_TYPES)
             problems.append(f"{entry.source} has type {weight.type} instead of {expected}")
     problems += [f"{name} is unexpected" for name in sorted(weights.keys() - {e.source for e in entries})]

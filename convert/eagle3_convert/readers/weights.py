@@ -1,49 +1,31 @@
 """Reads a checkpoint's tensors a few rows at a time, from safetensors or PyTorch files."""
 
 import math
-import pickle
-import warnings
-import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from gguf.utility import LocalTensor, SafetensorsLocal
+from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import DOWNLOAD_AGAIN, MIB, open_input, read_json_object, read_start
+from eagle3_convert.files.inputs import DOWNLOAD_AGAIN, MIB, read_json_object, read_start
 from eagle3_convert.readers.sources import Checkpoint
-
-if TYPE_CHECKING:
-    import torch
+from eagle3_convert.readers.stored import StoredTensor, item_size
+from eagle3_convert.readers.torch_file import read_torch_file
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 EXPONENT_TYPES = ("F8_E8M0", "U8")  # powers of two, read as their bytes
 ENCODED = "GGUF"  # the type of a weight whose rows are already the bytes to write
+EXL3 = "EXL3"  # the type of a matrix that is decoded from EXL3 as it is read
 
 MAX_INDEX_BYTES = 64 * MIB  # An index names every matrix of every expert.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# This maps safetensors' name for a type to the NumPy type that stores it and to torch's name.
-_TYPES = {
-    "F32": ("<f4", "float32"),
-    "F16": ("<f2", "float16"),
-    "BF16": ("<u2", "bfloat16"),
-    "F8_E4M3": ("u1", "float8_e4m3fn"),
-    "F8_E5M2": ("u1", "float8_e5m2"),
-    "F8_E8M0": ("u1", "float8_e8m0fnu"),
-    "I64": ("<i8", "int64"),
-    "I32": ("<i4", "int32"),
-    "I8": ("i1", "int8"),
-    "U8": ("u1", "uint8"),
-    "BOOL": ("u1", "bool"),
-}
-_TORCH_TYPES = {f"torch.{torch_name}": name for name, (_, torch_name) in _TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -53,6 +35,9 @@ class Weight:
     shape: tuple[int, ...]
     type: str
     read_rows: Callable[[int, int], NDArray[Any]]  # It takes start and stop, and gives floats as float32.
+    stored: StoredTensor | None = None  # its place in a file, unless it is computed from other tensors
+    padded_to: int | None = None  # Its true sizes may have been rounded up to multiples of this.
+    encoded_bytes: int | None = None  # its size in the checkpoint, if its type and shape do not tell that
 
     def read(self) -> NDArray[Any]:
         return self.read_rows(0, self.shape[0])
@@ -60,7 +45,49 @@ class Weight:
     @property
     def bytes(self) -> int:
         """Returns the tensor's size in the checkpoint."""
-        return math.prod(self.shape) * np.dtype(_TYPES.get(self.type, ("u1",))[0]).itemsize
+        return self.encoded_bytes or math.prod(self.shape) * item_size(self.type)
+
+    def could_be(self, axis: int, size: int) -> bool:
+        """Tells whether an axis has this size, apart from any padding."""
+        return self.shape[axis] in (size, size + -size % (self.padded_to or 1))
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Tells whether the tensor has this shape, apart from any padding."""
+        return len(shape) == len(self.shape) and all(map(self.could_be, range(len(shape)), shape))
+
+    def cropped(self, shape: tuple[int, ...]) -> "Weight":
+        """Returns the part of this shape that starts at the tensor's first value."""
+        if shape == self.shape:
+            return self
+        kept = (slice(None), *map(slice, shape[1:]))
+        return replace(
+            self, shape=shape, read_rows=lambda start, stop: self.read_rows(start, stop)[kept], stored=None
+        )
+
+
+def joined_rows(
+    read_part: Callable[[int, int, int], NDArray[Any]], part_rows: int, start: int, stop: int
+) -> NDArray[Any]:
+    """Reads rows of a matrix that is made of parts of `part_rows` rows each.
+
+    `read_part` takes the number of a part, and a start and a stop within it.
+    """
+    pieces = [
+        read_part(first // part_rows, max(start - first, 0), min(stop - first, part_rows))
+        for first in range(start - start % part_rows, stop, part_rows)
+    ]
+    return np.concatenate(pieces)
+
+
+def stacked_rows(matrices: Sequence[Weight]) -> Weight:
+    """Returns matrices of one shape as a single matrix, with the rows of each below those of the last."""
+    rows, columns = matrices[0].shape
+    return Weight(
+        (len(matrices) * rows, columns),
+        matrices[0].type,
+        partial(joined_rows, lambda index, start, stop: matrices[index].read_rows(start, stop), rows),
+        encoded_bytes=sum(each.bytes for each in matrices),
+    )
 
 
 def _fp8_values(kind: str) -> NDArray[np.float32]:
@@ -82,10 +109,12 @@ def open_weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Weight]:
     for name in _file_names(checkpoint, prefix):
         path = checkpoint.fetch(name)
         read_start(path)  # This refuses a Git LFS pointer.
-        shard = _open_safetensors(path) if name.endswith(".safetensors") else _open_pickle(path)
+        shard = _open_safetensors(path) if name.endswith(".safetensors") else read_torch_file(path)
         if repeated := sorted(shard.keys() & weights.keys()):
             raise Eagle3Error(f"{checkpoint.argument} has {repeated[0]} in two shards. Download it again.")
-        weights |= shard
+        weights |= {
+            key: Weight(each.shape, each.type, partial(_read_rows, each), each) for key, each in shard.items()
+        }
     # Old checkpoints store this table, which follows from the config.
     return {
         name: weight
@@ -135,65 +164,24 @@ def _file_names(checkpoint: Checkpoint, prefix: str) -> list[str]:
     return names
 
 
-def _open_safetensors(path: Path) -> dict[str, Weight]:
+def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
     # safetensors checks the file but can't give NumPy bfloat16, so the bytes are read directly.
     try:
         with safe_open(path, "numpy"), SafetensorsLocal(path) as tensors:
             return {
-                name: Weight(tuple(tensor.shape), tensor.dtype, partial(_read_safetensors_rows, tensor))
+                name: StoredTensor.contiguous(
+                    path, tensor.dtype, tensor.data_range.offset, tuple(tensor.shape)
+                )
                 for name, tensor in tensors.items()
             }
     except (SafetensorError, ValueError, OSError) as error:
         raise Eagle3Error(f"{path} is cut short or damaged ({error}). {DOWNLOAD_AGAIN}") from error
 
 
-def _read_safetensors_rows(tensor: LocalTensor, start: int, stop: int) -> NDArray[Any]:
-    storage = np.dtype(_TYPES[tensor.dtype][0])
-    row_bytes = math.prod(tensor.shape[1:]) * storage.itemsize
-    with open_input(tensor.data_range.filename) as file:
-        file.seek(tensor.data_range.offset + start * row_bytes)
-        rows = np.frombuffer(file.read((stop - start) * row_bytes), storage).reshape(-1, *tensor.shape[1:])
-    if tensor.dtype in FP8_TYPES:
-        return np.asarray(_fp8_values(tensor.dtype)[rows])
-    if tensor.dtype == "BF16":
+def _read_rows(tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
+    rows = tensor.sliced(0, start, stop).read()
+    if tensor.type in FP8_TYPES:
+        return np.asarray(_fp8_values(tensor.type)[rows])
+    if tensor.type == "BF16":
         return np.asarray(rows.astype(np.uint32) << 16).view(np.float32)
-    return rows.astype(np.float32, copy=False) if tensor.dtype in FLOAT_TYPES else rows
-
-
-def _open_pickle(path: Path) -> dict[str, Weight]:
-    try:
-        import torch
-    except ImportError as error:
-        raise Eagle3Error(f"Reading {path} needs PyTorch. Install it with `pip install torch`.") from error
-    if torch.__version__ < "2.6":
-        raise Eagle3Error(f"PyTorch before 2.6 could run code from {path}. Run `pip install -U torch`.")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise Eagle3Error(
-            f"{path} is damaged or holds more than weights, and other pickled objects are never loaded "
-            "because they can run code. Use a safetensors copy of the checkpoint."
-        ) from error
-    except Exception as error:  # A damaged archive fails in many ways.
-        raise Eagle3Error(f"{path} is cut short or damaged. {DOWNLOAD_AGAIN}") from error
-    if not isinstance(tensors, dict) or not all(isinstance(item, torch.Tensor) for item in tensors.values()):
-        raise Eagle3Error(f"{path} is not a plain dictionary of tensors. Save the model's state_dict alone.")
-    return {
-        str(name): Weight(
-            tuple(tensor.shape),
-            _TORCH_TYPES.get(str(tensor.dtype), str(tensor.dtype)),
-            partial(_read_torch_rows, tensor),
-        )
-        for name, tensor in tensors.items()
-    }
-
-
-def _read_torch_rows(tensor: "torch.Tensor", start: int, stop: int) -> NDArray[Any]:
-    rows = (tensor.detach() if tensor.dim() else tensor.detach()[None])[start:stop]
-    if _TORCH_TYPES.get(str(rows.dtype)) == "F8_E8M0":
-        import torch
-
-        rows = rows.view(torch.uint8)
-    return (rows.float() if rows.is_floating_point() else rows).contiguous().numpy()
+    return rows.astype(np.float32, copy=False) if tensor.type in FLOAT_TYPES else rows

@@ -131,10 +131,13 @@ def encoded_size(shape: tuple[int, ...], kind: TensorType) -> int:
 
 def _encode(entry: TensorEntry, weight: Weight, kind: TensorType, checkpoint: str) -> Iterator[bytes]:
     """Yields a tensor's bytes a few rows at a time, and refuses values that its type cannot hold."""
-    group = entry.rotary_head or 1
-    step = max(1, _VALUES_AT_ONCE // math.prod(entry.shape[1:]) // group) * group
-    for start in range(0, entry.shape[0], step):
-        rows = weight.read_rows(start, min(start + step, entry.shape[0]))
+    # A weight may be padded, or may give a stack of matrices as the rows of one.
+    if len(weight.shape) == len(entry.shape):
+        weight = weight.cropped(entry.shape)
+    group, (count, *row_shape) = entry.rotary_head or 1, weight.shape or entry.shape
+    step = max(1, _VALUES_AT_ONCE // math.prod(row_shape) // group) * group
+    for start in range(0, count, step):
+        rows = weight.read_rows(start, min(start + step, count))
         if weight.type == ENCODED:
             yield rows.tobytes()
             continue
