@@ -86,10 +86,8 @@ def test_the_experts_may_stay_mxfp4_beside_exl3(tiny, deepseek, tmp_path):
 
 
 def test_inspect_reports_the_format_and_its_size(tiny, deepseek, tmp_path):
-    for name, (stored, plain) in {
-        "eagle3": in_exl3(tiny_models.drafter(tiny.model)),
-        "v4.1": deepseek,
-    }.items():
+    eagle3 = in_exl3(tiny_models.as_speculators(tiny_models.drafter(tiny.model)))  # Its sizes are nested.
+    for name, (stored, plain) in {"eagle3": eagle3, "v4.1": deepseek}.items():
         report = inspect(stored.save(tmp_path / name), tiny.target)
         expected = inspect(plain.save(tmp_path / f"plain {name}"), tiny.target)
         assert report["converts"]

@@ -184,8 +184,8 @@ def _cropped_early(weights: dict[str, Weight], config: CheckpointConfig) -> dict
             )
             cropped[keys[short]] = weight.cropped(tuple(shape))
 
-    if (fc := found.get("fc.weight")) and fc.type == EXL3:
-        tap_width = config.count("target_hidden_size", width)
+    fc, tap_width = found.get("fc.weight"), config.get("target_hidden_size", width)
+    if fc and fc.type == EXL3 and type(tap_width) is int and tap_width > 0:
         lists = (each for key, each in config.values.items() if key.endswith("layer_ids"))
         taps = next((len(each) for each in lists if isinstance(each, list)), _USUAL_TAPS)
         crop("fc.weight", [width], [taps * tap_width, fc.shape[1] // tap_width * tap_width])
