@@ -69,6 +69,7 @@ target_facts = targets.facts
     formats: DRAFTER_ARCHITECTURES
     roles: names_a_drafter holds_a_drafter check_roles
 tokenizer = targets.tokenizer
+    targets.remedy: PASS_A_GGUF
 weights = readers.weights
 wiring = eagle3.wiring
 writer = writers.writer

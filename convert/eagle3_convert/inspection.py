@@ -9,6 +9,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.readers.sources import Checkpoint, Gguf, ModelArgument, locate
 from eagle3_convert.roles import check_roles, holds_a_drafter, names_a_drafter
 from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES, TargetFacts, header_tokens
+from eagle3_convert.targets.families import text_config
 from eagle3_convert.targets.mtp import head_prefix, is_only_a_head
 
 _TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
@@ -68,7 +69,7 @@ def _describe_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
 
 
 def _describe_target_checkpoint(checkpoint: Checkpoint, *, with_size: bool = True) -> Report:
-    config = checkpoint.config.overlaid("text_config")
+    config = text_config(checkpoint.config)
     report = {
         "architecture": checkpoint.config.architecture,
         "layers": config.count("num_hidden_layers"),

@@ -7,6 +7,7 @@ from gguf import TokenType
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
 from eagle3_convert.readers.sources import Gguf, Source
+from eagle3_convert.targets.families import family_of, text_config
 from eagle3_convert.targets.tokenizer import read_tokenizer
 
 # In the pinned llama.cpp, these graphs expose their layers' inputs. Others need the evaluation callback.
@@ -41,7 +42,8 @@ def architecture_of(target: Source) -> str:
     """Returns the target's GGUF architecture, or an empty string if it is not known."""
     if isinstance(target, Gguf):
         return target.header.architecture
-    return _ARCHITECTURE_OF_MODEL_TYPE.get(str(target.config.overlaid("text_config").get("model_type")), "")
+    family, model_type = family_of(target.config), str(text_config(target.config).get("model_type"))
+    return _ARCHITECTURE_OF_MODEL_TYPE.get(model_type, family.architecture if family else "")
 
 
 def lacks_taps(architecture: str) -> bool:
@@ -64,7 +66,7 @@ class TargetFacts:
     def read(cls, source: Source) -> "TargetFacts":
         if isinstance(source, Gguf):
             return cls.from_header(source.header)
-        config = source.config.overlaid("text_config")
+        config = text_config(source.config)
         width, layers = config.count("hidden_size"), config.count("num_hidden_layers")
         tokenizer = read_tokenizer(source, config.count("vocab_size"))
         has_sections = any(

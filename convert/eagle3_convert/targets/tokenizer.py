@@ -1,69 +1,54 @@
-"""Converts a byte-level BPE tokenizer.json to GGUF metadata."""
+"""Converts a checkpoint's tokenizer and chat templates to GGUF metadata."""
 
-import re
 from typing import Any
 
-from gguf import TokenType
-
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import MIB, read_json_object, read_text
+from eagle3_convert.files.inputs import MAX_TEXT_BYTES, MIB, read_json_object, read_text
 from eagle3_convert.readers.gguf_header import MAX_ARRAY_LENGTH, Metadata
 from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.targets.pre_tokenizers import normalizers_of, pre_tokenizer_name, steps_of
+from eagle3_convert.targets.remedy import pass_a_gguf
+from eagle3_convert.targets.vocabularies import (
+    SENTENCEPIECE_FILE,
+    AddedTokens,
+    bpe_vocabulary,
+    sentencepiece_vocabulary,
+)
 from eagle3_convert.writers import metadata
 
 MAX_TOKENIZER_BYTES = 128 * MIB
-PASS_A_GGUF = "Pass a GGUF of this model instead; llama.cpp's convert_hf_to_gguf.py makes one."
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_DEEPSEEK_SPLITS = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-)
-# llama.cpp has its splitting rules built in, by name. These are the steps that each name stands for.
-_PRE_TOKENIZERS = {
-    ("bytes with GPT-2's pattern",): "gpt-2",
-    ("single digits", "bytes with GPT-2's pattern"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
-    (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
-    (*_DEEPSEEK_SPLITS, "bytes"): "deepseek-v3",
-}
 # The misspelling of "seperator" is llama.cpp's.
 _SPECIAL_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
-# llama.cpp treats these as control tokens even where the tokenizer does not.
-_LOOKS_SPECIAL = re.compile("<\\|.*\\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>", re.DOTALL)
 
 
 def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
     """Returns the `tokenizer.*` metadata for a checkpoint, including its chat templates."""
-    if not checkpoint.has("tokenizer.json"):
-        raise checkpoint.lacks(f"{checkpoint.argument} has no tokenizer.json. {PASS_A_GGUF}")
+    if not checkpoint.has("tokenizer.json") and not checkpoint.has(SENTENCEPIECE_FILE):
+        raise checkpoint.lacks(
+            f"{checkpoint.argument} has no tokenizer.json or {SENTENCEPIECE_FILE}. {pass_a_gguf(checkpoint)}"
+        )
     if vocabulary_size > MAX_ARRAY_LENGTH:
         raise checkpoint.config.invalid("vocab_size", f"at most {MAX_ARRAY_LENGTH}")
-    tokenizer = read_json_object(checkpoint.fetch("tokenizer.json"), MAX_TOKENIZER_BYTES)
-    name = "tokenizer_config.json"
-    settings = read_json_object(checkpoint.fetch(name)) if checkpoint.has(name) else {}
+    tokenizer = _read_if_present(checkpoint, "tokenizer.json", MAX_TOKENIZER_BYTES)
+    settings = _read_if_present(checkpoint, "tokenizer_config.json")
     try:
-        pre_tokenizer = _pre_tokenizer(tokenizer)
-        if pre_tokenizer is None:
-            raise Eagle3Error(
-                f"The tokenizer of {checkpoint.argument} is not the byte-level BPE of Llama 3, Qwen, SmolLM, "
-                f"DeepSeek or GPT-2. {PASS_A_GGUF}"
-            )
-        added = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
-        added |= {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
-        tokens, types = _tokens(tokenizer["model"]["vocab"], added, vocabulary_size)
-        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+        configured = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
+        added = configured | {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
+        switches = _switches(tokenizer, settings)
+        name = (
+            pre_tokenizer_name(tokenizer, adds_bos=bool(switches.get("add_bos_token"))) if tokenizer else None
+        )
+        if name:
+            vocabulary = bpe_vocabulary(tokenizer["model"], name, added, vocabulary_size)
+        else:
+            _require_sentencepiece(checkpoint, tokenizer)
+            vocabulary = sentencepiece_vocabulary(checkpoint, added, configured, vocabulary_size)
+            vocabulary |= _space_prefix(tokenizer, settings)
         return {
-            "tokenizer.ggml.model": metadata.text("gpt2"),
-            "tokenizer.ggml.pre": metadata.text(pre_tokenizer),
-            "tokenizer.ggml.tokens": metadata.texts(tokens),
-            "tokenizer.ggml.token_type": metadata.integers(types),
-            "tokenizer.ggml.merges": metadata.texts(merges),
+            **vocabulary,
             **_special_ids(checkpoint, settings, added, vocabulary_size),
-            **_switches(tokenizer, settings),
+            **{f"tokenizer.ggml.{key}": metadata.flag(on) for key, on in switches.items()},
             **_chat_templates(checkpoint, settings),
         }
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -72,49 +57,33 @@ def read_tokenizer(checkpoint: Checkpoint, vocabulary_size: int) -> Metadata:
         ) from error
 
 
-def _steps(component: dict[str, Any] | None, list_key: str) -> list[dict[str, Any]]:
-    """Returns the steps of a tokenizer's component, which may be absent, one step, or a sequence."""
-    return list(component.get(list_key, [component])) if component else []
+def _read_if_present(checkpoint: Checkpoint, name: str, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
+    return read_json_object(checkpoint.fetch(name), limit) if checkpoint.has(name) else {}
 
 
-def _describe_step(step: dict[str, Any]) -> str | None:
-    if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-        return "bytes with GPT-2's pattern" if step.get("use_regex", True) else "bytes"
-    if step["type"] == "Digits" and step.get("individual_digits"):
-        return "single digits"
-    if step["type"] == "Split" and step.get("behavior") == "Isolated" and not step.get("invert"):
-        return str(step["pattern"].get("Regex")).replace("\r", r"\r").replace("\n", r"\n")
-    return None
-
-
-def _normalizers(tokenizer: dict[str, Any]) -> set[str]:
-    return {step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")}
-
-
-def _pre_tokenizer(tokenizer: dict[str, Any]) -> str | None:
-    """Returns llama.cpp's name for the pre-tokenizer, or None if the tokenizer is not supported."""
-    model = tokenizer["model"]
-    if model.get("type", "BPE") != "BPE" or model.get("byte_fallback") or _normalizers(tokenizer) - {"NFC"}:
-        return None
-    steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
-    return _PRE_TOKENIZERS.get(tuple(_describe_step(step) or "unknown" for step in steps))
-
-
-def _tokens(vocabulary: dict[str, int], added: dict[int, Any], size: int) -> tuple[list[str], list[int]]:
-    # Embedding tables are often padded past the last real token.
-    tokens, types = [f"[PAD{id}]" for id in range(size)], [int(TokenType.UNUSED)] * size
-    ids = [*vocabulary.values(), *added]
-    if min(ids) < 0 or max(ids) >= size:
-        raise ValueError(f"its ids run from {min(ids)} to {max(ids)}, but vocab_size is {size}")
-    for token, id in vocabulary.items():
-        tokens[id], types[id] = token, int(TokenType.NORMAL)
-    for id, token in added.items():
-        control = token.get("special") or _LOOKS_SPECIAL.fullmatch(token["content"])
-        tokens[id], types[id] = (
-            token["content"],
-            int(TokenType.CONTROL if control else TokenType.USER_DEFINED),
+def _require_sentencepiece(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> None:
+    """Refuses a tokenizer that is not SentencePiece, or whose tokenizer.model is missing."""
+    if checkpoint.has("tokenizer.json") and not tokenizer["model"].get("byte_fallback"):
+        raise Eagle3Error(
+            f"The tokenizer of {checkpoint.argument} is neither SentencePiece nor a byte-level BPE that we "
+            f"know. {pass_a_gguf(checkpoint)}"
         )
-    return tokens, types
+    if not checkpoint.has(SENTENCEPIECE_FILE):
+        raise checkpoint.lacks(
+            f"{checkpoint.argument} has a SentencePiece tokenizer but no {SENTENCEPIECE_FILE}, with the "
+            "scores that llama.cpp needs. Copy that file from the base model into the checkpoint's folder."
+        )
+
+
+def _space_prefix(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
+    """Returns what the JSON files say of the space before a text, which outranks the SentencePiece model."""
+    values = {}
+    if isinstance(is_added := settings.get("add_prefix_space"), bool):
+        values["tokenizer.ggml.add_space_prefix"] = metadata.flag(is_added)
+    for step in steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers"):
+        if step.get("prepend_scheme") in ("never", "first", "always"):
+            values["tokenizer.ggml.metaspace.prepend_scheme"] = metadata.text(step["prepend_scheme"])
+    return values
 
 
 def _special_text(settings: dict[str, Any], role: str) -> Any:
@@ -122,9 +91,7 @@ def _special_text(settings: dict[str, Any], role: str) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _special_ids(
-    checkpoint: Checkpoint, settings: dict[str, Any], added: dict[int, Any], size: int
-) -> Metadata:
+def _special_ids(checkpoint: Checkpoint, settings: dict[str, Any], added: AddedTokens, size: int) -> Metadata:
     ids = {token["content"]: id for id, token in added.items()}
     config = checkpoint.config.overlaid("text_config")
     values = {}
@@ -135,10 +102,10 @@ def _special_ids(
     return values
 
 
-def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
+def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> dict[str, bool]:
     """Returns the tokenizer's boolean settings. For one left out, llama.cpp goes by the pre-tokenizer."""
     processed: dict[str, bool] = {}
-    for step in _steps(tokenizer.get("post_processor"), "processors"):
+    for step in steps_of(tokenizer.get("post_processor"), "processors"):
         if step["type"] == "ByteLevel":
             processed = {"add_bos_token": False, "add_eos_token": False} | processed
         if step["type"] == "TemplateProcessing":
@@ -150,17 +117,17 @@ def _switches(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
         "add_eos_token": settings.get("add_eos_token"),
         **processed,  # What the post-processor does outranks what the settings say.
         "clean_spaces": settings.get("clean_up_tokenization_spaces"),
-        "normalizer.nfc": "NFC" in _normalizers(tokenizer) or None,
+        "normalizer.nfc": "NFC" in normalizers_of(tokenizer) or None,
     }
-    return {
-        f"tokenizer.ggml.{key}": metadata.flag(on) for key, on in switches.items() if isinstance(on, bool)
-    }
+    return {key: on for key, on in switches.items() if isinstance(on, bool)}
 
 
 def _chat_templates(checkpoint: Checkpoint, settings: dict[str, Any]) -> Metadata:
     templates = settings.get("chat_template")
     if checkpoint.has("chat_template.jinja"):
         templates = read_text(checkpoint.fetch("chat_template.jinja"))
+    elif checkpoint.has("chat_template.json"):  # Multimodal checkpoints have this.
+        templates = read_json_object(checkpoint.fetch("chat_template.json")).get("chat_template")
     if isinstance(templates, str):
         templates = [{"name": "default", "template": templates}]
     return {

@@ -49,7 +49,7 @@ class Rope:
         per_layer = any(isinstance(value, dict) for value in scaling.values.values())
         if per_layer or kind not in (_DRAFTER_KINDS if for_drafter else _TARGET_KINDS):
             raise config.unsupported(key, remedy)
-        size = _rotated_channels(settings, head_size)
+        size = rotated_channels(settings, head_size)
         if not for_drafter and (scaling.get("mrope_section") or size != head_size):
             raise config.unsupported(key, remedy)
 
@@ -77,7 +77,8 @@ def _layer_type(config: CheckpointConfig) -> str:
     return str(kinds[0]) if isinstance(kinds, list) and kinds else "full_attention"
 
 
-def _rotated_channels(settings: CheckpointConfig, head_size: int) -> int:
+def rotated_channels(settings: CheckpointConfig, head_size: int) -> int:
+    """Returns how many of a head's channels RoPE rotates."""
     key = next(
         (key for key in ("partial_rotary_factor", "rotary_pct", "rotary_dim") if settings.get(key)), None
     )
