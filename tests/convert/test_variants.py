@@ -149,8 +149,8 @@ def test_rows_that_only_pad_the_vocabulary_are_dropped(tiny, tmp_path):
 
 
 def test_no_llama_server_command_is_printed_where_it_would_abort(tiny, tmp_path):
-    target = tiny_models.target(architectures=["Qwen2ForCausalLM"], model_type="qwen2").save(
-        tmp_path / "qwen2"
+    target = tiny_models.target(architectures=["Gemma2ForCausalLM"], model_type="gemma2").save(
+        tmp_path / "gemma2"
     )
     printed = run_cli("convert", tiny.random_folder, "--target", target, "-o", tmp_path).stdout
     assert "generate -m TARGET.gguf" in printed

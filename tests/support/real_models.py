@@ -1,4 +1,4 @@
-"""Downloads published models of families that we don't convert, and converts them with llama.cpp's script."""
+"""Downloads published models, and converts them with llama.cpp's script."""
 
 import subprocess
 import sys

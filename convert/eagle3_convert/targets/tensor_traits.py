@@ -1,6 +1,5 @@
 """The traits that give a family of targets other tensors than Llama's."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +59,7 @@ def gemma_norms(plan: TargetPlan) -> None:
 def _add_one_to_a_norm(entry: TensorEntry, weight: Weight) -> list[tuple[TensorEntry, Weight]]:
     if not entry.name.endswith("norm.weight"):
         return [(entry, weight)]
-    return [(entry, replace(weight, read_rows=lambda start, stop: weight.read_rows(start, stop) + 1))]
+    return [(entry, Weight(weight.shape, weight.type, lambda start, stop: weight.read_rows(start, stop) + 1))]
 
 
 @trait()
