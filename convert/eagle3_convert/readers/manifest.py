@@ -36,9 +36,16 @@ def check_manifest(entries: Sequence[TensorEntry], weights: dict[str, Weight], c
         elif weight.type not in (entry.stored_as or (*FLOAT_TYPES, *FP8_TYPES)):
             expected = ", ".join(entry.stored_as or FLOAT_TYPES)
             problems.append(f"{entry.source} has type {weight.type} instead of {expected}")
-    problems += [f"{name} is unexpected" for name in sorted(weights.keys() - {e.source for e in entries})]
+    unexpected = sorted(weights.keys() - {entry.source for entry in entries})
+    problems = [f"{name} is unexpected" for name in unexpected[: _MAX_PROBLEMS_SHOWN // 2]] + problems
+    problems += [f"{name} is unexpected" for name in unexpected[_MAX_PROBLEMS_SHOWN // 2 :]]
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         problems[_MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more"]
+    if unexpected:  # Damage takes tensors away, whereas another design adds them.
+        raise Eagle3Error(
+            f"{checkpoint} is a variant that is not supported, or has another model's config.json: "
+            f"{'; '.join(problems)}. Use a model that was trained without the unexpected parts."
+        )
     if problems:
         raise Eagle3Error(
             f"The tensors of {checkpoint} do not match its config.json: {'; '.join(problems)}. "
