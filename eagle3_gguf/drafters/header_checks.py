@@ -18,11 +18,16 @@ _NOT_FOR_DRAFTERS = ("nextn_predict_layers", "embedding_length_out", "pooling_ty
 _FOR_EXPERTS = ("expert_count", "expert_used_count", "expert_group_count")
 
 
-def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool = False) -> None:
-    """Refuses keys, tensor types and a `d2t` map that the drafters' graphs cannot run."""
+def check_drafter_tensors(
+    header: GgufHeader, path: Path, *, has_experts: bool = False, is_latent: bool = False
+) -> None:
+    """Refuses keys, tensor types and a `d2t` map that the drafters' graphs cannot run.
+
+    With latent attention (MLA), a value is only a part of its key.
+    """
     for key in _NOT_FOR_DRAFTERS + (() if has_experts else _FOR_EXPERTS):
         require(not header.get(name := f"{header.architecture}.{key}"), header, f"it sets {name}")
-    _check_heads(header)
+    _check_heads(header, is_latent)
     for name, tensor in header.tensors.items():
         if name != "d2t":
             typed = (
@@ -34,19 +39,20 @@ def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool =
     _check_head_and_map(header, path)
 
 
-def _check_heads(header: GgufHeader) -> None:
+def _check_heads(header: GgufHeader, is_latent: bool) -> None:
     heads = header.count("attention.head_count")
     require(heads > 0 and header.count("attention.head_count_kv", heads) > 0, header, "it has no heads")
     usual = header.count("embedding_length") // heads
     size = header.count("attention.key_length", usual)
-    require(size == header.count("attention.value_length", usual), header, "its key and value lengths differ")
+    value_size = header.count("attention.value_length", usual)
+    require(is_latent or size == value_size, header, "its key and value lengths differ")
     rotated = header.count("rope.dimension_count", size)
     fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
     require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
     # The drafters' graphs give all layers one shape, whatever llama.cpp reads for their caches.
     for key, usual in (
         ("attention.key_length", size),
-        ("attention.value_length", size),
+        ("attention.value_length", value_size),
         ("rope.dimension_count", rotated),
     ):
         require(header.count(f"{key}_swa", usual) == usual, header, f"its {key}_swa differs from its {key}")

@@ -26,10 +26,18 @@ def _read_tensors(folder: Path, prefix: str = "") -> dict[str, Tensor]:
     }
 
 
-def load_block_reference(folder: str | os.PathLike[str], embedding: Tensor, head: Tensor) -> BlockReference:
-    """Loads the drafter in `folder`. `embedding` and `head` are the target's, as [vocabulary, width]."""
+def load_block_reference(
+    folder: str | os.PathLike[str], embedding: Tensor, head: Tensor, *, fp8_cache: bool = False
+) -> BlockReference:
+    """Loads the drafter in `folder`. `embedding` and `head` are the target's, as [vocabulary, width].
+
+    With `fp8_cache`, DeepSeek's drafters round their stored keys and values to FP8.
+    """
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if config["architectures"][0] in (V4, V41):
-        return DeepseekBlockReference(config, _read_tensors(folder, "mtp."), embedding, head)
+        tensors = _read_tensors(folder, "mtp.")
+        return DeepseekBlockReference(config, tensors, embedding, head, fp8_cache=fp8_cache)
+    if fp8_cache:
+        raise ValueError("only DeepSeek's drafters have an FP8 cache")
     return Qwen3BlockReference(config, _read_tensors(folder), embedding, head)

@@ -1,7 +1,7 @@
 """This module holds the float32 DSpark drafters of DeepSeek-V4 and V4.1.
 
 They are read from the `mtp.*` tensors of the model's own checkpoint. DeepSeek's kernels also round
-activations and the stored key-value vectors to FP8, which is left out here.
+activations to FP8, which is left out here, and the stored key-value vectors, which is an option.
 """
 
 import math
@@ -20,9 +20,10 @@ from .block import (
     AttentionRule,
     BlockReference,
 )
-from .number_formats import decode_fp8, decode_mxfp4
+from .number_formats import decode_fp8, decode_mxfp4, rounded_to_fp8
 
 V4, V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+_FP8_GROUP = 64  # This many channels of a stored vector have one scale.
 
 # This maps the names of the last stage's heads to those that `BlockReference` reads.
 _HEAD_NAMES = {
@@ -39,8 +40,10 @@ class DeepseekBlockReference(BlockReference):
     """
 
     def __init__(
-        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], embedding: Tensor, head: Tensor
-    ) -> None:
+        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], embedding: Tensor, head: Tensor, *,
+        fp8_cache: bool = False,
+    ) -> None:  # fmt: skip
+        self._fp8_cache = fp8_cache
         settings = {**config, **config.get("text_config", {})}
         if settings["scoring_func"] != "sqrtsoftplus":
             raise ValueError(f"the reference does not implement {settings['scoring_func']!r} scores")
@@ -133,10 +136,17 @@ class DeepseekBlockReference(BlockReference):
         queries = self._rotate(self._queries(name, x), own_positions)
         # One vector for each position is both key and value, for all heads.
         stored = self._norm(f"{name}.kv_norm", self._linear(f"{name}.wkv", torch.cat([context, x])))
-        stored = self._rotate(stored, positions)
+        stored = self._as_stored(self._rotate(stored, positions))
         scores = (queries @ stored.T / math.sqrt(self._head_dim)).masked_fill(~mask, -math.inf)
         mixed = self._rotate_back(self._softmax_with_sinks(name, scores) @ stored, own_positions)
         return self._linear(f"{name}.wo_b", self._project_groups(name, mixed.transpose(0, 1).flatten(1)))
+
+    def _as_stored(self, vectors: Tensor) -> Tensor:
+        """With an FP8 cache, rounds the channels that RoPE leaves alone. The block's own rows are included."""
+        if not self._fp8_cache:
+            return vectors
+        unrotated, rotated = vectors[:, : -self._rope_dim], vectors[:, -self._rope_dim :]
+        return torch.cat([*map(rounded_to_fp8, unrotated.split(_FP8_GROUP, dim=-1)), rotated], dim=-1)
 
     def _queries(self, name: str, x: Tensor) -> Tensor:
         """Returns the queries as [heads, rows, head_dim]."""

@@ -1,4 +1,4 @@
-"""This module decodes DeepSeek's stored weights to float32, from their bits."""
+"""This module decodes DeepSeek's stored weights to float32, from their bits, and rounds to FP8."""
 
 import torch
 from torch import Tensor
@@ -33,3 +33,11 @@ def decode_mxfp4(weight: Tensor, scales: Tensor) -> Tensor:
     pairs = _bytes(weight)
     codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(1)
     return _scaled(_minifloats(codes, 2, 1), scales, 1, 32)
+
+
+def rounded_to_fp8(rows: Tensor) -> Tensor:
+    """Rounds to E4M3 and back. Each row's scale is the least power of two that brings it into range."""
+    # DeepSeek's kernel puts this floor under the largest magnitude.
+    largest = rows.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4).double()
+    scales = (largest / torch.finfo(torch.float8_e4m3fn).max).log2().ceil().exp2().float()
+    return (rows / scales).to(torch.float8_e4m3fn).float() * scales

@@ -21,6 +21,8 @@ _PLAIN_SETTINGS = {
     "final_logit_softcapping": None,
     "input_embedding_scale": 1,
     "output_multiplier": 1,
+    "lilicorr_hidden_size": None,
+    "attention_k_eq_v": False,
 }
 
 
@@ -68,6 +70,7 @@ class Qwen3BlockReference(BlockReference):
         rope = rope_settings(settings) | {"partial_rotary_factor": 1}
         self._frequencies = rope_frequencies(rope, self._head_dim)
         self._magnitude = yarn_magnitude(rope)
+        self._rotates_halves: bool = settings.get("rope_is_neox_style", True)  # or else adjacent channels
 
     def _context(self, features: Tensor) -> Tensor:
         return self._norm("hidden_norm", self._linear("fc", features))
@@ -93,8 +96,14 @@ class Qwen3BlockReference(BlockReference):
         # Consecutive query heads share a KV head.
         k, v = (each.repeat_interleave(len(q) // len(each), dim=0) for each in (k, v))
         scores = q / math.sqrt(self._head_dim) @ k.mT
-        mixed = scores.masked_fill(~mask, -math.inf).softmax(dim=-1) @ v
+        mixed = self._shares(name, scores.masked_fill(~mask, -math.inf)) @ v
         return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
+
+    def _shares(self, name: str, scores: Tensor) -> Tensor:
+        """Returns the softmax of the scores. A head's sink, if it has one, takes a share and gives no value."""
+        if (sinks := self._weights.get(f"{name}.attention_sink_bias")) is None:
+            return scores.softmax(dim=-1)
+        return (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks.float()[:, None, None])).exp()
 
     def _heads(self, name: str, x: Tensor) -> Tensor:
         """Projects `x`, and returns the result as [heads, rows, head_dim]."""
@@ -103,7 +112,8 @@ class Qwen3BlockReference(BlockReference):
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None] * self._frequencies
         cos, sin = angles.cos() * self._magnitude, angles.sin() * self._magnitude
-        a, b = x.chunk(2, dim=-1)
+        a, b = x.chunk(2, dim=-1) if self._rotates_halves else (x[..., 0::2], x[..., 1::2])
+        # Queries and keys come out in the same order, which is all that their products need.
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
     def _mlp(self, name: str, x: Tensor) -> Tensor:

@@ -65,7 +65,9 @@ class BlockSettings:
         if target:
             width = config.count("hidden_size")
             target.check_fit(name, width=width, vocabulary_size=vocabulary_size, taps=list(taps.layers))
-            if (layers := config.count("num_target_layers", target.layers)) != target.layers:
+            # NVIDIA's drafters give 0 for a count that they leave unstated.
+            is_stated = config.get("num_target_layers", 0) != 0
+            if is_stated and (layers := config.count("num_target_layers")) != target.layers:
                 raise target.mismatch(name, f"it expects {layers} layers, not {target.layers}")
         return cls(taps, size, mask, vocabulary_size, target)
 
@@ -82,6 +84,11 @@ class BlockSettings:
     def tokenizer(self) -> Metadata:
         """Returns the target's tokenizer metadata, with the mask token added."""
         return (self.target.tokenizer if self.target else {}) | {MASK_KEY: metadata.count(self.mask)}
+
+
+def without(config: CheckpointConfig, *keys: str) -> CheckpointConfig:
+    """Returns the config with some keys unset."""
+    return CheckpointConfig(config.values | dict.fromkeys(keys), config.origin)
 
 
 def markov_rank(embedding: Weight | None) -> int:

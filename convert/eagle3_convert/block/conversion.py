@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from eagle3_convert.block import deepseek, qwen3
+from eagle3_convert.block.known_keys import known_keys
 from eagle3_convert.drafters.detection import holds_dspark
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
+from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
 from eagle3_convert.files.text import lossy_text
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.targets.facts import TargetFacts
@@ -27,6 +29,9 @@ def plan_block(
 
     With no `target` it checks all that it can, but the plan is incomplete and must not be written.
     """
+    config = checkpoint.config.overlaid("text_config")
+    for warning in unknown_key_warnings(config, known_keys(config)):
+        logger.warning("%s", warning)
     return (deepseek.plan_deepseek if holds_dspark(checkpoint.config) else qwen3.plan_qwen3)(
         checkpoint, target, overrides
     )

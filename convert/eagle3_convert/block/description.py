@@ -63,6 +63,7 @@ def _describe(header: GgufHeader, facts: BlockFacts, vocabulary: int, target: Ta
         target.architecture if target else "", target.layers if target else None
     )
     heads = {"Markov": facts.has_markov_head, "confidence": facts.has_confidence_head}
+    heads["lattice"] = facts.lattice_method is not None
     return {
         "method": facts.method,
         "backbone": facts.backbone,

@@ -13,15 +13,11 @@ MAX_BLOCK = 32
 MAX_MARKOV_BLOCK = 16  # llama.cpp's graph can run out of nodes for a longer chain.
 STREAM_COPIES = 4  # the only count of hyper-connections that llama.cpp computes
 
+DFLASH, DFLASH2, DSPARK, LILICORR = "DFlash", "DFlash2", "DSpark", "LiLiCorr"
+QWEN3, MISTRAL = "Qwen3", "Mistral Large 4"
+
 # These targets' graphs offer the last layer's output as a tap.
-_WITH_LAST_TAP = ("deepseek4", "mistral-large4", "nemotron_h", "minimax-m3", "mimo2")
-# Unsupported drafters of this architecture are recognised by a tensor or a key that only they have.
-_OTHER_VARIANTS = {
-    "selector_hidden.weight": "a DFlash2 drafter",
-    "lilicorr.hidden_size": "a LiLiCorr drafter",
-    "dflash.attention.kv_lora_rank": "a Mistral Large 4 drafter",
-    "joint_proj.weight": "a DSpark drafter with a recurrent head",
-}
+_WITH_LAST_TAP = ("deepseek4", "mistral-large4", "nemotron_h", "nemotron_h_moe", "minimax-m3", "mimo2")
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,9 @@ class BlockFacts:
     first_draft_row: int  # 0 if the row of the anchor (the last known token) gives a draft, else 1
     is_causal: bool
     sliding_window: int  # 0 if there is no window
+    # DFlash2 and LiLiCorr score a lattice: each row's few candidates, after each candidate of the row before.
+    lattice_method: str | None = None
+    candidates: int = 0  # in each row of the lattice
 
     @classmethod
     def read(cls, header: GgufHeader, vocabulary_size: int | None = None) -> "BlockFacts":
@@ -50,9 +49,6 @@ class BlockFacts:
             require(isinstance(value := header.get(f"dflash.{key}", default), bool), key, "be true or false")
             return bool(value)
 
-        for mark, kind in _OTHER_VARIANTS.items():
-            if mark in header.tensors or mark in header.metadata:
-                raise Eagle3Error(f"{header.name} is {kind}, which is not supported. Use DFlash or DSpark.")
         taps, mask = header.get("dflash.target_layers"), header.get(MASK_KEY)
         require(are_taps(taps), "target_layers", f"list 1 to {MAX_TAPS} layers")
         require(
@@ -61,11 +57,17 @@ class BlockFacts:
             "name a token",
         )
         has_markov_head = "markov_w1.weight" in header.tensors
-        first_row = 0 if flag("sample_from_anchor", has_markov_head) else 1
-        size = header.count("block_size", None if has_markov_head else 16)
+        lattice_method, candidates = None, 0
+        if not has_markov_head and (lattice := _lattice_of(header)):
+            lattice_method, key = lattice
+            candidates, width = header.get(key), header.count("embedding_length")
+            fits = type(candidates) is int and 0 < candidates <= width // (abs(candidates) + 1)
+            require(fits, key, f"be a positive k for which k(k + 1) <= {width}")
+        first_row = 0 if flag("sample_from_anchor", has_markov_head) and not lattice_method else 1
+        size = header.count("block_size", None if has_markov_head or lattice_method else 16)
         max_size = MAX_MARKOV_BLOCK if has_markov_head else MAX_BLOCK
         require(first_row < size <= max_size, "block_size", f"be from {first_row + 1} to {max_size}")
-        backbone = "Qwen3"
+        backbone = MISTRAL if "dflash.attention.kv_lora_rank" in header.metadata else QWEN3
         if header.count("hyper_connection.count", 0):
             backbone = "DeepSeek-V4.1" if flag("hyper_connection.single_pass", False) else "DeepSeek-V4"
         return cls(
@@ -78,11 +80,13 @@ class BlockFacts:
             first_row,
             flag("attention.causal", False),
             header.count("attention.sliding_window", 0),
+            lattice_method,
+            candidates,
         )
 
     @property
     def method(self) -> str:
-        return "DSpark" if self.has_markov_head else "DFlash"
+        return DSPARK if self.has_markov_head else self.lattice_method or DFLASH
 
     @property
     def spec_type(self) -> str:
@@ -96,7 +100,12 @@ class BlockFacts:
 
     @property
     def is_deepseek(self) -> bool:
-        return self.backbone != "Qwen3"
+        return self.backbone.startswith("DeepSeek")
+
+    @property
+    def needs_whole_block(self) -> bool:
+        """Tells whether every row must be decoded however few drafts are wanted, as for LiLiCorr's scorer."""
+        return self.lattice_method == LILICORR
 
     @property
     def window_on_host(self) -> int:
@@ -119,3 +128,10 @@ class BlockFacts:
         if not (self.has_markov_head or self.first_draft_row):
             return "would draft badly with it, because it drafts from the anchor's row with no Markov head"
         return None
+
+
+def _lattice_of(header: GgufHeader) -> tuple[str, str] | None:
+    """Returns the method of a drafter that scores a lattice, and the key that counts a row's candidates."""
+    if "selector_hidden.weight" in header.tensors:
+        return DFLASH2, "dflash.selector_top_k"
+    return (LILICORR, "lilicorr.candidate_topk") if "lilicorr.hidden_size" in header.metadata else None

@@ -1,43 +1,44 @@
-"""Plans the conversion of a DFlash or DSpark checkpoint that has Qwen3's layers."""
+"""Plans the conversion of a block drafter whose layers are Qwen3's, or nearly."""
 
 import logging
-from typing import Any
 
 import numpy as np
 
-from eagle3_convert.block.common import REMEDY, BlockKeys, BlockSettings, markov_rank
-from eagle3_convert.block.facts import BLOCK_ARCHITECTURE, MAX_BLOCK, MAX_MARKOV_BLOCK
+from eagle3_convert.block import lattice, lilicorr
+from eagle3_convert.block.common import BlockKeys, BlockSettings, markov_rank
+from eagle3_convert.block.facts import (
+    BLOCK_ARCHITECTURE,
+    DFLASH,
+    DFLASH2,
+    DSPARK,
+    LILICORR,
+    MAX_BLOCK,
+    MAX_MARKOV_BLOCK,
+)
+from eagle3_convert.block.qwen3_config import FAMILIES, Family, read_config
+from eagle3_convert.block.qwen3_layers import Qwen3Layers
 from eagle3_convert.drafters.draft_vocabulary import VOCABULARY_MAPS, read_draft_ids
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, folded, with_common_names
-from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.readers.manifest import TensorEntry, check_manifest
+from eagle3_convert.readers.nvfp4 import with_nvfp4_decoded
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import Weight, open_weights
 from eagle3_convert.targets.conversion import MAX_LAYERS
 from eagle3_convert.targets.facts import TargetFacts
-from eagle3_convert.transformer.layer import LayerSettings, refuse_settings
+from eagle3_convert.transformer.layer import LayerSettings
 from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import Conversion
 
-CONFIG_ARCHITECTURES = (
-    "DFlashDraftModel",
-    "DFlashSpeculator",
-    "Qwen3DSparkModel",
-    "DSparkDraftModel",
-    "DSparkSpeculator",
-)
+CONFIG_ARCHITECTURES = tuple(FAMILIES)
 
 _MARKOV, _CONFIDENCE = "markov_head.markov_w1.weight", "confidence_head.proj.weight"
 _SPECULATORS_TAPS = "aux_hidden_state_layer_ids"
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "markov_head_type": ("vanilla",),
-    "conv_kernel_size": (),  # Only DFlash2 sets this.
-    "rope_is_neox_style": (True,),
-}
+# A drafter that has tensors with one of these prefixes is of that method, whatever its class name.
+_METHOD_OF_PREFIX = {"markov_head.": DSPARK, lattice.SELECTOR: DFLASH2, lilicorr.SCORER: LILICORR}
 # This maps the config's name for each scale factor that llama.cpp supports to its GGUF key.
 _SCALES = {
     "attention_value_scale": "attention.value_scale",
@@ -50,86 +51,108 @@ logger = logging.getLogger(__name__)
 
 
 def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Overrides) -> Conversion:
-    """Does the work of `plan_block` for a drafter with Qwen3's layers."""
-    name, config = checkpoint.argument, _read_config(checkpoint)
-    plain = CheckpointConfig(config.values | dict.fromkeys(["is_causal", *_SCALES]), config.origin)
-    layer = LayerSettings.read(plain, REMEDY, for_drafter=True, rope_base=overrides.rope_base)
-    is_speculators = config.get(_SPECULATORS_TAPS) is not None and not config.get("dflash_config")
-    is_dspark = "DSpark" in checkpoint.config.architecture
-    taps_key, shift = (_SPECULATORS_TAPS, 0) if is_speculators else ("target_layer_ids", 1)
-    block = BlockSettings.read(
-        config,
-        BlockKeys(
-            taps_key, shift, "block_size", "mask_token_id", MAX_MARKOV_BLOCK if is_dspark else MAX_BLOCK
-        ),
-        name,
-        target,
-        overrides,
-    )
-    if (layers := config.count("num_hidden_layers")) > MAX_LAYERS:
+    """Does the work of `plan_block` for a drafter of one of the `FAMILIES`."""
+    name, family = checkpoint.argument, FAMILIES[checkpoint.config.architecture]
+    config = read_config(checkpoint, family, target)
+    layers = family.layers.read(config, overrides.rope_base)
+    block = BlockSettings.read(config, _block_keys(config, family), name, target, overrides)
+    if (layer_count := config.count("num_hidden_layers")) > MAX_LAYERS:
         raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
 
-    weights = with_common_names(dequantised(open_weights(checkpoint), config, name), name)
+    weights = _read_weights(checkpoint, family, layers)
     draft_ids = read_draft_ids(weights, block.vocabulary_size, name)
-    # Such a head or embedding is a copy of the target's, which the drafter borrows at run time.
-    if is_dspark and (draft_ids is None or len(draft_ids) == block.vocabulary_size):
+    # Such a head is a copy of the target's, which the drafter borrows at run time.
+    is_copy = family.method == DSPARK and not layers.keeps_whole_head
+    if is_copy and (draft_ids is None or len(draft_ids) == block.vocabulary_size):
         weights.pop(CHECKPOINT_HEAD, None)
         draft_ids = None
-    if config.get("has_embed_tokens") is False:
-        weights.pop(CHECKPOINT_EMBEDDING, None)
     head_rows = block.vocabulary_size if draft_ids is None else len(draft_ids)
+    found = (
+        method for start, method in _METHOD_OF_PREFIX.items() if any(k.startswith(start) for k in weights)
+    )
+    method, width = next(found, family.method), layers.sizes.width
+    additions = _lattice_parts(config, method, layer_count)
 
     entries = [
-        TensorEntry("fc.weight", "fc.weight", (layer.width, len(block.taps.layers) * layer.width)),
-        TensorEntry("hidden_norm.weight", "enc.output_norm.weight", (layer.width,)),
-        *(entry for index in range(layers) for entry in _layer_entries(layer, index)),
-        TensorEntry("norm.weight", "output_norm.weight", (layer.width,)),
-        *_head_entries(weights, layer.width, block.vocabulary_size, head_rows),
+        TensorEntry("fc.weight", "fc.weight", (width, len(block.taps.layers) * width)),
+        TensorEntry("hidden_norm.weight", "enc.output_norm.weight", (width,)),
+        *(entry for index in range(layer_count) for entry in layers.entries(index, weights)),
+        TensorEntry("norm.weight", "output_norm.weight", (width,)),
+        *_head_entries(weights, method, width, block.vocabulary_size, head_rows),
+        *(entry for each in additions for entry in each.entries),
     ]
-    check_manifest(
-        entries, {key: weight for key, weight in weights.items() if key not in VOCABULARY_MAPS}, name
-    )
+    apart = {key for key in weights if method == LILICORR and key.startswith(lilicorr.SCORER)}
+    check_manifest(entries, {key: weights[key] for key in weights.keys() - apart - {*VOCABULARY_MAPS}}, name)
 
-    settings = {"block_count": metadata.count(layers), **layer.metadata(), **block.settings()}
-    settings |= _attention_settings(config, layers) | _target_settings(target, layer)
-    settings |= {key: metadata.number(config.number(own)) for own, key in _SCALES.items() if config.get(own)}
-    if is_dspark or _MARKOV in weights or config.get("sample_from_anchor") is not None:
-        usual = not (is_speculators or config.get("transformer_layer_config"))
+    settings = {"block_count": metadata.count(layer_count), **layers.metadata(), **block.settings()}
+    settings |= _attention_settings(config, layer_count) | _target_settings(target, layers.sizes)
+    settings |= _scales(config, method) | {k: v for each in additions for k, v in each.settings.items()}
+    if method == DSPARK or config.get("sample_from_anchor") is not None:
+        usual = not (_is_speculators(config) or config.get("transformer_layer_config"))
         stated = config.get("sample_from_anchor") is not None
         settings["sample_from_anchor"] = metadata.flag(config.flag("sample_from_anchor") if stated else usual)
         settings["has_confidence_head"] = metadata.flag(_CONFIDENCE in weights)
     # llama.cpp wants a divisor for every pair of channels, rotated or not.
     derived = {
-        key: np.pad(divisors, (0, layer.head_size // 2 - len(divisors)), constant_values=1)
-        for key, divisors in layer.derived_tensors().items()
+        key: np.pad(divisors, (0, layers.sizes.head_size // 2 - len(divisors)), constant_values=1)
+        for key, divisors in layers.sizes.derived_tensors().items()
     }
     derived |= {} if draft_ids is None else {"d2t": draft_ids}
-    return Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, derived)
+    weights = layers.in_neox_order(weights)
+    conversion = Conversion(name, BLOCK_ARCHITECTURE, settings, block.tokenizer(), entries, weights, derived)
+    return lilicorr.with_scorer(conversion, config) if method == LILICORR else conversion
 
 
-def _read_config(checkpoint: Checkpoint) -> CheckpointConfig:
-    method = "DSpark" if "DSpark" in checkpoint.config.architecture else "DFlash"
-    origin = f"The config.json of the {method} drafter {checkpoint.argument}"
-    config = CheckpointConfig({"block_size": 16}, origin).with_values(checkpoint.config)
-    config = config.overlaid("transformer_layer_config").overlaid("dflash_config")
-    refuse_settings(config, _NEUTRAL_VALUES, REMEDY)
-    if checkpoint.has("mask_embedding.pt"):
-        raise Eagle3Error(
-            f"{checkpoint.argument} patches the target's embedding (mask_embedding.pt). Convert it with "
-            "llama.cpp's convert_hf_to_gguf.py, and give that GGUF as -md."
-        )
-    return config
+def _is_speculators(config: CheckpointConfig) -> bool:
+    return config.get(_SPECULATORS_TAPS) is not None and not config.get("dflash_config")
 
 
-def _layer_entries(layer: LayerSettings, index: int) -> list[TensorEntry]:
-    prefix = f"layers.{index}."
-    return layer.entries(prefix, index, input_width=layer.width, interleave=False) + layer.head_norms(
-        prefix, index
-    )
+def _block_keys(config: CheckpointConfig, family: Family) -> BlockKeys:
+    taps_key, shift = (_SPECULATORS_TAPS, 0) if _is_speculators(config) else ("target_layer_ids", 1)
+    most_rows = MAX_MARKOV_BLOCK if family.method == DSPARK else MAX_BLOCK
+    return BlockKeys(taps_key, shift, "block_size", "mask_token_id", most_rows)
+
+
+def _read_weights(checkpoint: Checkpoint, family: Family, layers: Qwen3Layers) -> dict[str, Weight]:
+    name = checkpoint.argument
+    weights = dequantised(with_nvfp4_decoded(open_weights(checkpoint), name), layers.config, name)
+    weights = {family.other_names.get(key, key): each for key, each in layers.as_qwen3(weights).items()}
+    # LiLiCorr's graph needs all of its scorer's biases, even those that are zero.
+    scorer = {key.removeprefix("model."): each for key, each in weights.items() if lilicorr.SCORER in key}
+    weights = with_common_names(weights, name) | scorer
+    if layers.config.get("has_embed_tokens") is False:  # It is then a copy of the target's.
+        weights.pop(CHECKPOINT_EMBEDDING, None)
+    return weights
+
+
+def _lattice_parts(config: CheckpointConfig, method: str, layers: int) -> list[lattice.Addition]:
+    """Returns the convolutions and the selector, where the method has them."""
+    has_convolutions = method == DFLASH2 or bool(config.get("conv_kernel_size"))
+    if method in (DFLASH, DSPARK):
+        if has_convolutions:
+            raise config.unsupported("conv_kernel_size", "llama.cpp has it only for DFlash2 and LiLiCorr.")
+        return []
+    if config.flag("sample_from_anchor"):
+        raise config.unsupported("sample_from_anchor", f"Use a {method} drafter that was trained without it.")
+    parts = [lattice.convolutions(config, layers)] if has_convolutions else []
+    return [*parts, lattice.selector(config)] if method == DFLASH2 else parts
+
+
+def _scales(config: CheckpointConfig, method: str) -> Metadata:
+    # These two keep the order of a row's logits, so they matter only where something is added to those.
+    for key, neutral in (("output_multiplier", 1), ("final_logit_softcapping", 0)):
+        if method in (DSPARK, LILICORR) and config.get(key, neutral) != neutral:
+            logger.warning(
+                "Its config sets %s, which llama.cpp leaves out of %s. That may lower acceptance, which "
+                "`eagle3-gguf check` measures.",
+                key,
+                method,
+            )
+    return {key: metadata.number(config.number(own)) for own, key in _SCALES.items() if config.get(own)}
 
 
 def _head_entries(
-    weights: dict[str, Weight], width: int, vocabulary: int, head_rows: int
+    weights: dict[str, Weight], method: str, width: int, vocabulary: int, head_rows: int
 ) -> list[TensorEntry]:
     """Lists the embedding and the heads that the checkpoint has.
 
@@ -140,7 +163,7 @@ def _head_entries(
         TensorEntry(CHECKPOINT_HEAD, "output.weight", (head_rows, width)),
     ]
     required = []
-    if any(key.startswith(("markov_head.", "confidence_head.")) for key in weights):
+    if method == DSPARK and any(key.startswith(("markov_head.", "confidence_head.")) for key in weights):
         rank = markov_rank(weights.get(_MARKOV))
         required = [
             TensorEntry(_MARKOV, "markov_w1.weight", (vocabulary, rank)),

@@ -1,6 +1,6 @@
 """Finds the settings in a drafter's own sections of its config that the converter does not know.
 
-The top level of a config is not searched, because trainers copy the target's settings there.
+Trainers copy the target's settings to the top level, so there only keys that start with `dspark_` count.
 """
 
 import json
@@ -33,10 +33,12 @@ def unknown_key_warnings(config: CheckpointConfig, known: Collection[str]) -> li
     `config` is the whole config.json. `known` holds the keys that the caller reads, or knows to be harmless.
     """
     warnings = []
-    for name in OWN_SECTIONS:
+    sections = {name: config.section(name).values for name in OWN_SECTIONS}
+    sections["config.json"] = {key: each for key, each in config.values.items() if key.startswith("dspark_")}
+    for name, values in sections.items():
         unknown = [
             json.dumps({key: value})[1:-1][:_MAX_SETTING_LENGTH]
-            for key, value in config.section(name).values.items()
+            for key, value in values.items()
             if value is not None and key not in _COMMON_KEYS and key not in known
         ]
         if len(unknown) > _MAX_KEYS_SHOWN:

@@ -45,10 +45,9 @@ DIALECTS = (
 _OTHER_DRAFTERS = {
     "peagle": "a P-EAGLE drafter, which has several layers and drafts in parallel",
     "deepseek": "a drafter with latent attention (MLA), which llama.cpp's EAGLE-3 graph lacks",
-    "dflash2": "a DFlash2 drafter, which has a selector",
-    "lilicorr": "a LiLiCorr drafter",
-    "dflash": "a DFlash drafter with other layers than Qwen3's",
-    "dspark": "a DSpark drafter with other layers than Qwen3's or DeepSeek-V4's",
+    "lilicorr": "a variant of LiLiCorr that is not supported",
+    "dflash": "a variant of DFlash that is not supported",
+    "dspark": "a variant of DSpark that is not supported",
     "medusa": "a Medusa head, not EAGLE-3",
 }
 _EARLIER_EAGLES = ("EagleSpeculator", "EagleLlamaForCausalLM", "LlamaForCausalLMEagle", "EAGLEModel")
@@ -80,5 +79,5 @@ def _unknown_layout_error(config: CheckpointConfig) -> Eagle3Error:
     return Eagle3Error(
         f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use a "
         f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
-        "DFlash or DSpark drafter with Qwen3's layers."
+        "DFlash, DFlash2, DSpark or LiLiCorr drafter of a class that llama.cpp's converter knows."
     )

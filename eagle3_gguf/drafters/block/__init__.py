@@ -1,1 +1,1 @@
-"""Block drafters (DFlash and DSpark) draft a whole chain in one pass."""
+"""Block drafters (DFlash, DFlash2, DSpark and LiLiCorr) draft every depth in one pass."""

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from eagle3_convert.block.deepseek_settings import MAX_EXPERTS
-from eagle3_convert.block.facts import STREAM_COPIES, BlockFacts
+from eagle3_convert.block.facts import MISTRAL, QWEN3, STREAM_COPIES, BlockFacts
+from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.targets.facts import TargetFacts
+from eagle3_gguf.drafters.block.lattice_checks import check_lattice
 from eagle3_gguf.drafters.header_checks import check_borrowing, check_drafter_tensors
 from eagle3_gguf.llama.preflight import require
 
@@ -15,9 +17,12 @@ _MAX_SINKHORN_ITERATIONS = 256  # Published drafters take 20.
 def check_block_file(header: GgufHeader, path: Path) -> None:
     """Refuses a `dflash` file that llama.cpp could not run with any target."""
     facts = BlockFacts.read(header)
-    check_drafter_tensors(header, path, has_experts=facts.is_deepseek)
+    check_drafter_tensors(header, path, has_experts=facts.is_deepseek, is_latent=facts.backbone == MISTRAL)
+    _check_parts(header, facts)
     if facts.is_deepseek:
         _check_deepseek(header)
+    elif facts.backbone == MISTRAL:
+        _check_mistral(header, facts)
     elif facts.sliding_window:
         pattern = header.get("dflash.attention.sliding_window_pattern")
         fits = isinstance(pattern, list) and len(pattern) == header.count("block_count") and any(pattern)
@@ -31,7 +36,42 @@ def check_block_file(header: GgufHeader, path: Path) -> None:
     require(usable and not any(sections[1:]), header, "its RoPE has sections for more than time")
     if sections and sections[0]:
         rotated = header.count("attention.key_length", 0)
-        require(0 < sections[0] <= rotated and not facts.is_deepseek, header, "its RoPE section does not fit")
+        require(
+            0 < sections[0] <= rotated and facts.backbone == QWEN3, header, "its RoPE section does not fit"
+        )
+
+
+def _check_parts(header: GgufHeader, facts: BlockFacts) -> None:
+    """Refuses parts that llama.cpp's graph has only for another backbone."""
+    latent_sizes = (header.get(f"dflash.attention.{each}_length_mla") for each in ("key", "value"))
+    for part, is_there, backbone in (
+        ("a lattice", facts.lattice_method, QWEN3),
+        ("a reduced head", "d2t" in header.tensors, QWEN3),
+        ("a recurrent Markov head", "joint_proj.weight" in header.tensors, MISTRAL),
+        ("latent attention", any(latent_sizes), MISTRAL),
+    ):
+        if is_there and facts.backbone != backbone:
+            raise Eagle3Error(
+                f"{header.name} is a variant that is not supported: it has {part} and {facts.backbone}'s "
+                f"layers, and llama.cpp has that only with {backbone}'s. Use another drafter."
+            )
+    if facts.lattice_method:
+        check_lattice(header, facts)
+
+
+def _check_mistral(header: GgufHeader, facts: BlockFacts) -> None:
+    keys, values, rank = (
+        header.count(f"attention.{key}", 0) for key in ("key_length_mla", "value_length_mla", "kv_lora_rank")
+    )
+    rotated = header.count("rope.dimension_count")
+    for holds, problem in (
+        (header.count("attention.head_count_kv") == 1, "it does not have exactly one KV head"),
+        (0 < rank == header.count("attention.value_length"), "its value_length is not its kv_lora_rank"),
+        (keys > rotated and values > 0, "its key_length_mla or value_length_mla is too small"),
+        (facts.sliding_window > 0, "it has no sliding window"),
+        (facts.block_size > 1, "its block_size leaves no room for a mask"),
+    ):
+        require(holds, header, problem)
 
 
 def _check_deepseek(header: GgufHeader) -> None:

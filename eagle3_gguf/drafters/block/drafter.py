@@ -14,14 +14,14 @@ from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Rows
 
 if TYPE_CHECKING:  # These load llama.cpp.
-    from eagle3_gguf.drafters.block.context import BlockContext
+    from eagle3_gguf.drafters.block.context import Anchor, BlockContext
     from eagle3_gguf.llama.footprint import Footprint
 
 # Hidden states are large, so when more than this many positions wait, all but a probe's worth are cached.
 MAX_WAITING, _KEPT_WAITING = 256, 32
-_OFF_CHAIN = 0.5  # Scores are scaled by this after a token that the Markov head did not expect.
+OFF_CHAIN = 0.5  # Scores are scaled by this after a token that the drafter did not expect.
 _PROBE_STRIDE = 2  # A probe skips positions, because each one takes a pass.
-_NO_GUESS: Guesses = [(0, 0.0)]
+NO_GUESS: Guesses = [(0, 0.0)]
 
 
 @dataclass
@@ -95,14 +95,18 @@ class BlockDrafter:
         scale = (1 - confidence) / max(1 - probability, 1e-6)
         return [(best, confidence), *[(token, min(each * scale, confidence)) for token, each in rivals]]
 
-    def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
+    def _anchors(self, slots: Collection[int]) -> list[Anchor]:
+        """Catches the slots up, and returns where each one's block starts."""
         self._inject({slot: self.lag(slot) for slot in slots})
         anchors = []
         for slot in slots:
             if (state := self._slots[slot]).anchor is None:
                 raise ValueError("a drafter needs a newly observed position to draft from")
             anchors.append((slot, state.cached, state.anchor))
-        first = self.context.facts.first_draft_row
+        return anchors
+
+    def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
+        anchors, first = self._anchors(slots), self.context.facts.first_draft_row
         rows = first + self.depth
         at_once = self.context.batch_size // rows
         for start in range(0, len(anchors), at_once):
@@ -114,7 +118,7 @@ class BlockDrafter:
         return {slot: self._next_row(self._slots[slot], on_chain=0) for slot in slots}
 
     def _next_row(self, state: _Slot, on_chain: int | None) -> Guesses:
-        guesses = next(state.rows, _NO_GUESS)
+        guesses = next(state.rows, NO_GUESS)
         state.best, state.on_chain = guesses[0][0], on_chain
         return guesses
 
@@ -127,7 +131,7 @@ class BlockDrafter:
             on_chain = next((node for node, step in enumerate(its_steps) if step == expected), None)
             guesses = off_chain = self._next_row(state, on_chain)
             if self.context.facts.has_markov_head:
-                off_chain = [(token, each * _OFF_CHAIN) for token, each in guesses]
+                off_chain = [(token, each * OFF_CHAIN) for token, each in guesses]
             deeper[slot] = [guesses if node == on_chain else off_chain for node in range(len(its_steps))]
         return deeper
 
@@ -137,13 +141,17 @@ class BlockDrafter:
 
     def rehearse(self, slot: int, count: int) -> list[tuple[Guesses, int]]:
         """Probes every other position. It also catches up, since that costs a block drafter little."""
-        state, row, probed = self._slots[slot], self.context.facts.first_draft_row, []
+        state, probed = self._slots[slot], []
         for left in range(count, 0, -_PROBE_STRIDE):
             anchor, token = state.tokens[-left - 1], state.tokens[-left]
             self._inject({slot: self.lag(slot) - left})
-            self.context.decode_blocks([(slot, state.cached, anchor)], row + 1)
-            probed.append((self._guesses(row), token))
+            probed.append((self._first_guesses((slot, state.cached, anchor)), token))
         return probed
+
+    def _first_guesses(self, anchor: Anchor) -> Guesses:
+        row = self.context.facts.first_draft_row
+        self.context.decode_blocks([anchor], row + 1)
+        return self._guesses(row)
 
     def copy(self, source: int, slot: int) -> None:
         self.context.truncate(slot, 0)

@@ -1,11 +1,11 @@
-"""The entry for DFlash and DSpark in the table of drafters."""
+"""The entry for block drafters in the table of drafters."""
 
 from __future__ import annotations
 
 import logging
 from typing import TYPE_CHECKING
 
-from eagle3_convert.block.facts import BlockFacts
+from eagle3_convert.block.facts import QWEN3, BlockFacts
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.drafters.block.checks import check_block_file, check_block_target
@@ -24,28 +24,33 @@ logger = logging.getLogger(__name__)
 
 
 def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> BlockDrafter:
-    from eagle3_gguf.drafters.block.context import BlockContext  # This loads llama.cpp.
+    # These load llama.cpp.
+    from eagle3_gguf.drafters.block.context import BlockContext
+    from eagle3_gguf.drafters.block.lattice_context import LatticeContext
+    from eagle3_gguf.drafters.block.lattice_drafter import LatticeDrafter
 
     facts = BlockFacts.read(model.header)
     if sizes.depth > facts.most_drafts and not model.dry:
         logger.warning("This drafter's block holds %d drafts, so chains are no longer.", facts.most_drafts)
     batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
     cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
-    context = BlockContext(
+    context = (LatticeContext if facts.lattice_method else BlockContext)(
         model, target, cells=cells, lanes=sizes.slots, batch_size=batch_size, threads=sizes.threads
     )
-    return BlockDrafter(context, depth=sizes.depth, width=sizes.width, window=sizes.window)
+    drafter = LatticeDrafter if facts.lattice_method else BlockDrafter
+    return drafter(context, depth=sizes.depth, width=sizes.width, window=sizes.window)
 
 
 def _window(model: LlamaModel) -> int:
-    """Returns twice the sliding window for DeepSeek's drafters, so that a text can roll back a little."""
+    """Returns twice the sliding window where every layer must have one, so that a text can roll back a little."""
     facts = BlockFacts.read(model.header)
-    return 2 * facts.sliding_window if facts.is_deepseek else max(LONG_WINDOW, facts.sliding_window)
+    return max(LONG_WINDOW, facts.sliding_window) if facts.backbone == QWEN3 else 2 * facts.sliding_window
 
 
 def _limits(model: LlamaModel) -> DraftLimits:
     facts = BlockFacts.read(model.header)
-    rows = facts.block_size if model.offloaded else min(facts.block_size, _MAX_ROWS_ON_A_CPU)
+    is_whole = model.offloaded or facts.needs_whole_block
+    rows = facts.block_size if is_whole else min(facts.block_size, _MAX_ROWS_ON_A_CPU)
     return DraftLimits(rows - facts.first_draft_row, in_one_pass=True)
 
 
