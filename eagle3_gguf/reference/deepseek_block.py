@@ -142,7 +142,7 @@ class DeepseekBlockReference(BlockReference):
         return self._linear(f"{name}.wo_b", self._project_groups(name, mixed.transpose(0, 1).flatten(1)))
 
     def _as_stored(self, vectors: Tensor) -> Tensor:
-        """With an FP8 cache, rounds the channels that RoPE leaves alone. The block's own rows are included."""
+        """With an FP8 cache, rounds the channels that RoPE leaves alone. That includes the block's rows."""
         if not self._fp8_cache:
             return vectors
         unrotated, rotated = vectors[:, : -self._rope_dim], vectors[:, -self._rope_dim :]

@@ -100,7 +100,7 @@ class Qwen3BlockReference(BlockReference):
         return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def _shares(self, name: str, scores: Tensor) -> Tensor:
-        """Returns the softmax of the scores. A head's sink, if it has one, takes a share and gives no value."""
+        """Returns the softmax of the scores. A head's sink, if it has one, takes a share and adds nothing."""
         if (sinks := self._weights.get(f"{name}.attention_sink_bias")) is None:
             return scores.softmax(dim=-1)
         return (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks.float()[:, None, None])).exp()

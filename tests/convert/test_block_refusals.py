@@ -87,7 +87,7 @@ def test_other_mistakes(tiny, refused):
     refused(tiny_blocks.dflash(tiny_models.target(hidden_size=96)), "another target", "hidden size of 96")
     refused(tiny_blocks.dflash(tiny.model, taps=(2, 9)), "another target", "[2, 9]")
     refused(tiny_blocks.dflash(tiny.model), "--norm-output is for EAGLE-3", norm_output=True)
-    refused(tiny_blocks.dflash(tiny.model, architectures=["DFlash2DraftModel"]), "DFlash2")
+    refused(tiny_blocks.dflash(tiny.model, architectures=["DFlashLagunaModel"]), "variant of DFlash")
     refused(tiny_blocks.dflash(tiny.model, num_target_layers=40), "another target", "40 layers")
     bare = tiny_blocks.deepseek(tiny.model)
     bare.tensors = {name: each for name, each in bare.tensors.items() if not name.startswith("mtp.")}

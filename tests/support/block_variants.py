@@ -114,7 +114,7 @@ def muse(model):
     config, tensors = checkpoint.config, checkpoint.tensors
     config |= config.pop("dflash_config") | {"architectures": ["MuseGlimmerAssistantModel"]}
     del config["vocab_size"], config["num_target_layers"]
-    config["draft_vocab_size"] = None
+    config |= {"model_type": "muse_glimmer_assistant", "draft_vocab_size": None}
     tensors["encoder.fc.weight"] = tensors.pop("fc.weight")
     tensors["encoder.output_norm_enc.weight"] = tensors.pop("hidden_norm.weight")
     return checkpoint
@@ -167,14 +167,11 @@ def minimax(model):
 
 
 def in_nvfp4(checkpoint):
-    """Gives fc and the MLPs random NVFP4 weights, as ModelOpt stores them. Returns their names."""
+    """Gives some matrices random NVFP4 weights, as ModelOpt stores them."""
     random = np.random.default_rng(10)
     names = [
-        name
-        for name in checkpoint.tensors
-        if name == "fc.weight"
-        or name.endswith(("up_proj.weight", "gate_proj.weight"))
-        and name.startswith("layers.")
+        "fc.weight",
+        *(f"{layer}mlp.{x}_proj.weight" for layer in _layers(checkpoint) for x in ("gate", "up")),
     ]
     for name in names:
         rows, columns = checkpoint.tensors[name].shape
@@ -186,7 +183,7 @@ def in_nvfp4(checkpoint):
             f"{name}_scale_2": torch.tensor(0.3 / columns**0.5),
         }
     checkpoint.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    return names
+    return checkpoint
 
 
 def as_mistral_large4(dspark, path):

@@ -23,7 +23,7 @@ _METHODS = ("dflash", "dflash2", "dspark", "lilicorr")
 
 
 def known_keys(config: CheckpointConfig) -> list[str]:
-    """Returns the keys that need no warning. `projector_type` is one only if it names a method that we have."""
+    """Returns the keys that need no warning. `projector_type` is one only if it names one of our methods."""
     keys = (_READ + _SHOWN_BY_TENSORS + _ONLY_FOR_TRAINING).split()
     return (
         [*keys, "projector_type"]

@@ -118,4 +118,4 @@ class MiniMaxLayers(Qwen3Layers):
 
 
 def _read_gains(weight: Weight, start: int, stop: int) -> NDArray[Any]:
-    return weight.read_rows(start, stop) + 1
+    return np.asarray(weight.read_rows(start, stop) + 1)

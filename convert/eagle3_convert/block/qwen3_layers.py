@@ -24,7 +24,7 @@ class Qwen3Layers:
 
     config: CheckpointConfig
     sizes: LayerSettings
-    # Whether a DSpark drafter keeps a head that covers the whole vocabulary, instead of borrowing the target's.
+    # Whether a DSpark drafter keeps a head of the whole vocabulary, instead of borrowing the target's.
     keeps_whole_head: ClassVar[bool] = False
 
     @classmethod

@@ -42,7 +42,7 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Bloc
 
 
 def _window(model: LlamaModel) -> int:
-    """Returns twice the sliding window where every layer must have one, so that a text can roll back a little."""
+    """Returns twice the sliding window of a backbone that always has one, so that a text can roll back."""
     facts = BlockFacts.read(model.header)
     return max(LONG_WINDOW, facts.sliding_window) if facts.backbone == QWEN3 else 2 * facts.sliding_window
 

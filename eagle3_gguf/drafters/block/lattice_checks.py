@@ -33,8 +33,8 @@ def check_lattice(header: GgufHeader, facts: BlockFacts) -> None:
     if _overflows_graph(header, facts, scorer_layers):
         raise Eagle3Error(
             f"{header.name} is a variant that is not supported: with its layers and a conv_kernel_size of "
-            f"{header.count('conv_kernel_size', 0)}, its graph is larger than the pinned llama.cpp can schedule. "
-            "Use another drafter."
+            f"{header.count('conv_kernel_size', 0)}, its graph is larger than the pinned llama.cpp can "
+            "schedule. Use another drafter."
         )
 
 

@@ -13,14 +13,14 @@ from eagle3_gguf.process.library import lib
 
 
 class Lattice(NamedTuple):
-    """The candidates of a block's drafting rows, each with a score after every candidate of the row before."""
+    """The candidates of a block's drafting rows, each scored after every candidate of the row before."""
 
     tokens: NDArray[np.int32]  # [row, candidate]
     scores: Rows  # [row, previous candidate, candidate]; the anchor is the first row's previous candidate 0
 
 
 class LatticeContext(BlockContext):
-    """Reads lattices from llama.cpp's hidden-state output, where each row holds its tokens and then its scores.
+    """Reads lattices from llama.cpp's hidden-state output, where a row holds tokens and then scores.
 
     LiLiCorr's scorer also takes the fused hidden state of the position before the block. So this keeps the
     last one that was injected in each lane.

@@ -1,9 +1,12 @@
 """A block drafter's file that would abort llama.cpp is refused."""
 
+import numpy as np
 import pytest
 
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
+from tests.support import block_variants
+from tests.support.block_drafters import converted
 from tests.support.gguf_files import edit_gguf, read_gguf
 
 
@@ -36,3 +39,32 @@ def test_a_file_that_would_abort_llama_cpp(tiny, block_files, tmp_path, kind, ke
     experts = {name: None for name in read_gguf(path)[1] if name.endswith("_exps.weight")}
     with pytest.raises(Eagle3Error, match=phrase):
         Engine(tiny.target, edit_gguf(path, tmp_path / "bad.gguf", {key: value}, experts))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "tensors", "phrase"),
+    [
+        ("dflash2", {"dflash.selector_top_k": 8}, {}, "selector_top_k"),
+        ("dflash2", {"dflash.block_size": None}, {}, "block_size"),
+        ("dflash2", {}, {"blk.0.ffn_conv_base": np.ones((2, 2, 64), np.float16)}, "ffn_conv_base is not F32"),
+        ("dflash2", {"dflash.attention.kv_lora_rank": 32}, {}, "variant that is not supported"),
+        ("lilicorr", {"lilicorr.candidate_topk": "4"}, {}, "candidate_topk"),
+        ("lilicorr", {"lilicorr.vector_eps": -1.0}, {}, "vector_eps"),
+        ("lilicorr", {}, {"lilicorr.slot_embedding.weight": np.ones((4, 32), np.float16)}, "not F32"),
+        ("lfm2", {}, {"joint_proj.weight": np.ones((96, 128), np.float32)}, "recurrent Markov head"),
+        ("lfm2", {"dflash.attention.key_length_mla": 64}, {}, "latent attention"),
+        ("mistral", {"dflash.attention.value_length": 64}, {}, "kv_lora_rank"),
+        ("mistral", {"dflash.attention.head_count_kv": 2}, {}, "one KV head"),
+        ("mistral", {"dflash.attention.key_length_mla": 32}, {}, "key_length_mla"),
+        ("mistral", {"dflash.block_size": 1}, {}, "block_size"),
+    ],
+)
+def test_a_variant_that_would_abort_llama_cpp(tiny, variant_files, tmp_path, kind, fields, tensors, phrase):
+    with pytest.raises(Eagle3Error, match=phrase):
+        Engine(tiny.target, edit_gguf(variant_files[kind][1], tmp_path / "bad.gguf", fields, tensors))
+
+
+def test_convolutions_that_overflow_llama_cpps_graph(tiny, tmp_path):
+    checkpoint = block_variants.lilicorr(tiny.model, kernel=8, block_size=8, num_hidden_layers=5)
+    with pytest.raises(Eagle3Error, match="conv_kernel_size of 8"):
+        Engine(tiny.target, converted(checkpoint, tiny.target, tmp_path)[1])

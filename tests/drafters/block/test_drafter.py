@@ -152,3 +152,20 @@ def test_a_rehearsal_guesses_what_a_draft_would_have(tiny, block_files):
             drafter.observe(1, text[start:end], features[start:end])
             expected.append((drafter.begin([1])[1][0][0], text[end]))
     assert [(guesses[0][0], token) for guesses, token in rehearsed] == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("lfm2", lambda reference: setattr(reference, "_rotates_halves", True)),
+        ("nemotron", lambda reference: reference._weights.pop("layers.1.self_attn.attention_sink_bias")),
+    ],
+)
+def test_rope_in_adjacent_pairs_and_attention_sinks_match(tiny, variant_files, kind, fault):
+    folder, path = variant_files[kind]
+    reference = reference_of(folder, tiny.model)
+    with opened(tiny.target, path) as drafter:
+        rounds = drive(drafter)
+    assert matches(kind, reference, rounds)
+    fault(reference)
+    assert not matches(kind, reference, rounds)
