@@ -46,7 +46,7 @@ Draft = Annotated[
         "-md",
         "--model-draft",
         metavar="MODEL",
-        help=f"The drafter (EAGLE-3, DFlash, DSpark or MTP), a smaller related model, or '{NO_DRAFTER}'. "
+        help=f"The drafter (EAGLE-3, DFlash, DSpark, MTP, ...), a smaller related model, or '{NO_DRAFTER}'. "
         "[default: the target's MTP head, or a drafter that is known for it]",
     ),
 ]

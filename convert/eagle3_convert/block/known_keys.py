@@ -5,7 +5,7 @@ from eagle3_convert.readers.config import CheckpointConfig
 # The converter reads these, or refuses the values that it cannot honour.
 _READ = """
     attention_sink_bias attention_value_scale block_size causal context_source conv_group_size
-    conv_kernel_size dspark_block_size dspark_config dspark_ffn_hidden_size dspark_hybrid_context_fusion
+    conv_kernel_size dspark_block_size dspark_ffn_hidden_size dspark_hybrid_context_fusion
     dspark_markov_head_type dspark_n_routed_experts dspark_noise_token_id dspark_num_experts_per_tok
     dspark_target_layer_ids final_logit_softcapping has_embed_tokens input_embedding_scale is_causal
     lilicorr_candidate_topk lilicorr_factor_dim lilicorr_hidden_size lilicorr_logit_scale lilicorr_num_heads

@@ -34,7 +34,8 @@ def unknown_key_warnings(config: CheckpointConfig, known: Collection[str]) -> li
     """
     warnings = []
     sections = {name: config.section(name).values for name in OWN_SECTIONS}
-    sections["config.json"] = {key: each for key, each in config.values.items() if key.startswith("dspark_")}
+    prefixed = [key for key in config.values if key.startswith("dspark_") and key not in OWN_SECTIONS]
+    sections["config.json"] = {key: config.values[key] for key in prefixed}
     for name, values in sections.items():
         unknown = [
             json.dumps({key: value})[1:-1][:_MAX_SETTING_LENGTH]
