@@ -14,7 +14,7 @@ from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.llama.devices import backend_names
 from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
-from tests.support import llama_source, rpc_workers, tiny_models, with_fixed_costs
+from tests.support import llama_source, rpc_workers, tiny_assistants, tiny_models, with_fixed_costs
 from tests.support.architectures import make_target
 from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_head
 from tests.support.block_drafters import BUILDERS, converted
@@ -164,6 +164,16 @@ def small_models(tiny, tmp_path_factory):
     """Gives draft models that have the tiny target's embedding and head, and so often agree with it."""
     folder = tmp_path_factory.mktemp("small")
     return {name: make_target(name, tiny, folder) for name in ("qwen2", "gemma3", "qwen35", "mamba")}
+
+
+@pytest.fixture(scope="session")
+def gemma(tiny, tmp_path_factory):
+    """Gives a Gemma 4 and its assistant, which is often right. Tests must not change them."""
+    folder, model = tmp_path_factory.mktemp("gemma"), tiny_assistants.gemma4(tiny.model)
+    target = tiny_assistants.write_gemma4(model, tiny.target, folder / "gemma4.gguf")
+    checkpoint = tiny_assistants.assistant(model).save(folder / "assistant")
+    convert_drafter(checkpoint, target, assistant := folder / "assistant.gguf", "f32")
+    return SimpleNamespace(model=model, target=target, assistant_folder=checkpoint, assistant=assistant)
 
 
 @pytest.fixture(scope="session")

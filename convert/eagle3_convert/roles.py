@@ -35,6 +35,6 @@ def check_roles(
         )
     if drafter is not None and wrong_drafter and not any_model:
         raise Eagle3Error(
-            f"{drafter.argument} is not an EAGLE-3 drafter, nor a block drafter. Give a full model as "
-            f"{target_flag}, and a drafter trained for it as {drafter_flag}."
+            f"{drafter.argument} is not an EAGLE-3 drafter, nor a block drafter or a Gemma 4 assistant. "
+            f"Give a full model as {target_flag}, and a drafter trained for it as {drafter_flag}."
         )

@@ -1,7 +1,7 @@
 """This module measures how much of a drafter's chain would be accepted at each position of known answers.
 
 Every variant of the drafter is scored at the same positions, so small differences show, and none of them
-costs a pass of the target.
+costs a pass of the target. Only a drafter that reads the target's KV cache needs each answer prefilled.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from eagle3_gguf.drafters.kind import DrafterSizes
 from eagle3_gguf.drafters.protocol import Drafter, DraftModel, ReadsFirstToken
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.drafters.tree import ROOT
+from eagle3_gguf.llama.batch import Batch
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.loading.pair import open_drafter
@@ -92,7 +93,7 @@ class Scorer:
                 stack.callback(model.close)
             kind = kind_of(model)
             sizes = DrafterSizes(
-                slots=_SLOTS,
+                slots=1 if kind.reads_target_cache else _SLOTS,
                 positions=_SLOTS * self.window,
                 window=self.window,
                 threads=self.threads,
@@ -100,8 +101,13 @@ class Scorer:
                 width=1,
                 depth=min(SCORED_DEPTH, kind.reach(model).depth),
             )
+            self.target.truncate(0, 0)
             drafter = kind.make(model, self.target, sizes)
             taps = taps or kind.taps(model.header)
+            if kind.reads_target_cache:
+                return AcceptanceScore(
+                    [_score_on_target_cache(drafter, self.target, each, taps) for each in samples]
+                )
             accepted = []
             for first in range(0, len(samples), _SLOTS):
                 accepted += _score_batch(drafter, samples[first : first + _SLOTS], taps)
@@ -112,10 +118,7 @@ def _score_batch(
     drafter: Drafter, samples: list[RecordedAnswer], taps: Sequence[int]
 ) -> list[NDArray[np.int64]]:
     features = [sample.features(taps) for sample in samples]
-    # The first token of an answer is never drafted, and the last few have no whole chain to compare with.
-    accepted = [
-        np.zeros(max(len(each.tokens) - each.prompt_length - SCORED_DEPTH, 0), np.int64) for each in samples
-    ]
+    accepted = [_no_scores(each) for each in samples]
     for slot, sample in enumerate(samples):
         drafter.truncate(slot, 0)
         if isinstance(drafter, ReadsFirstToken):
@@ -130,21 +133,48 @@ def _score_batch(
         }
         for slot, root in roots.items():
             drafter.observe(slot, samples[slot].tokens[root : root + 1], features[slot][root - 1 : root])
-        guesses = drafter.begin(roots)
-        for depth in range(1, SCORED_DEPTH + 1):
-            right = {
-                slot: token
-                for slot, ((token, _), *_) in guesses.items()
-                if token == samples[slot].tokens[roots[slot] + depth]
-            }
-            for slot in right:
-                accepted[slot][step] = depth
-            if not right or depth == SCORED_DEPTH:
-                break
-            guesses = {
-                slot: only
-                for slot, (only,) in drafter.deepen(
-                    {slot: [(ROOT, token)] for slot, token in right.items()}
-                ).items()
-            }
+        for slot, depth in _accepted_depths(drafter, samples, roots).items():
+            accepted[slot][step] = depth
+    return accepted
+
+
+def _score_on_target_cache(
+    drafter: Drafter, target: TargetContext, sample: RecordedAnswer, taps: Sequence[int]
+) -> NDArray[np.int64]:
+    """Scores a drafter that reads the target's KV cache. It goes backwards, so one prefill is enough."""
+    tokens, features, accepted = sample.tokens, sample.features(taps), _no_scores(sample)
+    for start in range(0, len(tokens), target.batch_size):
+        batch = Batch()
+        batch.extend(tokens[start : start + target.batch_size], start, (0,), output=False)
+        target.decode(batch)
+    target.wait()
+    for step in reversed(range(len(accepted))):
+        target.truncate(0, root := sample.prompt_length + step)
+        drafter.observe(0, tokens[root : root + 1], features[root - 1 : root])
+        accepted[step] = _accepted_depths(drafter, [sample], {0: root})[0]
+    target.truncate(0, 0)
+    return accepted
+
+
+def _no_scores(sample: RecordedAnswer) -> NDArray[np.int64]:
+    # The first token of an answer is never drafted, and the last few have no whole chain to compare with.
+    return np.zeros(max(len(sample.tokens) - sample.prompt_length - SCORED_DEPTH, 0), np.int64)
+
+
+def _accepted_depths(
+    drafter: Drafter, samples: list[RecordedAnswer], roots: dict[int, int]
+) -> dict[int, int]:
+    """Returns how many drafts would be accepted in each slot, after its root's position in its sample."""
+    accepted, guesses = dict.fromkeys(roots, 0), drafter.begin(roots)
+    for depth in range(1, SCORED_DEPTH + 1):
+        right = {
+            slot: token
+            for slot, ((token, _), *_) in guesses.items()
+            if token == samples[slot].tokens[roots[slot] + depth]
+        }
+        accepted |= dict.fromkeys(right, depth)
+        if not right or depth == SCORED_DEPTH:
+            break
+        steps = {slot: [(ROOT, token)] for slot, token in right.items()}
+        guesses = {slot: only for slot, (only,) in drafter.deepen(steps).items()}
     return accepted

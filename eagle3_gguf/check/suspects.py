@@ -41,9 +41,11 @@ def _other_taps(taps: tuple[int, ...], layers: int) -> Iterator[tuple[int, ...]]
 def suspects_of(drafter: GgufHeader, target: LlamaModel) -> list[Suspect]:
     """Returns the settings that are worth trying for this drafter.
 
-    A draft model and an MTP head have none, because no converter had to guess how they connect to the target.
+    A draft model, an MTP head and an assistant have none, because no converter had to guess how they connect
+    to the target.
     """
-    if (drafter_format := DRAFTER_FORMATS.get(drafter.architecture)) is None:
+    drafter_format = DRAFTER_FORMATS.get(drafter.architecture)
+    if drafter_format is None or kind_of_file(drafter).reads_target_cache:
         return []
     own = tuple(kind_of_file(drafter).taps(drafter))
     # DeepSeek-V4.1 does not expose its last layer's output.

@@ -23,6 +23,12 @@ def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool =
     for key in _NOT_FOR_DRAFTERS + (() if has_experts else _FOR_EXPERTS):
         require(not header.get(name := f"{header.architecture}.{key}"), header, f"it sets {name}")
     _check_heads(header)
+    check_tensor_types(header)
+    _check_head_and_map(header, path)
+
+
+def check_tensor_types(header: GgufHeader) -> None:
+    """Refuses a vector that is not F32, and a matrix of a type that cannot be multiplied."""
     for name, tensor in header.tensors.items():
         if name != "d2t":
             typed = (
@@ -31,7 +37,6 @@ def check_drafter_tensors(header: GgufHeader, path: Path, *, has_experts: bool =
                 else tensor.type not in _NOT_WEIGHT_TYPES
             )
             require(typed, header, f"its {name} has the wrong type")
-    _check_head_and_map(header, path)
 
 
 def _check_heads(header: GgufHeader) -> None:

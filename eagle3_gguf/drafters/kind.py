@@ -80,9 +80,14 @@ class DrafterKind(Generic[_Model]):
     load: ModelLoader | None = None
     # Tells whether llama-server can run it for a target. The arguments are the target's header and its own.
     suits_llama_server: Callable[[GgufHeader, GgufHeader], bool] = lambda *_: True
+    # Refuses a target by what only its GGUF shows. The arguments are the target's header and its own.
+    check_layers: Callable[[GgufHeader, GgufHeader], None] = lambda *_: None
+    # Whether it attends to the target's KV cache. It then needs only the last position's hidden state.
+    reads_target_cache: bool = False
 
     def check_headers(self, target: GgufHeader, drafter: GgufHeader) -> None:
-        """Runs `check`, and also makes sure that the target has the tensors which the drafter borrows."""
+        """Runs `check`, and also makes sure that the target has all that the drafter borrows."""
         self.check(TargetFacts.from_header(target), drafter)
+        self.check_layers(target, drafter)
         if self.load_rules.borrows_head:
             check_borrowing(target, drafter)

@@ -4,6 +4,7 @@ from typing import Any
 
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.targets.mtp import is_only_a_head
+from eagle3_gguf.drafters.assistant.kind import ASSISTANT
 from eagle3_gguf.drafters.block.kind import BLOCK
 from eagle3_gguf.drafters.eagle3.kind import EAGLE3
 from eagle3_gguf.drafters.kind import DrafterKind
@@ -12,7 +13,7 @@ from eagle3_gguf.drafters.protocol import DraftModel
 from eagle3_gguf.drafters.small_model.kind import SMALL_MODEL
 
 # The first kind that recognises a file takes it, and the last one takes any file.
-KINDS: tuple[DrafterKind[Any], ...] = (EAGLE3, BLOCK, MTP, SMALL_MODEL)
+KINDS: tuple[DrafterKind[Any], ...] = (EAGLE3, BLOCK, ASSISTANT, MTP, SMALL_MODEL)
 
 
 def kind_of_file(header: GgufHeader, *, as_head: bool = False) -> DrafterKind[Any]:

@@ -67,12 +67,15 @@ def of_model(
 def of_context(log: Iterable[str], by_buffer_name: Mapping[str, str]) -> Footprint:
     """Returns the footprint of the KV caches and compute buffers, from the log of a context's creation.
 
-    A KV cache logs its layers' devices and then its size, which is divided evenly among those layers.
+    A KV cache logs its layers' devices and then its size, which is divided evenly among those layers. One
+    that reads another context's cache logs that instead, and takes no memory.
     """
     footprint: Footprint = Counter()
     layers: list[str] = []
     buffers: dict[str, int] = {}  # Backends that use the same buffer each report it.
+    is_borrowed = False
     for line in log:
+        is_borrowed |= ": sharing with layer " in line
         if found := re.search(r"layer +\d+: dev = (.+)", line):
             layers.append(found[1])
         elif found := re.search(r"(?<!buffer) size = +([\d.]+) MiB", line):
@@ -81,7 +84,7 @@ def of_context(log: Iterable[str], by_buffer_name: Mapping[str, str]) -> Footpri
             layers = []
         elif found := re.search(r": +(\S+) compute buffer size = +([\d.]+) MiB", line):
             buffers[found[1]] = max(buffers.get(found[1], 0), round(float(found[2]) * MIB))
-    if layers or not footprint:
+    if layers or not (footprint or is_borrowed):
         raise _missing_from_log("the size of the KV cache")
     if not buffers:
         raise _missing_from_log("the size of the compute buffers")

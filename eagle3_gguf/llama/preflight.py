@@ -2,6 +2,7 @@
 
 import math
 
+from eagle3_convert.assistant.facts import ASSISTANT_ARCHITECTURE
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.targets.conversion import MAX_LAYERS
@@ -23,7 +24,12 @@ def check_model(header: GgufHeader) -> None:
     require(len(names) == len(tokens), header, "its vocabulary repeats a token")
     blocks = header.count("block_count")
     require(1 <= blocks <= MAX_LAYERS, header, f"its block_count is {blocks}, not 1 to {MAX_LAYERS}")
-    require(header.count("nextn_predict_layers", 0) < blocks, header, "all its layers are prediction layers")
+    has_own_layers = header.count("nextn_predict_layers", 0) < blocks
+    require(
+        has_own_layers or architecture == ASSISTANT_ARCHITECTURE,
+        header,
+        "all its layers are prediction layers",
+    )
     scaling = header.text(f"{architecture}.rope.scaling.type") or "none"
     require(scaling in _ROPE_SCALINGS, header, f"its RoPE scaling {scaling!r} is unknown")
     epsilon = header.get(f"{architecture}.attention.layer_norm_rms_epsilon", 0.0)

@@ -10,6 +10,7 @@ from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.drafters.protocol import Drafter
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.kernels.backend import ATTENTION_CHUNK
+from eagle3_gguf.llama.output_state_context import OutputStateContext
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.loading.pair import ModelPair
 from eagle3_gguf.loading.sizing import RECURRENT_DEPTH, DecoderSizes, draft_limits
@@ -57,7 +58,8 @@ def build_tree_decoder(
 
 def _make_contexts(pair: ModelPair, sizes: DecoderSizes) -> tuple[TargetContext, Drafter | None]:
     capacity, shape = sizes.capacity, sizes.shape
-    target = TargetContext(
+    reads_cache = pair.drafter is not None and kind_of(pair.drafter).reads_target_cache
+    target = (OutputStateContext if reads_cache else TargetContext)(
         pair.target,
         cells=sizes.committed_cells + capacity.parallel * shape.tokens,
         lanes=capacity.slots * shape.leaves,

@@ -3,6 +3,7 @@
 from eagle3_convert.readers.config import CheckpointConfig
 
 DEEPSEEK_V4, DEEPSEEK_V41 = "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+_DRAFTER_WORDS = ("eagle", "draft", "dflash", "dspark", "speculator", "medusa", "assistant")
 
 
 def holds_dspark(config: CheckpointConfig) -> bool:
@@ -15,7 +16,7 @@ def is_drafter(config: CheckpointConfig) -> bool:
     """Tells whether this is a drafter of any kind, supported or not, rather than a full model."""
     name = config.architecture.lower()
     return (
-        any(mark in name for mark in ("eagle", "draft", "dflash", "dspark", "speculator", "medusa"))
+        any(mark in name for mark in _DRAFTER_WORDS)
         or any(key in config.values for key in ("draft_vocab_size", "speculators_config", "eagle_config"))
         # SafeAILab's drafters call themselves Llama or Qwen2, and only their single layer gives them away.
         or (name in ("llamaforcausallm", "qwen2forcausallm") and config.get("num_hidden_layers") == 1)

@@ -15,15 +15,12 @@ if TYPE_CHECKING:
     from eagle3_gguf.llama.model import LlamaModel
     from eagle3_gguf.llama.target_context import TargetContext
 
-_USES_THE_TARGETS_KV_CACHE = "gemma4-assistant"
 _MIN_CONTEXT = 2 * SPARE_POSITIONS
 _TOKENS_FOR_ONE = 2  # The window allows for a vocabulary that needs this many tokens for one of the target's.
 _WINDOW = 2048
 
 
 def _check(target: TargetFacts, header: GgufHeader) -> None:
-    if header.architecture == _USES_THE_TARGETS_KV_CACHE:
-        raise Eagle3Error(f"{header.name} is a Gemma 4 assistant, which is not supported. Leave -md out.")
     if header.count("context_length") < _MIN_CONTEXT:
         raise Eagle3Error(f"{header.name} reads under {_MIN_CONTEXT} tokens. Give another model as -md.")
     header_tokens(header)  # This refuses a file with no tokenizer.
