@@ -48,8 +48,8 @@ def serve(
     access = Access.of(access_options.api_keys(), access_options.origins(), access_options.hosts())
     # The port is taken first, so that a busy one is reported before the models load.
     with listen(host, port) as listener, eagle3_gguf.Engine(**arguments) as engine:
-        if not engine_options.no_draft:
-            server_engine_options.check_draft_type(engine.draft_type)
+        if not arguments["no_draft"]:
+            server_engine_options.check_drafting(engine.draft_type, has_lookup=engine.lookup)
         name = _model_name(alias, target_argument(arguments["model"], arguments["draft"]))
         run_server(listener, engine, Service(engine.prompter, name, defaults), access, max_queue)
 

@@ -1,24 +1,38 @@
 """The flag groups that only `serve` takes, in llama-server's spelling."""
 
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
 from eagle3_gguf.cli.options import PARALLEL_FLAG, EngineOptions
 from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.config.sampling import ExtraSampling
+from eagle3_gguf.drafters.spec_types import NO_SPECULATION, SpecType, parse_spec_types
+from eagle3_gguf.loading.requested_types import (
+    LENIENT_TYPE,
+    check_drafter_type,
+    check_lookup_types,
+    requested_sidecar,
+)
 
-# These values of --spec-type are accepted with any models.
-_ALWAYS_ACCEPTED = ("draft-eagle3", "ngram-")
-# Each of llama-server's other values is accepted with the types of drafter that it runs there.
-_DRAFT_TYPES = {
-    "draft-dflash": ("draft-dflash", "draft-dspark"),
-    **{name: (name,) for name in ("draft-dspark", "draft-simple", "draft-mtp")},
-}
+logger = logging.getLogger(__name__)
+
+
+class _NotGiven(str):
+    """The released default of --spec-type, in a type that tells it from the same word on a command line."""
+
+
+_NO_SPEC_TYPE = _NotGiven(LENIENT_TYPE)
+
+
+def _mark_default(context: Context, value: str) -> str:
+    source = context.get_parameter_source("spec_type")
+    return _NO_SPEC_TYPE if source is None or source.name == "DEFAULT" else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +54,13 @@ class ServerEngineOptions:
         ),
     ] = None
     spec_type: Annotated[
-        str, Option(help="none is the same as --no-draft. Otherwise the drafter's file decides the type.")
-    ] = "draft-eagle3"
+        str,
+        Option(
+            help="Picks that type of drafter from the model's repository. none is the same as --no-draft.",
+            callback=_mark_default,
+            show_default=False,
+        ),
+    ] = _NO_SPEC_TYPE
     parallel: Annotated[
         int,
         Option(
@@ -61,28 +80,26 @@ class ServerEngineOptions:
         if (common.model and self.hub_model) or (common.draft and self.hub_draft):
             raise Eagle3Error("A model is given twice. Use -m or -hf, and -md or -hfd.")
         model, draft = common.model or self.hub_model, common.draft or self.hub_draft
-        # The drafter's type is known only after loading, but the default models have no other type.
-        self._check_spec_type(list(_DRAFT_TYPES) if model or draft else [])
+        types, no_draft = self._types(), common.no_draft or NO_SPECULATION in self._types()
+        if no_draft and (unused := [name for name in types if name != NO_SPECULATION]):
+            logger.warning("--spec-type %s has no effect, because drafting is off.", ",".join(unused))
+        elif not (model or draft):  # The default model's drafter is known before it is downloaded.
+            check_drafter_type(types, LENIENT_TYPE)
         return asdict(common) | {
             "model": model,
-            "draft": draft,
-            "no_draft": common.no_draft or self.spec_type == "none",
+            "draft": draft if no_draft else requested_sidecar(types, model, draft) or draft,
+            "no_draft": no_draft,
             "parallel": self.parallel,
             "batch_size": min(self.physical_batch, self.logical_batch or self.physical_batch),
         }
 
-    def check_draft_type(self, draft_type: str | None) -> None:
-        """Refuses a --spec-type that does not suit the drafter that was loaded."""
-        self._check_spec_type([name for name, runs in _DRAFT_TYPES.items() if draft_type in runs])
+    def check_drafting(self, draft_type: str | None, *, has_lookup: bool) -> None:
+        """Refuses, or warns of, a --spec-type that does not suit what was loaded."""
+        check_drafter_type(self._types(), draft_type)
+        check_lookup_types(self._types(), has_lookup=has_lookup)
 
-    def _check_spec_type(self, accepted: list[str]) -> None:
-        given = self.spec_type
-        if given != "none" and not all(
-            name.startswith(_ALWAYS_ACCEPTED) or name in accepted for name in given.split(",")
-        ):
-            raise Eagle3Error(
-                f"--spec-type {given} is not supported with these models. Leave it out: the drafter decides."
-            )
+    def _types(self) -> dict[str, SpecType]:
+        return {} if isinstance(self.spec_type, _NotGiven) else parse_spec_types(self.spec_type)
 
 
 @dataclass(frozen=True, kw_only=True)

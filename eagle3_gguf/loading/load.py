@@ -1,6 +1,7 @@
 """The steps from an `EngineConfig` to a decoder that is ready to run."""
 
 import logging
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -12,13 +13,15 @@ from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.kernels.backend import LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
-from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.loading.default_drafter import DrafterRoom
+from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
 from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory, fit_with_room_to_spare
-from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_pair
+from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_drafter, open_pair
 from eagle3_gguf.loading.sizing import DecoderSizes, choose_sizes
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.process.pin import PINNED_VERSION
+from eagle3_gguf.system.memory import available_memory
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +39,18 @@ class Loaded:
 
 def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, MemoryFit]:
     """Fetches the files, chooses the devices and fits both models to their memory, with no weights loaded."""
+    layout = choose_layout(config.devices, stack)
     sources = ModelSources.locate(
-        config.model, config.draft, no_draft=config.no_draft, keep_bundled=config.chain is not None
+        config.model,
+        config.draft,
+        no_draft=config.no_draft,
+        keep_bundled=config.chain is not None,
+        room=_room_for_a_drafter(config, layout),
     )
     if config.chain is not None and sources.drafter is None and not config.no_draft:
         raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
-    layout = choose_layout(config.devices, stack)
     files = ModelFiles.of(sources)
-    if sources.default and sources.default.is_general and config.chain is None:
+    if sources.default and sources.default.is_optional and config.chain is None:
         fit = fit_with_room_to_spare(files, config, layout)
     else:
         fit = fit_to_memory(files, config, layout)
@@ -54,6 +61,18 @@ def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, Memor
     if not config.no_draft:
         logger.info("%s", _describe_drafting(sources, config))
     return files, fit
+
+
+def _room_for_a_drafter(config: EngineConfig, layout: DeviceLayout) -> DrafterRoom:
+    """Returns the limits on a default drafter. Memory is a limit only if it holds both models whole."""
+    is_offloaded = layout.placement.devices_for(layout.gpu_layers) or layout.draft_placement.devices_for(
+        layout.draft_gpu_layers
+    )
+    is_limited = config.devices.fit and config.chain is None and not is_offloaded
+    return DrafterRoom(
+        available_memory() if is_limited else math.inf,
+        lambda path: open_drafter(path, 0, stock_kernels=config.stock_kernels, dry=True).close(),
+    )
 
 
 def _describe_drafting(sources: ModelSources, config: EngineConfig) -> str:

@@ -8,7 +8,12 @@ from eagle3_convert.roles import check_roles, holds_a_drafter
 from eagle3_convert.targets.conversion import is_convertible
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_gguf.drafters.registry import kind_of_file
-from eagle3_gguf.loading.default_drafter import DefaultDrafter, announce_download, find_default_drafter
+from eagle3_gguf.loading.default_drafter import (
+    DefaultDrafter,
+    DrafterRoom,
+    announce_download,
+    find_default_drafter,
+)
 from eagle3_gguf.models.cache import cached_drafter, cached_model
 from eagle3_gguf.models.defaults import NO_DRAFTER, target_argument
 
@@ -24,7 +29,7 @@ class ModelSources:
     @classmethod
     def locate(
         cls, model: ModelArgument | None, draft: ModelArgument | None, *, no_draft: bool,
-        keep_bundled: bool = False,
+        keep_bundled: bool = False, room: DrafterRoom | None = None,
     ) -> "ModelSources":  # fmt: skip
         """Finds both and checks their roles, before the slow work on either.
 
@@ -39,7 +44,7 @@ class ModelSources:
         sources = cls(target, drafter)
         if no_draft or draft is not None:
             return sources
-        default = find_default_drafter(target, sources.target_file(), keep_bundled=keep_bundled)
+        default = find_default_drafter(target, sources.target_file(), keep_bundled=keep_bundled, room=room)
         return cls(target, locate(default.path), default) if default else sources
 
     def target_file(self) -> Path:

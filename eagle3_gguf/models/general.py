@@ -12,6 +12,7 @@ class GeneralDrafter:
     quantisation: str
     # A pass of the target must read at least this many bytes of weights, or the drafts cost too much.
     min_pass_bytes: float
+    size: float = 0  # the bytes of its weights, once quantised
 
     @property
     def name(self) -> str:
@@ -25,8 +26,8 @@ class GeneralDrafter:
 
 # The largest comes first.
 GENERAL_DRAFTERS = (
-    GeneralDrafter("HuggingFaceTB/SmolLM2-360M-Instruct", "Q5_0", 4.5e9),
-    GeneralDrafter("HuggingFaceTB/SmolLM2-135M-Instruct", "Q5_0", 0.75e9),
+    GeneralDrafter("HuggingFaceTB/SmolLM2-360M-Instruct", "Q5_0", 4.5e9, 251e6),
+    GeneralDrafter("HuggingFaceTB/SmolLM2-135M-Instruct", "Q5_0", 0.75e9, 95e6),
 )
 
 

@@ -83,6 +83,25 @@ def test_with_no_room_for_it_the_lookup_drafts(tiny, plain, monkeypatch, caplog,
     assert "To fit the free memory" not in caplog.text
 
 
+def test_one_that_is_sure_not_to_fit_is_not_fetched(tiny, small_models, monkeypatch, caplog):
+    fetched, size = [], tiny.target.stat().st_size
+    drafters = (
+        GeneralDrafter("org/large", "Q5_0", 0, 2 * size),
+        GeneralDrafter("org/small", "Q5_0", 0, size),
+    )
+    monkeypatch.setattr(general, "GENERAL_DRAFTERS", drafters)
+    monkeypatch.setattr(
+        default_drafter,
+        "cached_general_drafter",
+        lambda each, _: fetched.append(each.name) or small_models["qwen2"],
+    )
+    monkeypatch.setattr("eagle3_gguf.loading.load.available_memory", lambda: 2 * size)
+    assert chosen(caplog, tiny.target)[0] == small_models["qwen2"]
+    assert "no room for it" in caplog.text
+    chosen(caplog, tiny.target, fit=False)
+    assert fetched == ["small", "large"]
+
+
 def test_it_is_sized_to_the_target_and_a_cheap_target_gets_none(monkeypatch):
     monkeypatch.setattr(general, "GENERAL_DRAFTERS", GENERAL_DRAFTERS)
     sizes = [

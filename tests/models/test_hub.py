@@ -16,6 +16,7 @@ from eagle3_gguf.models.defaults import DEFAULT_MODEL
 from tests.support import tiny_blocks, tiny_models
 from tests.support.commands import assert_refused, run_cli
 from tests.support.gguf_files import arithmetic_of, edit_gguf, read_gguf
+from tests.support.serving import start_server
 
 
 def commit_of(files):
@@ -180,7 +181,7 @@ def test_a_gguf_repository_gives_just_the_tagged_file_or_its_splits(tiny, hub, t
     files = {"eagle3-t-Q4_K_M.gguf": tiny.good.read_bytes(), "t.q4_k_m.gguf": tiny.target.read_bytes()}
     hub.repos["org/t-GGUF"] = {"config.json": b"{}"} | decoys | splits | files
 
-    whole = answer(hub.generate("-m", "org/t-GGUF:Q4_K_M"))
+    whole = answer(hub.generate("-m", "org/t-GGUF:Q4_K_M", "-md", "none"))
     assert hub.sent.keys() == {"t.q4_k_m.gguf"}
     hub.sent.clear()
     assert answer(hub.generate("-m", "org/t-GGUF", "-md", "org/t-GGUF"))["stats"]["draft_n"] > 0
@@ -189,6 +190,70 @@ def test_a_gguf_repository_gives_just_the_tagged_file_or_its_splits(tiny, hub, t
     assert answer(hub.generate("-m", "org/t-GGUF:F16"))["tokens"] == whole["tokens"]
     assert hub.sent.keys() == splits.keys()
     assert_refused(hub.generate("-m", "org/t-GGUF:Q4_K"), "no Q4_K file", "t-Q8_0.gguf")
+
+
+@pytest.fixture
+def with_sidecars(hub, tiny, gemma):
+    """Publishes the tiny target beside its drafter and an assistant, which does not suit it."""
+    files = {"t-Q4_K_M": tiny.target, "eagle3-t-Q8_0": tiny.good, "mtp-t-Q8_0": gemma.assistant}
+    hub.repos["org/t-GGUF"] = {f"{name}.gguf": path.read_bytes() for name, path in files.items()}
+    hub.repos["org/t-GGUF"]["eagle3-t-BF16.gguf"] = b"decoy"
+    return hub
+
+
+def downloaded(hub):
+    return sorted(path.name for path in hub.env["HF_HUB_CACHE"].rglob("*.gguf"))
+
+
+def test_a_drafter_in_the_targets_repository_is_announced_and_works_offline(with_sidecars):
+    hub, drafter = with_sidecars, "org/t-GGUF/eagle3-t-Q8_0.gguf"
+    first = hub.generate("-m", "org/t-GGUF")
+    assert answer(first)["stats"]["draft_n"] > 0
+    assert "mtp-t-Q8_0.gguf is not available, so drafts come from the next best drafter" in first.stderr
+    assert f"Unless you give -md none, drafts come from {drafter}: a download of" in first.stderr
+    assert downloaded(hub) == ["eagle3-t-Q8_0.gguf", "t-Q4_K_M.gguf"]
+    later = hub.generate("-m", "org/t-GGUF", HF_HUB_OFFLINE="1")
+    assert answer(later)["tokens"] == answer(first)["tokens"]
+    assert later.stderr.splitlines()[1:] == [f"Drafting with {drafter} and the lookup."]
+
+
+@pytest.mark.slow
+def test_a_sidecar_that_will_not_load_or_is_a_full_model_does_not_stop_the_target(hub, tiny, tmp_path):
+    broken = edit_gguf(tiny.good, tmp_path / "broken.gguf", tensors={"blk.0.ffn_up.weight": None})
+    files = {"t-Q8_0": tiny.target, "t-mtp-Q8_0": tiny.target, "eagle3-t-Q8_0": broken}
+    hub.repos["org/t-GGUF"] = {f"{name}.gguf": path.read_bytes() for name, path in files.items()}
+    done = hub.generate("-m", "org/t-GGUF")
+    assert answer(done)["tokens"]
+    assert "eagle3-t-Q8_0.gguf is not available, so drafts come from the lookup alone" in done.stderr
+    assert "t-mtp-Q8_0.gguf" not in downloaded(hub)
+
+
+@pytest.mark.slow
+def test_spec_type_picks_the_sidecar_or_says_that_there_is_none(
+    with_sidecars, tiny, gemma, tmp_path, monkeypatch
+):
+    hub = with_sidecars
+    eagle3 = edit_gguf(tiny.good, tmp_path / "eagle3.gguf", {"eagle3.target_block_count": None})
+    files = {"t-Q4_K_M.gguf": gemma.target.read_bytes(), "eagle3-t-Q8_0.gguf": eagle3.read_bytes()}
+    hub.repos["org/g-GGUF"] = hub.repos["org/t-GGUF"] | files
+    hub.repos["org/bare-GGUF"] = {"t-Q4_K_M.gguf": hub.repos["org/t-GGUF"]["t-Q4_K_M.gguf"]}
+    for key, value in hub.env.items():
+        monkeypatch.setenv(key, str(value))
+
+    def log_of(*flags):
+        with start_server(*flags, "-t", 1) as server:
+            return server.log.read_text()
+
+    # Both drafters of this repository suit its model, and the assistant is the default.
+    assert "Drafting with org/g-GGUF/mtp-t-Q8_0.gguf" in (log := log_of("-hf", "org/g-GGUF"))
+    assert "--spec-type" not in log
+    for flags in ((), ("-hfd", "org/g-GGUF")):
+        log = log_of("-hf", "org/g-GGUF", *flags, "--spec-type", "draft-eagle3")
+        assert "Drafting with org/g-GGUF/eagle3-t-Q8_0.gguf" in log
+    log = log_of("-hf", "org/bare-GGUF", "--spec-type", "draft-eagle3")
+    assert "Warning: --spec-type draft-eagle3 has no effect, because there is no drafter" in log
+    refused = run_cli("serve", "-hf", "org/t-GGUF", "--spec-type", "draft-dspark", "--port", 0)
+    assert_refused(refused, "the drafter is draft-eagle3", "dspark-*.gguf")
 
 
 def test_a_gated_repository(hub):

@@ -24,7 +24,7 @@ class LayerCache(NamedTuple):
 def per_layer(header: GgufHeader, key: str) -> list[int]:
     """Returns a setting's value for each layer. The file may give one value for all of them."""
     layers, value = header.count("block_count"), header.get(name := f"{header.architecture}.{key}")
-    if isinstance(value, int) and 0 <= value and layers <= len(header.tensors):
+    if isinstance(value, int) and value >= 0 and layers <= len(header.tensors):
         return [value] * layers
     if isinstance(value, list) and len(value) == layers and all(isinstance(each, int) for each in value):
         return value

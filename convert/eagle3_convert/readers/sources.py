@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_json_object
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header, split_names
+from eagle3_convert.readers.sidecars import DRAFTER_MARKS, best_sidecar
 
 if TYPE_CHECKING:
     from eagle3_convert.readers.hub import Repository
@@ -22,7 +24,6 @@ _REPO_ID = re.compile(f"(?P<id>{_NAME_PART}/{_NAME_PART})(?P<subfolder>(/{_NAME_
 _CHECKPOINT_FILE = re.compile(r"(config|tokenizer.*|.*\.index)\.json|.*\.(safetensors|bin|jinja)")
 _DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in the order that llama.cpp's -hf tries them
 _NEVER_MODELS = ("mmproj", "imatrix")
-_DRAFTER_MARKS = ("eagle3-", "dflash-", "dspark-", "mtp-")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Gguf:
     argument: str  # what the user typed
     file: str  # a local path, or a name in the repository
     repository: "Repository | None" = None
+    quantisation: str | None = None  # the argument's tag after a colon, in capitals
 
     @cached_property
     def header(self) -> GgufHeader:
@@ -52,6 +54,17 @@ class Gguf:
             return Path(self.file)
         first, *_ = map(self.repository.download, split_names(self.file))
         return first
+
+    def bytes_to_download(self) -> int:
+        """Returns the total size of the parts that are not on this machine yet."""
+        return self.repository.bytes_to_download(split_names(self.file)) if self.repository else 0
+
+    def sidecars(self, marks: Iterable[str] = DRAFTER_MARKS) -> list["Gguf"]:
+        """Returns, for each mark, the file of the same repository that llama.cpp would draft with."""
+        if (hub := self.repository) is None:
+            return []
+        files = (best_sidecar(hub.files, self.file, mark, self.quantisation) for mark in marks)
+        return [Gguf(f"{hub.id}/{file}", file, hub) for file in dict.fromkeys(files) if file]
 
 
 @dataclass(frozen=True)
@@ -195,7 +208,7 @@ def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | N
     if subfolder or (inside and not ggufs and not _has_weights_at_its_root(repository)):
         return Checkpoint(argument, repository, tag, f"{subfolder or _only_subfolder(repo_id, inside)}/")
     if tag and (file := _with_tag(ggufs, tag)):
-        return Gguf(argument, file, repository)
+        return Gguf(argument, file, repository, tag)
     if "config.json" in repository.files and (repository.has(".safetensors", ".bin") or not ggufs):
         return Checkpoint(argument, repository, tag)
     if not ggufs:
@@ -204,6 +217,8 @@ def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | N
         raise repository.lacks(
             f"{repo_id} has no {tag} file. Choose the tag of one of: {', '.join(ggufs[:30])}."
         )
+    if drafter:
+        ggufs = [name for name in ggufs if _mark_rank(name) == _mark_rank(ggufs[0])]
     preferred = (_with_tag(ggufs, tag) for tag in _DEFAULT_QUANTISATIONS)
     return Gguf(argument, next(filter(None, preferred), ggufs[0]), repository)
 
@@ -213,14 +228,20 @@ def _has_weights_at_its_root(repository: "Repository") -> bool:
 
 
 def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:
-    """Returns the first parts of the GGUFs that are named like the wanted role, or else of all models."""
+    """Returns the first parts of the GGUFs that are named like the wanted role, or else of all models.
 
-    def marked(name: str, marks: tuple[str, ...]) -> bool:
-        return any(mark in PurePosixPath(name).name.lower() for mark in marks)
-
+    Drafters come in the order in which llama.cpp prefers their kinds.
+    """
     first_parts = [name for name in files if name.endswith(".gguf") and split_names(name)[0] == name]
-    models = [name for name in first_parts if not marked(name, _NEVER_MODELS)]
-    return [name for name in models if marked(name, _DRAFTER_MARKS) == drafter] or models
+    models = [name for name in first_parts if _mark_rank(name, _NEVER_MODELS) == len(_NEVER_MODELS)]
+    wanted = [name for name in models if (_mark_rank(name) < len(DRAFTER_MARKS)) == drafter]
+    return sorted(wanted, key=_mark_rank) or models
+
+
+def _mark_rank(file: str, marks: tuple[str, ...] = DRAFTER_MARKS) -> int:
+    """Returns the index of the first mark that is in a file's name, or the number of marks if none is."""
+    name = PurePosixPath(file).name.lower()
+    return next((index for index, mark in enumerate(marks) if mark in name), len(marks))
 
 
 def _with_tag(files: list[str], tag: str) -> str | None:

@@ -10,6 +10,7 @@ from eagle3_gguf.llama.preflight import require
 # llama.cpp reads these keys for every architecture, but the assistant's graph can't honour them.
 _NOT_FOR_ASSISTANTS = (
     "pooling_type", "expert_count", "expert_used_count", "expert_group_count", "classifier_free_guidance",
+    "classifier.activation",
 )  # fmt: skip
 
 

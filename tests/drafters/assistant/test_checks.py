@@ -13,6 +13,7 @@ from tests.support.gguf_files import edit_gguf
         ("nextn_predict_layers", 4, "nextn_predict_layers"),
         ("nextn_predict_layers", 2, "nextn_predict_layers"),
         ("embedding_length_out", None, "embedding_length_out"),
+        ("classifier.activation", "other", "classifier.activation"),
         ("pooling_type", 1, "pooling_type"),
         ("expert_count", 4, "expert_count"),
         ("attention.causal", False, "not causal"),

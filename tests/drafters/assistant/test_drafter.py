@@ -50,13 +50,14 @@ def reference(gemma):
 
 
 def drafted_nodes(gemma, monkeypatch, assistant=None, **options):
-    """Runs two requests at once and a follow-up from the prompt cache. Returns each node's text and logits."""
+    """Runs two requests at once and one from the prompt cache. Returns each node's text, path and logits."""
     nodes, paths, sequences = [], {}, []
     begin, deepen = AssistantDrafter.begin, AssistantDrafter.deepen
 
     def record(drafter, new_paths):
         paths.update(new_paths)
-        for row, (slot, path) in enumerate((slot, path) for slot in new_paths for path in new_paths[slot]):
+        rows = [(slot, path) for slot in new_paths for path in new_paths[slot]]
+        for row, (slot, path) in enumerate(rows):
             (text,) = [each.tokens for each in sequences if each.slot == slot and not each.ended]
             nodes.append((list(text), path, drafter.context.logits(row).copy()))
 
@@ -143,9 +144,13 @@ def test_a_crowd_gets_the_text_of_plain_decoding(gemma, monkeypatch, small_cache
     plans = watch_plans(monkeypatch)
     with Engine(gemma.target, no_draft=True, threads=1) as plain:
         monkeypatch.setattr("eagle3_gguf.loading.sizing.wants_small_cache", lambda *_: small_cache)
-        with Engine(gemma.target, gemma.assistant, threads=1, ctx_size=400, parallel=2) as engine:
+        with Engine(
+            gemma.target, gemma.assistant, threads=1, ctx_size=800, parallel=2, batch_size=128
+        ) as engine:
             assert engine.draft_type == "draft-mtp"
-            sequences = crowd(engine, 1, count=6)
+            sequences = [start(engine, text_of(0, 600), 150)]  # A small cache must recycle its cells.
+            finish(engine, sequences)
+            sequences += crowd(engine, 1, count=6)
         assert all(plan.tree.is_chain for plan in plans if plan.tree) == small_cache
         assert_as_alone(sequences, plain)
     assert sum(each.tally.stats(0).draft_n_accepted for each in sequences) > 30
