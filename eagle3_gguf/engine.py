@@ -61,6 +61,7 @@ class Engine(LlamaCppPythonMethods):
         cache_type_v: str | None = None,
         rpc: ListArgument = None,
         fit: bool | str = True,
+        draft_fp8_cache: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         config = EngineConfig.parse(**arguments)

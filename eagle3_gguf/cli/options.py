@@ -121,6 +121,10 @@ class DraftingOptions:
             help="The drafter attends to at most N tokens. [default: depends on the drafter]",
         ),
     ] = None
+    draft_fp8_cache: Annotated[
+        bool,
+        Option("--draft-fp8-cache", help="Round the keys and values of DeepSeek's DSpark drafter to FP8."),
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

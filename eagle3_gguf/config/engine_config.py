@@ -28,6 +28,7 @@ class EngineConfig:
     no_tree: bool = False
     draft_window: int | None = None
     devices: DeviceFlags = field(default_factory=DeviceFlags)
+    draft_fp8_cache: bool = False
 
     @classmethod
     def parse(cls, *, threads: int | None = None, **arguments: Any) -> "EngineConfig":

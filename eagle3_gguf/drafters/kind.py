@@ -38,6 +38,7 @@ class DrafterSizes(NamedTuple):
     batch_size: int
     width: int  # the most nodes at one depth
     depth: int  # the deepest that it will be asked to draft
+    fp8_cache: bool = False  # whether it rounds its keys and values to FP8
 
 
 class ModelLoader(Protocol):
@@ -84,6 +85,8 @@ class DrafterKind(Generic[_Model]):
     check_layers: Callable[[GgufHeader, GgufHeader], None] = lambda *_: None
     # Whether it attends to the target's KV cache. It then needs only the last position's hidden state.
     reads_target_cache: bool = False
+    # Tells whether a file of this kind can round its keys and values to FP8.
+    has_fp8_cache: Callable[[GgufHeader], bool] = lambda _: False
 
     def check_headers(self, target: GgufHeader, drafter: GgufHeader) -> None:
         """Runs `check`, and also makes sure that the target has all that the drafter borrows."""

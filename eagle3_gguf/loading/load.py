@@ -10,6 +10,7 @@ from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.decoding.planning.expected_costs import expected_costs
 from eagle3_gguf.decoding.planning.saved_costs import SavedCosts
 from eagle3_gguf.decoding.scheduler import Scheduler
+from eagle3_gguf.drafters.registry import kind_of_file
 from eagle3_gguf.kernels.backend import LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
@@ -50,6 +51,8 @@ def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, Memor
     if config.chain is not None and sources.drafter is None and not config.no_draft:
         raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
     files = ModelFiles.of(sources)
+    if config.draft_fp8_cache and not config.no_draft:
+        _require_fp8_cache(files)
     if sources.default and sources.default.is_optional and config.chain is None:
         fit = fit_with_room_to_spare(files, config, layout)
     else:
@@ -73,6 +76,15 @@ def _room_for_a_drafter(config: EngineConfig, layout: DeviceLayout) -> DrafterRo
         available_memory() if is_limited else math.inf,
         lambda path: open_drafter(path, 0, stock_kernels=config.stock_kernels, dry=True).close(),
     )
+
+
+def _require_fp8_cache(files: ModelFiles) -> None:
+    header = files.headers[files.drafter] if files.drafter else None
+    if header is None or not kind_of_file(header).has_fp8_cache(header):
+        raise Eagle3Error(
+            "--draft-fp8-cache is only for the DSpark drafters of DeepSeek-V4 and V4.1, and "
+            f"{f'{header.name} is not one' if header else 'there is no drafter'}. Leave it out."
+        )
 
 
 def _describe_drafting(sources: ModelSources, config: EngineConfig) -> str:

@@ -53,6 +53,7 @@ class DecoderSizes:
     shape: DraftShape
     batch_size: int = TARGET_BATCH
     draft_window: int = DEFAULT_DRAFT_WINDOW
+    draft_fp8_cache: bool = False
 
     @property
     def committed_cells(self) -> int:
@@ -69,6 +70,7 @@ class DecoderSizes:
             batch_size=min(DRAFTER_BATCH, self.batch_size),
             width=self.shape.width,
             depth=self.shape.depth,
+            fp8_cache=self.draft_fp8_cache,
         )
 
 
@@ -86,6 +88,7 @@ def choose_sizes(pair: ModelPair, config: EngineConfig, context_size: int) -> De
         shape=shape,
         batch_size=batch_size,
         draft_window=config.draft_window or choose_draft_window(pair.drafter),
+        draft_fp8_cache=config.draft_fp8_cache,
     )
 
 

@@ -35,8 +35,9 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Bloc
     batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
     cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
     context = (LatticeContext if facts.lattice_method else BlockContext)(
-        model, target, cells=cells, lanes=sizes.slots, batch_size=batch_size, threads=sizes.threads
-    )
+        model, target, cells=cells, lanes=sizes.slots, batch_size=batch_size, threads=sizes.threads,
+        fp8_cache=sizes.fp8_cache,
+    )  # fmt: skip
     drafter = LatticeDrafter if facts.lattice_method else BlockDrafter
     return drafter(context, depth=sizes.depth, width=sizes.width, window=sizes.window)
 
@@ -71,4 +72,5 @@ BLOCK: DrafterKind[LlamaModel] = DrafterKind(
     reach=_limits,
     kept_positions=lambda sizes: sizes.slots * MAX_WAITING,
     load_rules=LoadRules(check_block_file, _wider_window, borrows_head=True),
+    has_fp8_cache=lambda header: BlockFacts.read(header).is_deepseek,
 )

@@ -1,21 +1,17 @@
 """DeepSeek's drafters round their keys and values to FP8 as the reference does."""
 
-from contextlib import ExitStack
-
 import numpy as np
 import pytest
 import torch
 
+from eagle3_convert import Eagle3Error
+from eagle3_gguf import Engine
 from eagle3_gguf.drafters.block import fp8_rounding
-from eagle3_gguf.drafters.block.context import BlockContext
-from eagle3_gguf.drafters.block.drafter import BlockDrafter
-from eagle3_gguf.llama.model import LlamaModel
-from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.reference.block_folder import load_block_reference
 from eagle3_gguf.reference.number_formats import rounded_to_fp8
 from tests.support import tiny_blocks
 from tests.support.block_drafters import converted, drive, errors, tables_of
-from tests.support.decoders import open_model
+from tests.support.commands import assert_refused, run_cli
 
 # This bounds the median error in a row's logits. A value near the middle of two steps can round either way.
 TOLERANCE = 0.03
@@ -47,11 +43,9 @@ def files(request, tiny, tmp_path_factory):
 
 def median_errors(tiny, files, *, stock_kernels=False):
     """Returns how far a drafter with an FP8 cache is from the references with and without one."""
-    with ExitStack() as stack:
-        target = stack.enter_context(LlamaModel(tiny.target, 0, stock_kernels=stock_kernels))
-        model = stack.enter_context(open_model(files[1], 0, stock_kernels=stock_kernels))
-        context = BlockContext(model, TargetContext(target, cells=8), cells=256, lanes=2, fp8_cache=True)
-        rounds = drive(BlockDrafter(context), gains=(3, 1, 9))
+    options = {"stock_kernels": stock_kernels, "threads": 1, "ctx_size": 256, "parallel": 2, "chain": 5}
+    with Engine(tiny.target, files[1], draft_fp8_cache=True, **options) as engine:
+        rounds = drive(engine._scheduler._decoder.drafter, gains=(3, 1, 9))
     references = (
         load_block_reference(files[0], *tables_of(tiny.model), fp8_cache=on) for on in (True, False)
     )
@@ -68,3 +62,11 @@ def test_the_drafts_are_those_of_the_reference_that_rounds(tiny, files, stock_ke
 def test_the_comparison_catches_vectors_that_are_not_rounded(tiny, files, monkeypatch, only):
     monkeypatch.setattr(fp8_rounding, "_STORED", only)
     assert median_errors(tiny, files)[0] > TOLERANCE
+
+
+def test_other_drafters_refuse_it(tiny, variant_files):
+    for draft, phrase in ((variant_files["lfm2"][1], "is not one"), ("none", "there is no drafter")):
+        with pytest.raises(Eagle3Error, match=phrase):
+            Engine(tiny.target, draft, draft_fp8_cache=True)
+    done = run_cli("generate", "-m", tiny.target, "-md", tiny.good, "--draft-fp8-cache", "Hi")
+    assert_refused(done, "--draft-fp8-cache is only for")
