@@ -6,11 +6,13 @@ from pathlib import Path
 
 from eagle3_convert.block import deepseek, qwen3
 from eagle3_convert.block.known_keys import known_keys
+from eagle3_convert.block.mask_embedding import MASK_FILE, with_mask_embedding
 from eagle3_convert.drafters.detection import holds_dspark
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
+from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.text import lossy_text
-from eagle3_convert.readers.sources import Checkpoint
+from eagle3_convert.readers.sources import Checkpoint, Source
 from eagle3_convert.targets.facts import TargetFacts
 from eagle3_convert.writers.writer import Conversion, write_gguf
 
@@ -38,10 +40,18 @@ def plan_block(
 
 
 def convert_block(
-    checkpoint: Checkpoint, target: TargetFacts, output: Path, outtype: str, overrides: Overrides
-) -> None:
-    """Writes a block drafter's checkpoint as a GGUF, and logs how its taps were interpreted."""
+    checkpoint: Checkpoint, target: TargetFacts, output: Path, outtype: str, overrides: Overrides,
+    target_source: Source | None = None,
+) -> None:  # fmt: skip
+    """Writes a block drafter's checkpoint as a GGUF, and logs how its taps were interpreted.
+
+    Only a drafter that patches the target's embedding needs `target_source`, to read that.
+    """
     conversion = plan_block(checkpoint, target, overrides)
+    if checkpoint.has(MASK_FILE):
+        if target_source is None:
+            raise Eagle3Error(f"{checkpoint.argument} has a {MASK_FILE}, so use convert_drafter for it.")
+        conversion = with_mask_embedding(conversion, checkpoint, target_source)
     taps, rule = (conversion.settings[key].value for key in ("target_layers", "tap_rule"))
     logger.info("It taps the inputs of layers %s: %s.", taps, lossy_text(rule))
     if holds_dspark(checkpoint.config):

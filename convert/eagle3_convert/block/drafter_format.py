@@ -17,7 +17,7 @@ from eagle3_convert.writers import metadata
 def _convert(
     checkpoint: Checkpoint, target: Source, output: Path, outtype: str, overrides: Overrides
 ) -> None:
-    convert_block(checkpoint, TargetFacts.read(target), output, outtype, overrides)
+    convert_block(checkpoint, TargetFacts.read(target), output, outtype, overrides, target)
 
 
 def _rewired_metadata(header: GgufHeader, overrides: Overrides) -> Metadata:

@@ -54,11 +54,6 @@ def read_config(checkpoint: Checkpoint, family: Family, target: TargetFacts | No
     for section in _SECTIONS:
         config = config.overlaid(section)
     refuse_settings(config, _NEUTRAL_VALUES, REMEDY)
-    if checkpoint.has("mask_embedding.pt"):
-        raise Eagle3Error(
-            f"{checkpoint.argument} patches the target's embedding (mask_embedding.pt). Convert it with "
-            "llama.cpp's convert_hf_to_gguf.py, and give that GGUF as -md."
-        )
     if family.states_vocabulary or config.get("vocab_size") is not None:
         return config
     if target is None:

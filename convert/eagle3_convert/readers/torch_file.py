@@ -39,21 +39,26 @@ class _Contents:
 
 def read_torch_file(path: Path) -> dict[str, StoredTensor]:
     """Returns the tensors of a saved state dict by name. Their values are not read."""
+    tensors = read_torch_entries(path)
+    if not all(isinstance(each, StoredTensor) for each in tensors.values()):
+        raise Eagle3Error(f"{path} is not a plain dictionary of tensors. {_SAVE_AGAIN}")
+    return tensors
+
+
+def read_torch_entries(path: Path) -> dict[str, Any]:
+    """Does `read_torch_file` for a dictionary that may also hold plain values, such as numbers."""
     with open_input(path) as file:
         contents = _read_contents(file, path)
-    tensors = contents.value
-    if not isinstance(tensors, dict) or not all(isinstance(each, TensorView) for each in tensors.values()):
+    if not isinstance(contents.value, dict):
         raise Eagle3Error(f"{path} is not a plain dictionary of tensors. {_SAVE_AGAIN}")
+
+    def located(view: TensorView) -> StoredTensor:
+        offset = contents.offsets[view.storage.key] + view.offset * item_size(view.type)
+        return StoredTensor(path, view.type, offset, view.shape, view.strides, contents.big_endian)
+
     return {
-        str(name): StoredTensor(
-            path,
-            view.type,
-            contents.offsets[view.storage.key] + view.offset * item_size(view.type),
-            view.shape,
-            view.strides,
-            contents.big_endian,
-        )
-        for name, view in tensors.items()
+        str(name): located(each) if isinstance(each, TensorView) else each
+        for name, each in contents.value.items()
     }
 
 

@@ -112,9 +112,7 @@ def open_weights(checkpoint: Checkpoint, prefix: str = "") -> dict[str, Weight]:
         shard = _open_safetensors(path) if name.endswith(".safetensors") else read_torch_file(path)
         if repeated := sorted(shard.keys() & weights.keys()):
             raise Eagle3Error(f"{checkpoint.argument} has {repeated[0]} in two shards. Download it again.")
-        weights |= {
-            key: Weight(each.shape, each.type, partial(_read_rows, each), each) for key, each in shard.items()
-        }
+        weights |= {key: as_weight(each) for key, each in shard.items()}
     # Old checkpoints store this table, which follows from the config.
     return {
         name: weight
@@ -176,6 +174,10 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
             }
     except (SafetensorError, ValueError, OSError) as error:
         raise Eagle3Error(f"{path} is cut short or damaged ({error}). {DOWNLOAD_AGAIN}") from error
+
+
+def as_weight(tensor: StoredTensor) -> Weight:
+    return Weight(tensor.shape, tensor.type, partial(_read_rows, tensor), tensor)
 
 
 def _read_rows(tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
