@@ -95,6 +95,13 @@ def test_a_variant_is_refused(gemma, tmp_path, key, value, phrase):
     assert not (tmp_path / "out.gguf").exists()
 
 
+def test_only_an_unknown_setting_is_named_in_a_warning(gemma, tmp_path, caplog):
+    checkpoint = tiny_assistants.assistant(gemma.model)
+    checkpoint.config["text_config"]["query_gain"] = 2
+    convert_drafter(checkpoint.save(tmp_path / "variant"), gemma.target, tmp_path / "out.gguf")
+    assert 'ignores: "query_gain": 2. ' in caplog.text
+
+
 def test_another_target_and_overrides_are_refused(tiny, gemma, tmp_path):
     pattern = {"gemma4.attention.sliding_window_pattern": [True, False, True, False, False, False]}
     for target, overrides, phrase in (

@@ -114,7 +114,7 @@ def muse(model):
     config, tensors = checkpoint.config, checkpoint.tensors
     config |= config.pop("dflash_config") | {"architectures": ["MuseGlimmerAssistantModel"]}
     del config["vocab_size"], config["num_target_layers"]
-    config |= {"model_type": "muse_glimmer_assistant", "draft_vocab_size": None}
+    config |= {"model_type": "muse_glimmer_assistant"}
     tensors["encoder.fc.weight"] = tensors.pop("fc.weight")
     tensors["encoder.output_norm_enc.weight"] = tensors.pop("hidden_norm.weight")
     return checkpoint

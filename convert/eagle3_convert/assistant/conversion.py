@@ -4,9 +4,10 @@ import logging
 from pathlib import Path
 
 from eagle3_convert.assistant.facts import ASSISTANT_ARCHITECTURE, check_assistant_target, check_shared_cache
-from eagle3_convert.assistant.settings import AssistantSettings
+from eagle3_convert.assistant.settings import KNOWN_KEYS, AssistantSettings
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, with_common_names
+from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
 from eagle3_convert.readers.manifest import TensorEntry, check_manifest
@@ -106,6 +107,8 @@ def convert_assistant(
     conversion = plan_assistant(checkpoint, TargetFacts.read(target))
     if isinstance(target, Gguf):
         check_shared_cache(target.header, planned_header(conversion))
+    for warning in unknown_key_warnings(checkpoint.config, KNOWN_KEYS, ["text_config"]):
+        logger.warning("%s", warning)
     if checkpoint.config.flag("use_ordered_embeddings"):
         logger.info("Its head will score every token, since llama.cpp does not use the centroids' shortlist.")
     write_gguf(conversion, output, outtype)

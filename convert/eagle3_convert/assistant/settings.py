@@ -24,6 +24,13 @@ _FIXED = {
     "use_bidirectional_attention": (False, "vision"),
     "use_double_wide_mlp": (False,),
 }
+# The converter reads these keys of text_config, or they play no part in an assistant's arithmetic.
+KNOWN_KEYS = (
+    *_FIXED, "attention_k_eq_v", "chunk_size_feed_forward", "final_logit_softcapping", "global_head_dim",
+    "id2label", "is_encoder_decoder", "label2id", "num_global_key_value_heads", "num_kv_shared_layers",
+    "output_attentions", "output_hidden_states", "per_layer_config", "return_dict",
+    "vocab_size_per_layer_input",
+)  # fmt: skip
 # These are transformers' defaults.
 _ROPE = {
     _SLIDING: {"rope_type": "default", "rope_theta": 1e4},

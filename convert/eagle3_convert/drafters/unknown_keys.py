@@ -27,13 +27,15 @@ _COMMON_KEYS = frozenset((_LAYER_KEYS + _IDLE_KEYS).split())
 _MAX_KEYS_SHOWN, _MAX_SETTING_LENGTH = 12, 80
 
 
-def unknown_key_warnings(config: CheckpointConfig, known: Collection[str]) -> list[str]:
+def unknown_key_warnings(
+    config: CheckpointConfig, known: Collection[str], own_sections: Collection[str] = OWN_SECTIONS
+) -> list[str]:
     """Returns a warning for each of the drafter's own sections that sets keys which we do not know.
 
     `config` is the whole config.json. `known` holds the keys that the caller reads, or knows to be harmless.
     """
     warnings = []
-    sections = {name: config.section(name).values for name in OWN_SECTIONS}
+    sections = {name: config.section(name).values for name in own_sections}
     prefixed = [key for key in config.values if key.startswith("dspark_") and key not in OWN_SECTIONS]
     sections["config.json"] = {key: config.values[key] for key in prefixed}
     for name, values in sections.items():

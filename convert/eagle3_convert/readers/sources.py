@@ -21,7 +21,10 @@ ModelArgument = str | os.PathLike[str]
 
 _NAME_PART = r"\w([\w.-]*\w)?"
 _REPO_ID = re.compile(f"(?P<id>{_NAME_PART}/{_NAME_PART})(?P<subfolder>(/{_NAME_PART})*)/?", re.ASCII)
-_CHECKPOINT_FILE = re.compile(r"(config|tokenizer.*|.*\.index)\.json|.*\.(safetensors|bin|jinja)")
+_CHECKPOINT_FILE = re.compile(
+    r"(config|generation_config|added_tokens|chat_template|tokenizer.*|.*\.index)\.json"
+    r"|tokenizer\.model|mask_embedding\.pt|.*\.(safetensors|bin|jinja)"
+)
 _DEFAULT_QUANTISATIONS = ("Q4_K_M", "Q8_0")  # in the order that llama.cpp's -hf tries them
 _NEVER_MODELS = ("mmproj", "imatrix")
 
