@@ -46,7 +46,7 @@ Draft = Annotated[
         "-md",
         "--model-draft",
         metavar="MODEL",
-        help=f"The drafter (EAGLE-3, DFlash, DSpark or MTP), a smaller related model, or '{NO_DRAFTER}'. "
+        help=f"The drafter (EAGLE-3, DFlash, DSpark, MTP, ...), a smaller related model, or '{NO_DRAFTER}'. "
         "[default: the target's MTP head, or a drafter that is known for it]",
     ),
 ]
@@ -121,6 +121,10 @@ class DraftingOptions:
             help="The drafter attends to at most N tokens. [default: depends on the drafter]",
         ),
     ] = None
+    draft_fp8_cache: Annotated[
+        bool,
+        Option("--draft-fp8-cache", help="Round the keys and values of DeepSeek's DSpark drafter to FP8."),
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,6 +38,7 @@ class DrafterSizes(NamedTuple):
     batch_size: int
     width: int  # the most nodes at one depth
     depth: int  # the deepest that it will be asked to draft
+    fp8_cache: bool = False  # whether it rounds its keys and values to FP8
 
 
 class ModelLoader(Protocol):
@@ -80,9 +81,16 @@ class DrafterKind(Generic[_Model]):
     load: ModelLoader | None = None
     # Tells whether llama-server can run it for a target. The arguments are the target's header and its own.
     suits_llama_server: Callable[[GgufHeader, GgufHeader], bool] = lambda *_: True
+    # Refuses a target by what only its GGUF shows. The arguments are the target's header and its own.
+    check_layers: Callable[[GgufHeader, GgufHeader], None] = lambda *_: None
+    # Whether it attends to the target's KV cache. It then needs only the last position's hidden state.
+    reads_target_cache: bool = False
+    # Tells whether a file of this kind can round its keys and values to FP8.
+    has_fp8_cache: Callable[[GgufHeader], bool] = lambda _: False
 
     def check_headers(self, target: GgufHeader, drafter: GgufHeader) -> None:
-        """Runs `check`, and also makes sure that the target has the tensors which the drafter borrows."""
+        """Runs `check`, and also makes sure that the target has all that the drafter borrows."""
         self.check(TargetFacts.from_header(target), drafter)
+        self.check_layers(target, drafter)
         if self.load_rules.borrows_head:
             check_borrowing(target, drafter)
