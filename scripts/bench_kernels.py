@@ -52,11 +52,12 @@ def memory_bandwidth(threads: int) -> float:
 
 
 def timed_pass(context: TargetContext, count: int, *, outputs: bool = True, keep: bool = False) -> float:
-    start, batch = context.cached(0), Batch()
+    start, batch = context.cached(0), Batch(top_k=1)
     batch.extend(np.random.default_rng(count).integers(100, 5000, count).tolist(), start, [0], output=outputs)
     batch.outputs[-1] = True
     started = time.perf_counter()
     context.decode(batch)
+    context.wait()
     seconds = time.perf_counter() - started
     if not keep:
         context.truncate(0, start)

@@ -11,6 +11,7 @@ import tempfile
 from contextlib import ExitStack
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import gguf
@@ -25,7 +26,18 @@ from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.system.cpu import default_threads
 
-WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 2048, 8192, 32, 49152
+
+class Shape(NamedTuple):
+    """The sizes of a Llama model, by default those of SmolLM2-1.7B."""
+
+    layers: int = 24
+    width: int = 2048
+    mlp_width: int = 8192
+    heads: int = 32
+    kv_heads: int = 32
+    vocabulary: int = 49152
+
+
 DISTINCT_ROWS = 32  # A matrix repeats this many rows, because some types are slow to quantise.
 COUNTS = (1, 4, 8)
 TYPES = "F16 BF16 Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K Q2_K NVFP4 IQ3_S IQ2_XS"
@@ -42,22 +54,25 @@ def random_matrix(kind: TensorType, rows: int, columns: int) -> NDArray[np.uint8
     return np.tile(blocks, (rows // DISTINCT_ROWS, 1))
 
 
-def write_model(path: Path, kind: TensorType, layers: int) -> None:
+def write_model(path: Path, kind: TensorType, shape: Shape) -> None:
+    layers, width, mlp_width, heads, kv_heads, vocabulary = shape
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(layers)
     writer.add_context_length(8192)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(MLP_WIDTH)
-    writer.add_head_count(HEADS)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(mlp_width)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(VOCABULARY)
+    writer.add_vocab_size(vocabulary)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"<0x{token:02X}>" for token in range(VOCABULARY)])
-    square, up = random_matrix(kind, WIDTH, WIDTH), random_matrix(kind, MLP_WIDTH, WIDTH)
-    matrices = {f"attn_{name}": square for name in ("q", "k", "v", "output")}
-    matrices |= {"ffn_gate": up, "ffn_up": up, "ffn_down": random_matrix(kind, WIDTH, MLP_WIDTH)}
-    writer.add_tensor("token_embd.weight", random_matrix(kind, VOCABULARY, WIDTH), raw_dtype=kind)
-    writer.add_tensor("output_norm.weight", ones := np.ones(WIDTH, np.float32))
+    writer.add_token_list([f"<0x{token:02X}>" for token in range(vocabulary)])
+    square, up = random_matrix(kind, width, width), random_matrix(kind, mlp_width, width)
+    narrow = square[: width // heads * kv_heads]
+    matrices = {"attn_q": square, "attn_k": narrow, "attn_v": narrow, "attn_output": square}
+    matrices |= {"ffn_gate": up, "ffn_up": up, "ffn_down": random_matrix(kind, width, mlp_width)}
+    writer.add_tensor("token_embd.weight", random_matrix(kind, vocabulary, width), raw_dtype=kind)
+    writer.add_tensor("output_norm.weight", ones := np.ones(width, np.float32))
     for layer in range(layers):
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{name}.weight", ones)
@@ -102,7 +117,7 @@ def main() -> None:
     print("| Type | 1 token, ms | GB/s | 4 tokens over 1 | 8 over 1 | Speed over stock: 1 token | 4 tokens |")
     for name in options.types:
         with tempfile.TemporaryDirectory() as folder:
-            write_model(path := Path(folder, "model.gguf"), TensorType[name], options.layers)
+            write_model(path := Path(folder, "model.gguf"), TensorType[name], Shape(options.layers))
             size, times = path.stat().st_size, measure(path, options.threads, options.repeats, options.mapped)
         one, four, eight = (times["ours", count] for count in COUNTS)
         stock_one, stock_four = (min(times["flash", count], times["no flash", count]) for count in COUNTS[:2])

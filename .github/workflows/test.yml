@@ -53,8 +53,10 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 150
     env:
+      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_RPC=ON
       # With Metal, every model would be offloaded, and the tests of the CPU kernels would have none to test.
-      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_RPC=ON -DGGML_METAL=OFF
+      # llama-cpp-python builds it on every Mac, whatever CMAKE_ARGS says, so its devices are hidden.
+      GGML_METAL_DEVICES: "0"
       OMP_WAIT_POLICY: passive
     steps:
       - uses: actions/checkout@v5
@@ -69,6 +71,8 @@ jobs:
           key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/models/known.py', 'eagle3_gguf/process/pin.py', 'tests/project/test_real_models.py') }}
       - run: python -m pip install --editable '.[test]'
       - run: python scripts/llama_source.py --server
+      - name: Check that the tests will run on the CPU
+        run: python -c "from eagle3_gguf.llama.devices import local_gpus; assert not local_gpus(), local_gpus()"
       - name: Run the first tier of tests
         run: python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
       - name: Run the second tier

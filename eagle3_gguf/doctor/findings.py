@@ -23,11 +23,12 @@ from eagle3_gguf.kernels.coverage import ProductPath, fractions_by_path
 from eagle3_gguf.kernels.selection import choose_kernels, variants
 from eagle3_gguf.llama.devices import HOST, Device, backend_names, cpu_features, local_gpus
 from eagle3_gguf.llama.footprint import PARTS
+from eagle3_gguf.llama.host_weights import multiplied_on_host
 from eagle3_gguf.llama.rpc_workers import connect
 from eagle3_gguf.loading.load import plan_load
 from eagle3_gguf.loading.memory_fit import MemoryFit
 from eagle3_gguf.models.cache import cache_folder
-from eagle3_gguf.process.library import reinstall_command
+from eagle3_gguf.process.library import START_UP_ERROR, reinstall_command
 from eagle3_gguf.process.pin import PINNED_VERSION
 from eagle3_gguf.system.cpu import default_threads
 from eagle3_gguf.system.memory import available_memory
@@ -62,7 +63,7 @@ def _cache(folder: Path) -> dict[str, Any]:
 
 
 def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]:
-    """Yields a problem, and perhaps a command to fix it, if llama.cpp does not use the system's best GPU."""
+    """Yields the problems that keep llama.cpp off the system's best GPU, some with a command to fix them."""
     system_gpus = find_gpus()
     if system_gpus and not system_gpus[0].is_driven_by(backends):
         wanted = BACKENDS[system_gpus[0].maker][0]
@@ -71,7 +72,9 @@ def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]
             f"With {BUILD_NEEDS[wanted]} installed, run:",
             "command": reinstall_command([wanted, *backends]),
         }
-    elif system_gpus and not gpus:
+    if START_UP_ERROR:
+        yield {"problem": f"A backend of llama.cpp did not start ({START_UP_ERROR}). Check the GPU's driver."}
+    elif system_gpus and system_gpus[0].is_driven_by(backends) and not gpus:
         yield {
             "problem": f"The engine could use {system_gpus[0].name}, but does not see it. Check its driver."
         }
@@ -90,10 +93,10 @@ def _memory(fit: MemoryFit) -> dict[str, Any]:
 
 
 def _weights(target: GgufHeader, fit: MemoryFit, kernels: Any) -> dict[ProductPath, float]:
-    """Returns the fraction of the target's weights that takes each path. Offloading turns ours off."""
+    """Returns the fraction of the target's weights that takes each path."""
     layout = fit.setup.layout
-    is_offloaded = layout.target_placement.devices_for(layout.gpu_layers)
-    return fractions_by_path(target, uses_our_kernels=kernels["in_use"] != "stock" and not is_offloaded)
+    on_host = multiplied_on_host(target, layout.gpu_layers, layout.target_placement)
+    return fractions_by_path(target, on_host, uses_our_kernels=kernels["in_use"] != "stock")
 
 
 def examine(

@@ -20,7 +20,7 @@ from eagle3_gguf.llama.kv_cache import MAX_LANES, KvCache
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.pass_logits import PassLogits
 from eagle3_gguf.process.heap import release_free_memory
-from eagle3_gguf.process.library import lib
+from eagle3_gguf.process.library import first_error, first_lines, lib
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
 
 
@@ -68,6 +68,7 @@ class Context(KvCache, PassLogits):
 
         # A drafter may borrow tensors that are on its target's devices.
         self._devices = (*model.devices, *(other.model.devices if other else ()))
+        self._is_on_metal = any(device.is_metal for device in self._devices)
         self._device_outputs = DeviceOutputs.of(self._devices, model.vocabulary_size, model.width)
         with logging_call(), recording_log() as log, model.running():
             if not (pointer := lib.llama_init_from_model(model.pointer, params)):
@@ -122,6 +123,7 @@ class Context(KvCache, PassLogits):
             with self._device_outputs.holding(len(batch)) if is_one_graph else nullcontext():
                 self._run(lib.llama_decode, native, only_caches, cell_map)
             self.clock.call(self._device_outputs.collect, max(batch.top_k, self.default_top_k))
+            self._check_metal()
         self._output_flags = list(batch.outputs)
         if outputs > self._peak_outputs:  # llama.cpp has outgrown a buffer, which the heap would keep.
             self._peak_outputs = outputs
@@ -129,6 +131,7 @@ class Context(KvCache, PassLogits):
 
     def _run(self, function: Any, batch: Any, only_caches: bool = False, cell_map: int | None = None) -> None:
         """Calls `llama_decode` or `llama_encode`, with our kernels switched on if the model uses them."""
+        first_lines.clear()
         if kernels := self.model.kernels:
             status = self.clock.call(
                 kernels.backend.run,
@@ -144,10 +147,25 @@ class Context(KvCache, PassLogits):
         if status == 1:
             raise Eagle3Error(f"The KV cache of {self.model.header.name} is full. Raise -c.")
         if status != 0:
-            raise Eagle3Error(
-                f"llama.cpp failed to run {self.model.header.name} (status {status}). "
-                "If memory ran out, lower -c or -ngl."
-            )
+            raise self._pass_error(first_error() or f"status {status}")
+        self._check_metal()
+
+    def _check_metal(self) -> None:
+        """Waits for Metal's work, and raises an error if it failed.
+
+        Metal looks at a graph's command buffers only when it is waited for, and the next graph releases them
+        unchecked. It reports a failure only in the log, and leaves the outputs as they were.
+        """
+        if self._is_on_metal:
+            self.wait()
+            if "command buffer" in (cause := first_error()):
+                raise self._pass_error(cause)
+
+    def _pass_error(self, cause: str) -> Eagle3Error:
+        return Eagle3Error(
+            f"llama.cpp failed to run {self.model.header.name} ({cause}). "
+            "If memory ran out, lower -c or -ngl."
+        )
 
     @property
     def graphs_reused(self) -> int:
@@ -169,7 +187,7 @@ def _default_params(model: LlamaModel, flash_attention: bool | None, *, is_targe
     flash_attention = model.placement.flash_attention if flash_attention is None else flash_attention
     if flash_attention is not None:
         params.flash_attn_type = int(flash_attention)
-    elif model.kernels:
+    elif model.kernels and HOST in model.layer_devices:
         # Left to decide, llama.cpp turns it off on seeing that another device computes it.
         params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
     return params

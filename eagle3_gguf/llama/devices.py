@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.config.limits import DEFAULT_CACHE_TYPE
 from eagle3_gguf.ggml.bindings import call, gpu_devices
+from eagle3_gguf.process.aborts import watch_for_aborts
 from eagle3_gguf.process.library import DISCRETE_GPU, INTEGRATED_GPU, lib
 from eagle3_gguf.process.llama_log import logging_call
 
@@ -40,6 +41,7 @@ class Device:
 
     @classmethod
     def at(cls, pointer: int) -> "Device":
+        watch_for_aborts()  # This is a device's first use, and even asking for its memory can fail.
         call("backend_dev_get_props", pointer, ctypes.byref(found := _Properties()))
         backend = _text(call("backend_reg_name", call("backend_dev_backend_reg", pointer)))
         free = found.free if found.total else math.inf
@@ -52,9 +54,13 @@ class Device:
         return self.backend == "RPC"
 
     @property
+    def is_metal(self) -> bool:
+        return self.backend in ("Metal", "MTL")
+
+    @property
     def uses_host_memory(self) -> bool:
         """Whether it uses main memory, as llama.cpp also assumes of a device that reports none."""
-        return self.kind == INTEGRATED_GPU or self.backend in ("Metal", "MTL") or self.free == math.inf
+        return self.kind == INTEGRATED_GPU or self.is_metal or self.free == math.inf
 
     @property
     def buffer_type(self) -> int:

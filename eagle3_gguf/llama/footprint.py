@@ -38,28 +38,28 @@ def layer_devices(log: Iterable[str]) -> list[str]:
     return devices
 
 
+def device_of(name: str, devices: Sequence[str], overrides: Sequence[tuple[str, Device | None]]) -> str:
+    """Returns the device that computes with a tensor. `devices` lists the layers', and then the head's."""
+    layer = re.match(r"blk\.(\d+)\.", name)
+    usual = devices[min(int(layer[1]), len(devices) - 1) if layer else -1]
+    chosen = (device.name if device else HOST for pattern, device in overrides if re.search(pattern, name))
+    return next(chosen, usual)
+
+
 def of_model(
     header: GgufHeader, devices: Sequence[str], overrides: Sequence[tuple[str, Device | None]], *,
     layers: int, vocabulary: int, is_tied: bool, has_tokenizer: bool = True,
 ) -> Footprint:  # fmt: skip
     """Returns the footprint of a model's weights and vocabulary. Layers past `layers` stay on disk."""
-
-    def place(name: str, otherwise: str) -> str:
-        chosen = (
-            device.name if device else HOST for pattern, device in overrides if re.search(pattern, name)
-        )
-        return next(chosen, otherwise)
-
     per_token = _HEADER_BYTES_PER_TOKEN + _TOKENIZER_BYTES_PER_TOKEN * has_tokenizer
     footprint: Footprint = Counter({(HOST, COMPUTE): per_token * vocabulary})
     for name, tensor in header.tensors.items():
         layer = re.match(r"blk\.(\d+)\.", name)
         if layer and int(layer[1]) >= layers:
             continue
-        usual = devices[min(int(layer[1]), len(devices) - 1) if layer else -1]
-        places = {place(name, HOST if name.startswith(_NEVER_OFFLOADED) else usual)}
+        places = {device_of(name, [HOST] if name.startswith(_NEVER_OFFLOADED) else devices, overrides)}
         if name == EMBEDDING and is_tied:
-            places.add(place(name, usual))
+            places.add(device_of(name, devices, overrides))
         footprint.update({(each, WEIGHTS): tensor.end - tensor.offset for each in places})
     return footprint
 

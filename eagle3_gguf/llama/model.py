@@ -10,6 +10,7 @@ from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
+from eagle3_convert.readers.gguf_rows import EMBEDDING
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.ggml import bindings
@@ -18,6 +19,7 @@ from eagle3_gguf.kernels.selection import kernels_for, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.handle import Handle
+from eagle3_gguf.llama.host_weights import multiplied_on_host
 from eagle3_gguf.llama.load_rules import ORDINARY_MODEL, LoadRules
 from eagle3_gguf.process.deep_stack import call_with_stack_for
 from eagle3_gguf.process.library import lib
@@ -51,7 +53,7 @@ def _free(pointer: object) -> None:
 
 
 class LlamaModel(Handle):
-    """A model's weights and tokenizer. On a CPU it runs on our kernels, unless `stock_kernels` is set.
+    """A model and its tokenizer. Its part on the CPU runs on our kernels, unless `stock_kernels` is set.
 
     Its MTP head is loaded only if `with_head` is set or the file holds nothing else. A `dry` model has no
     weights and cannot run: it and its contexts only work out their `footprint`. A drafter's file needs the
@@ -79,10 +81,14 @@ class LlamaModel(Handle):
         self.has_head = with_head or is_only_a_head(self.header)
         self.devices = placement.devices_for(gpu_layers)
         self.offloaded = bool(self.devices)
-        self.kernels = None if stock_kernels or self.offloaded else kernels_for(self.header.tensors.values())
+        on_host = (
+            multiplied_on_host(self.header, gpu_layers, placement) if self.offloaded else self.header.tensors
+        )
+        self.kernels = kernels_for(on_host.values()) if on_host and not stock_kernels else None
+        self._has_tied_head_on_host = self._is_tied and EMBEDDING in on_host
         self.packed_types: list[IntEnum] = []
         if self.kernels and not dry and not placement.stays_mapped:
-            self.packed_types = types_to_take(self.kernels, self.header.tensors.values())
+            self.packed_types = types_to_take(self.kernels, on_host.values())
 
         params = lib.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
@@ -146,7 +152,9 @@ class LlamaModel(Handle):
         """Returns the scope in which loaded weights are repacked for our kernels."""
         if self.kernels is None or not self.packed_types:
             return nullcontext()
-        return self.kernels.selected(loading=self.packed_types, tied_embedding=self._is_tied, mapped=mapped)
+        return self.kernels.selected(
+            loading=self.packed_types, tied_embedding=self._has_tied_head_on_host, mapped=mapped
+        )
 
     def require_text_generation(self, flag: str) -> None:
         if not self.generates_text:
@@ -157,7 +165,7 @@ class LlamaModel(Handle):
 
     @property
     def is_all_ours(self) -> bool:
-        """Whether our kernels do all the heavy work of a pass, which they don't for recurrent layers."""
+        """Whether our kernels do all the CPU's heavy work, which they don't for recurrent layers."""
         placement = self.placement
         has_our_attention = placement.flash_attention is not False and set(placement.cache_types) <= KV_TYPES
         return self.kernels is not None and self.can_roll_back and has_our_attention

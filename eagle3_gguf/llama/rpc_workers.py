@@ -20,7 +20,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.llama import stored_graphs
 from eagle3_gguf.llama.devices import Device, backend_names
-from eagle3_gguf.process.ggml_hooks import RpcAbortHandler
+from eagle3_gguf.process.aborts import explain_abort
 from eagle3_gguf.process.library import reinstall_command
 from eagle3_gguf.process.llama_log import logging_call, take_error
 from eagle3_gguf.process.pin import PINNED_VERSION
@@ -53,9 +53,6 @@ def _describe_lost_worker() -> str:
         f"\nError: The RPC worker at {workers} went away, or was silent for too long, so the run ends here. "
         f"Start it again, or raise {_SILENCE_VARIABLE} if it is only slow.\n"
     )
-
-
-_abort_handler = RpcAbortHandler(_describe_lost_worker)
 
 
 def _resolve(host: str, port: int) -> Address:
@@ -119,7 +116,7 @@ def _connected(address: Address, name: str) -> Iterator[list[Device]]:
                 _greet(address, name)
             _in_use[address] += 1
             stack.callback(_in_use.subtract, [address])
-            _abort_handler.install()
+            explain_abort("Remote RPC server", _describe_lost_worker)
             # The devices stay out of llama.cpp's registry, so only the models that name them use them.
             registry = bindings.add_rpc_server("{}:{}".format(*address))
             count = bindings.call("backend_reg_dev_count", registry) if registry else 0

@@ -1,6 +1,7 @@
 """Turns the device flags into the devices of a target and of its drafter."""
 
 import logging
+import platform
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from eagle3_gguf.config.device_flags import MAX_DEVICES, NO_DEVICE, DeviceFlags
 from eagle3_gguf.llama.devices import HOST, Device, Placement, default_gpus, gpu_pointers
 from eagle3_gguf.llama.model import ALL_LAYERS
 from eagle3_gguf.llama.rpc_workers import connect
+from eagle3_gguf.process.library import START_UP_ERROR
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # This is llama.cpp's own pattern for experts' tensors.
 
@@ -58,6 +60,21 @@ def _buffer(name: str, devices: Sequence[Device]) -> Device | None:
     )
 
 
+def _gpus_unless_named(flags: DeviceFlags) -> list[Device]:
+    """Returns the GPUs to use without --device, and logs why there are none if the user would expect some."""
+    gpus = list(default_gpus())
+    if START_UP_ERROR and not gpus:
+        logger.warning(
+            "llama.cpp could not start the GPU (%s). Check its driver, or give -ngl 0.", START_UP_ERROR
+        )
+    # Metal is reported to abort on the AMD cards of Intel Macs.
+    is_asked_for = flags.gpu_layers or flags.draft_gpu_layers
+    if platform.machine() == "x86_64" and any(gpu.is_metal for gpu in gpus) and not is_asked_for:
+        logger.info("On an Intel Mac, Metal is used only if -ngl or --device asks for it.")
+        return [gpu for gpu in gpus if not gpu.is_metal]
+    return gpus
+
+
 def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
     """Offloads every layer that the flags allow. RPC workers stay connected until `stack` closes."""
     remote = connect(flags.workers, stack)
@@ -67,7 +84,7 @@ def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
     elif flags.gpu_layers == 0 and not (flags.draft_gpu_layers or flags.overrides):
         devices = ()
     else:
-        devices = (*remote, *default_gpus())
+        devices = (*remote, *_gpus_unless_named(flags))
     # The drafter goes beside the target's head, which it may borrow, but not on a worker, where every depth
     # would be a round trip.
     draft_devices = tuple(device for device in devices if not device.is_remote)[-1:]
@@ -79,7 +96,7 @@ def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
         names = ", ".join(device.name for device in devices)
         raise Eagle3Error(f"--tensor-split has {len(flags.split)} shares, for {names}. Give one for each.")
     asked = {"-ngl": flags.gpu_layers, "-ngld": flags.draft_gpu_layers, "--tensor-split": flags.split}
-    if not known and (idle := [flag for flag, value in asked.items() if value]):
+    if not (known or START_UP_ERROR) and (idle := [flag for flag, value in asked.items() if value]):
         logger.warning("This build of llama-cpp-python sees no GPU, so %s has no effect.", " or ".join(idle))
     layers = ALL_LAYERS if flags.gpu_layers is None else flags.gpu_layers
     overrides = tuple((pattern, _buffer(name, devices)) for pattern, name in flags.overrides)

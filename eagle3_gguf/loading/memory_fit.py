@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import describe_size
+from eagle3_convert.files.inputs import MIB, describe_size
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.llama.devices import HOST, Device
 from eagle3_gguf.llama.footprint import CACHE, COMPUTE, DRAFTER, WEIGHTS, Footprint
@@ -25,8 +25,10 @@ _CONTEXT_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this many
 _MIN_CONTEXT = 512
 _CONTEXT_WORTH_LAYERS = 4096  # Below this size, layers leave a GPU before the context shrinks further.
 _CONTEXT_KEPT = 0.75  # A drafter that the user did not ask for must leave this much of the context.
-# This much stays free for drivers' own pools, for requests, and for the estimate's error.
+# This much of the host's memory stays free, for requests and for the estimate's error.
 _SPARE_SHARE, _MAX_SPARE = 0.1, 512e6
+# llama.cpp leaves this much of a device free, since drivers and their libraries allocate pools of their own.
+_DEVICE_SPARE = 1024 * MIB
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +97,11 @@ def _less_spare(free: float) -> float:
     return free - min(_SPARE_SHARE * free, _MAX_SPARE)
 
 
+def _device_room(free: float) -> float:
+    """Returns the bytes that a device can give. A small one still gives half of what it has."""
+    return max(free - _DEVICE_SPARE, free / 2)
+
+
 def _first(candidates: Iterable[LoadPlan], fits: Callable[[LoadPlan], bool]) -> LoadPlan | None:
     """Returns the first plan that fits, by bisection. Each must take less memory than the one before."""
     ordered = list(candidates)
@@ -129,13 +136,16 @@ class _Fitter:
             dict.fromkeys((*target.devices, *(drafter.devices if drafter else ())))
         )
         self.room = {HOST: _less_spare(available_memory())}
-        self.room |= {device.name: _less_spare(device.free) for device in self._devices}
+        self.room |= {device.name: _device_room(device.free) for device in self._devices}
 
     def _needs(self, plan: LoadPlan, name: str, *, mapped: bool = False) -> int:
         """Returns the bytes on one device. `mapped` leaves out the weights that can stay in their file."""
         names = {name, *(each.name for each in self._devices if name == HOST and each.uses_host_memory)}
         sizes = self._estimate(plan).items()
         return sum(size for key, size in sizes if key[0] in names and not (mapped and key == (HOST, WEIGHTS)))
+
+    def _cache_bytes(self, plan: LoadPlan) -> int:
+        return sum(size for (_, part), size in self._estimate(plan).items() if part == CACHE)
 
     def _fits_devices(self, plan: LoadPlan) -> bool:
         return all(self._needs(plan, each.name) <= self.room[each.name] for each in self._devices)
@@ -162,7 +172,7 @@ class _Fitter:
         """Gives the first devices more layers, since the first layers are small without their experts."""
         if not (rooms := self._rooms(plan)):
             return moved
-        cache = sum(size for (_, part), size in self._estimate(plan).items() if part == CACHE)
+        cache = self._cache_bytes(plan)
         sizes = partial(layer_sizes, self._estimate.pair.target.header, self._layers, cache_bytes=cache)
         return [
             _with_split(each, layer_counts(sizes(each.layout.cpu_expert_layers), rooms)) for each in moved
@@ -178,6 +188,11 @@ class _Fitter:
         """Fits the GPUs and workers. The drafter stays on its device while any of the target can leave."""
         if self._fits_devices(plan):
             return plan
+        if sizing.can_use_small_cache(self._estimate.pair.target):
+            # A context that is little longer than the window would give up its trees for nothing.
+            plan = min(plan, replace(plan, small_cache=True), key=self._cache_bytes)
+            if self._fits_devices(plan):
+                return plan
         flags = self._flags
         if self._may_shorten:
             if found := _first(_shorter(plan, _CONTEXT_WORTH_LAYERS), self._fits_devices):

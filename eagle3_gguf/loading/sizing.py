@@ -113,11 +113,15 @@ def can_use_small_cache(model: LlamaModel) -> bool:
 
     That is a last resort, because trees and shared prompts need the full KV cache.
     """
-    return bool(model.sliding_window) and model.can_roll_back and not model.offloaded
+    return bool(model.sliding_window) and model.can_roll_back
 
 
 def wants_small_cache(model: LlamaModel, cells: int) -> bool:
-    return can_use_small_cache(model) and cells * model.cache_bytes_per_token > available_memory() / 2
+    """Returns whether a full KV cache would take over half the free memory of the devices, or of the host."""
+    if not can_use_small_cache(model):
+        return False
+    free = sum(device.free for device in model.devices) if model.offloaded else available_memory()
+    return cells * model.cache_bytes_per_token > free / 2
 
 
 def wanted_context_size(model: LlamaModel, asked: int | None) -> int:

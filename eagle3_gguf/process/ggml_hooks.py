@@ -6,8 +6,8 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable
-from ctypes import c_char_p, c_void_p
+from collections.abc import Iterable
+from ctypes import c_void_p
 from typing import Any
 
 from eagle3_gguf.process.library import ggml_address
@@ -46,22 +46,6 @@ def disable_graph_reuse() -> None:
     os.environ["LLAMA_GRAPH_REUSE_DISABLE"] = "1"
 
 
-class RpcAbortHandler:
-    """Turns the abort of llama.cpp's RPC client into the message from `explain`, and exit status 1."""
-
-    def __init__(self, explain: Callable[[], str]) -> None:
-        self._explain = explain
-        self._callback = ctypes.CFUNCTYPE(None, c_char_p)(self._on_abort)
-
-    def install(self) -> None:
-        """Replaces ggml's abort callback. The handler must then live as long as the process."""
-        _call_with_pointer("set_abort_callback", self._callback)
-
-    def _on_abort(self, message: bytes) -> None:
-        if b"Remote RPC server" not in message:
-            os.write(2, message + b"\n")
-            return
-        try:
-            os.write(2, self._explain().encode())
-        finally:
-            os._exit(1)  # The thread that waits for the worker can never be woken.
+def set_abort_callback(callback: Any) -> None:
+    """Replaces ggml's abort callback with a C function, which must then live as long as the process."""
+    _call_with_pointer("set_abort_callback", callback)

@@ -1,5 +1,6 @@
 """Loads llama.cpp. Importing this module initialises its backends and silences its log."""
 
+import atexit
 import ctypes
 import importlib
 import sys
@@ -8,9 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.files.text import lossy_text
 from eagle3_gguf.process.pin import PINNED_VERSION
 
 DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # ggml's types of device
+ERROR_LEVEL = 4  # in ggml's log
 _BUILD_OPTIONS = {
     "CUDA": "CUDA", "ROCm": "HIP", "Vulkan": "VULKAN", "SYCL": "SYCL", "Metal": "METAL", "MTL": "METAL",
     "RPC": "RPC",
@@ -49,17 +52,36 @@ def _load() -> Any:
 # The bindings are untyped on purpose, because their hints name C types that no caller passes.
 lib: Any = _load()
 
-# llama.cpp also logs during passes, where Ctrl-C must not land inside a Python callback. So the log goes to
-# a native function that takes no arguments and has no effect.
-_ignore_log = ctypes.cast(lib.llama_max_devices, lib.llama_log_callback)
+first_lines: dict[int, bytes] = {}  # the first line at each level of the log, since this was last cleared
+
+# llama.cpp also logs during passes, where Ctrl-C must not land inside a callback. A built-in method runs no
+# Python code, so no signal handler can run inside it.
+_keep_first_lines = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p)(first_lines.setdefault)
+_quiet_log = ctypes.cast(_keep_first_lines, lib.llama_log_callback)
 
 
 def silence_log() -> None:
-    lib.llama_log_set(_ignore_log, None)
+    """Drops llama.cpp's log, except for what `first_error` needs."""
+    lib.llama_log_set(_quiet_log, None)
+
+
+def first_error() -> str:
+    """Returns the first error that llama.cpp has logged since the last pass or load began, if any."""
+    return lossy_text(first_lines.get(ERROR_LEVEL, b"")).strip()
+
+
+@atexit.register
+def _detach_log() -> None:
+    """Sends the log to a native function that has no effect, because backends still log after Python ends."""
+    global _quiet_log
+    _quiet_log = ctypes.cast(lib.llama_max_devices, lib.llama_log_callback)
+    silence_log()
 
 
 silence_log()
 lib.llama_backend_init()
+# A backend that cannot start, such as CUDA with an old driver, logs why and then offers no device.
+START_UP_ERROR = first_error()
 
 
 def ggml_address(name: str) -> int | None:

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3_convert.files.text import lossy_text
-from eagle3_gguf.process.library import lib, silence_log
+from eagle3_gguf.process.library import ERROR_LEVEL, first_lines, lib, silence_log
 from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
-
-_ERROR_LEVEL = 4
 
 # Programs configure this logger by its released name.
 logger = logging.getLogger("eagle3_gguf.llama.library")
@@ -23,11 +21,12 @@ _listeners_lock = threading.RLock()
 
 
 def _log(level: int, text: bytes, _: object) -> None:
+    first_lines.setdefault(level, text)
     if line := lossy_text(text).strip():
         logger.debug("%s", line)
         if (lines := getattr(_recording, "lines", None)) is not None:
             lines.append(line)
-        if level == _ERROR_LEVEL:
+        if level == ERROR_LEVEL:
             _errors.append(line)
 
 
@@ -74,6 +73,7 @@ def logging_call() -> Iterator[list[int]]:
     signals wait until the call is over.
     """
     _errors.clear()
+    first_lines.clear()
     waiting: list[int] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
     handled = [number for number in ENDING_SIGNALS if on_main_thread and callable(signal.getsignal(number))]

@@ -1,7 +1,6 @@
 """A target that is given no drafter gets the best that can be had, and one line names it."""
 
 import logging
-from itertools import cycle
 
 import pytest
 
@@ -96,7 +95,6 @@ def test_it_never_pushes_a_layer_of_the_target_off_its_device(tiny, workers, wor
     flags = {"rpc": workers, "device": worker_names[0], "device_draft": worker_names[0], "ctx_size": 512}
     with Engine(tiny.target, "none", threads=1, **flags) as alone:
         size = sum(size for (device, _), size in alone.fit.footprint.items() if device == worker_names[0])
-    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._less_spare", lambda _: next(rooms))
-    rooms = cycle([1e12, size])  # the host's, and then the worker's
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._device_room", lambda _: size)
     with Engine(tiny.target, threads=1, **flags) as engine:
         assert (engine.draft_path, engine.n_gpu_layers) == (None, alone.n_gpu_layers)

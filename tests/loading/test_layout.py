@@ -13,8 +13,10 @@ from eagle3_gguf.llama.devices import HOST, Device, gpu_pointers
 from eagle3_gguf.llama.footprint import CACHE, DRAFTER, WEIGHTS
 from eagle3_gguf.loading.layout import choose_layout
 from tests.support.architectures import ARCHITECTURES, EXPERTS, make_target
+from tests.support.crowds import text_of
 from tests.support.generation import greedy
 from tests.support.gguf_files import edit_gguf
+from tests.support.systems import needs_kernels
 
 
 def needs(engine, name):
@@ -93,7 +95,7 @@ def test_the_estimate_for_a_device_is_what_llama_cpp_then_allocates(
 def leave_free(monkeypatch):
     """Sets the room on each device, by its name."""
     at = Device.at
-    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._SPARE_SHARE", 0)
+    monkeypatch.setattr("eagle3_gguf.loading.memory_fit._DEVICE_SPARE", 0)
 
     def leave_free(**sizes):
         def smaller(pointer):
@@ -186,3 +188,40 @@ def test_workers_are_not_this_machines_gpus(worker_names):
 def test_devices_share_layers_by_their_room(on_workers, worker_names, leave_free):
     leave_free(**{worker_names[0]: 2e9, worker_names[1]: 1e9})
     assert layers_of(on_workers(device=worker_names)).count(worker_names[0]) in (6, 7)
+
+
+@pytest.mark.parametrize(("free", "room"), [(8 << 30, 7 << 30), (3 << 30, 2 << 30), (1 << 30, 1 << 29)])
+def test_a_device_keeps_as_much_spare_as_under_llama_cpp(on_workers, worker_names, monkeypatch, free, room):
+    at = Device.at
+    monkeypatch.setattr(Device, "at", lambda pointer: replace(at(pointer), free=free))
+    assert on_workers().fit.room[worker_names[0]] == room
+
+
+@needs_kernels
+def test_sliding_windows_give_way_on_a_device_before_the_context_or_any_layer(
+    on_workers, worker_names, leave_free, tiny, tmp_path
+):
+    target, name, prompt = make_target("gemma3", tiny, tmp_path), worker_names[0], text_of(0, 700)
+    whole = on_workers(target, batch_size=128)
+    leave_free(**{name: needs(whole, name) - 1})
+    engine = on_workers(target, batch_size=128)
+    assert (whole.fit.setup.small_cache, engine.fit.setup.small_cache) == (False, True)
+    assert (engine.ctx_size, engine.n_gpu_layers) == (whole.ctx_size, -1)
+    assert engine.fit.footprint[name, CACHE] < whole.fit.footprint[name, CACHE] / 2
+    result = greedy(engine, prompt, max_tokens=40)
+    assert (result.tokens, result.stats.draft_n_accepted > 0) == (
+        greedy(whole, prompt, max_tokens=40).tokens,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("machine", "flags", "offloads"),
+    [("arm64", {}, True), ("x86_64", {}, False), ("x86_64", {"n_gpu_layers": 99}, True)],
+)
+def test_an_intel_mac_uses_metal_only_when_asked(monkeypatch, machine, flags, offloads):
+    card = Device(0, "MTL0", "a card", "MTL", 1, None, 8e9)
+    monkeypatch.setattr("eagle3_gguf.loading.layout.default_gpus", lambda: [card])
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    layout = choose_layout(DeviceFlags.parse(**flags), ExitStack())
+    assert layout.placement.devices == layout.draft_placement.devices == (card,) * offloads

@@ -23,7 +23,9 @@ _OPTIONS_OFF = (
     "LLAMA_OPENSSL",
     "LLAMA_BUILD_TESTS",
     "LLAMA_BUILD_APP",
+    "LLAMA_BUILD_EXAMPLES",
 )
+CMAKE_OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{option}=OFF" for option in _OPTIONS_OFF)]
 
 
 def _run(*command: object) -> None:
@@ -55,11 +57,7 @@ def fetch_sources() -> Path:
 def build_server() -> Path:
     """Builds llama-server and the RPC worker if they are not there, and returns the server's path."""
     if not (SERVER.exists() and WORKER.exists()):
-        options = [
-            "-DCMAKE_BUILD_TYPE=Release",
-            "-DGGML_RPC=ON",
-            *(f"-D{option}=OFF" for option in _OPTIONS_OFF),
-        ]
+        options = [*CMAKE_OPTIONS, "-DGGML_RPC=ON"]
         options += [f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY_RELEASE={SERVER.parent}"]  # for Visual Studio
         options += os.environ.get("CMAKE_ARGS", "").split()
         _run("cmake", "-S", fetch_sources(), "-B", HOME / "build", *options)

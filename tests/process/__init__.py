@@ -1,0 +1,1 @@
+"""These tests cover what happens to the whole process."""
