@@ -23,6 +23,7 @@ from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
 from eagle3_gguf.models.known import known_by_shape, pack_of
 from tests.support.llama_source import CMAKE_OPTIONS, fetch_sources
 
+from .cuda import SPARE_HEADERS
 from .parts import split
 from .run import MANIFEST
 
@@ -42,6 +43,7 @@ _NEVER_PACKED = ("numpy", "hf-xet")
 # pip takes only the wheels whose tags are listed. These suit glibc 2.35, as in Ubuntu 22.04, and later ones.
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 36)))
 _BINDINGS = "llama-cpp-python"
+_NVML = "nvidia-nvml-dev"  # llama.cpp includes nvml.h, which not every toolkit has.
 
 Files = Iterable[tuple[Path, str]]  # each file, and its name in an archive
 
@@ -82,7 +84,9 @@ def package_files(folder: Path, python: str, installed: Iterable[str]) -> Files:
     wheels, packages = folder / "wheels", folder / "packages"
     platforms = [f"--platform={each}_x86_64" for each in _PLATFORMS]
     options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={wheels}", *platforms]
-    if subprocess.run([sys.executable, "-m", "pip", "download", *options, *_requirements()]).returncode:
+    if subprocess.run(
+        [sys.executable, "-m", "pip", "download", *options, _NVML, *_requirements()]
+    ).returncode:
         raise Eagle3Error(
             f"pip cannot download the wheels for Python {python}. Check --python and the network."
         )
@@ -98,7 +102,8 @@ def package_files(folder: Path, python: str, installed: Iterable[str]) -> Files:
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: eagle3-gguf\nVersion: {version}\n")
     bindings = Path(str(importlib.metadata.distribution(_BINDINGS).locate_file("llama_cpp")))
     return [
-        *_files(packages, "packages", re.compile(".*")),
+        *_files(packages, "packages", re.compile("(?!nvidia/).*")),
+        *((header, f"{SPARE_HEADERS}/{header.name}") for header in packages.glob("nvidia/*/include/*.h")),
         *_files(bindings, "packages/llama_cpp", re.compile(r"[^/]*\.py")),
     ]
 

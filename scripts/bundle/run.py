@@ -28,7 +28,7 @@ def _build_commands(manifest: dict[str, Any], options: argparse.Namespace) -> li
     """Returns the commands of the one build, whose shared libraries serve both Python and llama-server."""
     configure = ["cmake", "-S", "llama.cpp", "-B", "build", "-DBUILD_SHARED_LIBS=ON", *manifest["cmake"]]
     configure += ["-GNinja"] if shutil.which("ninja") else []
-    configure += [] if options.cpu else cuda.cmake_options()
+    configure += [] if options.cpu else cuda.cmake_options(options.work.resolve() / cuda.SPARE_HEADERS)
     return [
         [*configure, *shlex.split(options.cmake_args)],
         ["cmake", "--build", "build", "--target", "llama-server", "--parallel", str(options.jobs)],

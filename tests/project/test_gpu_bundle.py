@@ -135,17 +135,20 @@ def test_the_project_travels_with_what_the_steps_run_and_without_weights():
     assert not [name for name in kept if name.endswith((".gguf", ".eagle3-pack", ".npz"))]
 
 
-def test_cublas_comes_from_a_wheel_only_if_the_toolkit_lacks_it(tmp_path, monkeypatch):
+def test_cublas_and_the_drivers_stub_get_substitutes_only_if_the_toolkit_lacks_them(tmp_path, monkeypatch):
     def add(name):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
         return tmp_path / name
 
-    monkeypatch.setenv("CUDACXX", str(add("toolkit/bin/nvcc")))
+    (wrapper := add("bin/nvcc")).write_text(f"#!/bin/sh\necho '#$ _HERE_={tmp_path}/toolkit/bin' >&2\n")
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CUDACXX", str(wrapper))
     monkeypatch.setattr(cuda, "_SYSTEM_HEADERS", tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     add("nvidia/cu13/include/cublas_v2.h")
-    option = f"-DCUDA_cublas_LIBRARY={add('nvidia/cu13/lib/libcublas.so.13')}"
-    assert option in cuda.cmake_options()
+    substitutes = {f"-DCUDA_cublas_LIBRARY={add('nvidia/cu13/lib/libcublas.so.13')}", "-DGGML_CUDA_NO_VMM=ON"}
+    assert substitutes <= set(cuda.cmake_options(tmp_path))
+    add("toolkit/lib64/stubs/libcuda.so")
     add("toolkit/include/cublas_v2.h")
-    assert option not in cuda.cmake_options()
+    assert not substitutes & set(cuda.cmake_options(tmp_path))
