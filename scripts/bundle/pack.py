@@ -143,7 +143,9 @@ def pack(output: Path, model: str, python: str, installed: Iterable[str]) -> Non
             "code": split(_archive(folder / "code.tar.xz", code), output),
             "model": split(_archive(folder / "model.tar.gz", weights), output),
         }
-    write_runner(output / "run.pyz", {"parts": parts, "model": target.name, "cmake": CMAKE_OPTIONS})
+    write_runner(
+        output / "run.pyz", {"parts": parts, "python": python, "model": target.name, "cmake": CMAKE_OPTIONS}
+    )
     for each in ("run.pyz", *parts["code"], *parts["model"]):
         print(f"{(output / each).stat().st_size / 1e6:5.1f} MB  {output / each}")
 

@@ -24,6 +24,12 @@ _SERVER = "build/bin/llama-server"
 _LOAD_KERNELS = "from eagle3_gguf.kernels.backend import open_backend_library as load; load()"
 
 
+def _version_check(version: str) -> str:
+    """Returns a program that fails unless it runs on the version of Python that the wheels are for."""
+    remedy = f"The wheels are for Python {version}. Give scripts/gpu_bundle this version with --python: "
+    return f"import sys; sys.version.startswith('{version}.') or sys.exit({remedy!r} + sys.version)"
+
+
 def _build_commands(manifest: dict[str, Any], options: argparse.Namespace) -> list[list[str]]:
     """Returns the commands of the one build, whose shared libraries serve both Python and llama-server."""
     configure = ["cmake", "-S", "llama.cpp", "-B", "build", "-DBUILD_SHARED_LIBS=ON", *manifest["cmake"]]
@@ -49,9 +55,10 @@ def plan(manifest: dict[str, Any], options: argparse.Namespace) -> list[Step]:
     gpu_flag = [] if options.cpu else ["--require-gpu"]
     return [
         *([] if options.cpu else [measurement("card", "nvidia-smi", needs=[])]),
+        Step("python", [[python, "-c", _version_check(manifest["python"])]]),
         Step("code", parts=manifest["parts"]["code"]),
         Step("build", _build_commands(manifest, options), needs=["code"]),
-        Step("kernels", [["sh", "-c", kernels, python, _LOAD_KERNELS]], needs=["build"]),
+        Step("kernels", [["sh", "-c", kernels, python, _LOAD_KERNELS]], needs=["python", "build"]),
         Step("model", parts=manifest["parts"]["model"]),
         measurement("doctor", python, "-m", "eagle3_gguf", "doctor", "--json"),
         measurement("device_check", python, "project/scripts/device_check.py", *gpu_flag),

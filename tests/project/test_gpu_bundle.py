@@ -111,12 +111,15 @@ def test_a_failure_is_reported_with_its_reason_and_holds_up_only_what_needs_it(r
 
 def test_the_runner_needs_only_the_standard_library_and_says_what_it_waits_for(tmp_path):
     waiting = {name: {f"{name}-1.part": "0"} for name in ("code", "model")}
-    pack.write_runner(tmp_path / "run.pyz", {"parts": waiting, "model": "model.gguf", "cmake": []})
+    pack.write_runner(
+        tmp_path / "run.pyz", {"parts": waiting, "python": "2.7", "model": "model.gguf", "cmake": []}
+    )
     done = subprocess.run(
         [sys.executable, "-IS", tmp_path / "run.pyz", "--cpu"], capture_output=True, text=True
     )
     assert (done.returncode, "code-1.part" in done.stdout) == (75, True), done.stderr
-    assert json.loads((tmp_path / "result.json").read_bytes())["status"] == UNFINISHED
+    (line,) = json.loads((tmp_path / "result.json").read_bytes())["steps"]["python"]["log"]
+    assert line.startswith("The wheels are for Python 2.7")
 
 
 def test_the_sources_keep_cuda_and_the_server_and_drop_the_rest(llama_sources):
