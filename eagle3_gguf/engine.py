@@ -62,6 +62,7 @@ class Engine(LlamaCppPythonMethods):
         rpc: ListArgument = None,
         fit: bool | str = True,
         draft_fp8_cache: bool = False,
+        draft_graph: str | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         config = EngineConfig.parse(**arguments)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ import numpy as np
 
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import OWN_GRAPH
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
@@ -33,9 +35,10 @@ from eagle3_gguf.reference.eagle3 import Eagle3Reference
 
 sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
 
-from tests.support import block_drafters, tiny_models
+from tests.support import block_drafters, layer_options, tiny_models
 from tests.support.decoders import build_default_decoder
 from tests.support.draft_trace import errors_by_depth, relative_error, trace_drafts
+from tests.support.eagle3_drafters import worst_node_of_trees
 from tests.support.gpu_costs import GpuCosts
 
 TAPS = (2, 4, 5)
@@ -126,6 +129,27 @@ def _check_eagle3(files: ModelFiles, reference: Eagle3Reference, layout: DeviceL
     yield "text against the CPU", _shortfall(trace.tokens, logits)
 
 
+def _check_own_graph(
+    folder: Path, model: tiny_models.Checkpoint, layouts: dict[str, DeviceLayout]
+) -> Results:
+    """Checks our graph with every option of a layer, a borrowed head, and blocks that have biases."""
+    target, drafters = folder / "target.gguf", {}
+    for name, checkpoint in (
+        ("all options", layer_options.eagle3(model, "all together")[0]),
+        ("borrowed head", tiny_models.good_drafter(model)),
+    ):
+        drafters[name] = checkpoint.save(folder / name), folder / f"{name}.gguf"
+        convert_drafter(drafters[name][0], target, drafters[name][1], "f32")
+    biased = layer_options.with_biases(block_drafters.BUILDERS["speculators"](model))
+    block = block_drafters.converted(biased, target, folder / "biased")
+    for place, layout in layouts.items():
+        layout = replace(layout, draft_placement=replace(layout.draft_placement, draft_graph=OWN_GRAPH))
+        for name, saved in drafters.items():
+            error = worst_node_of_trees(target, model, *saved, layout)
+            yield f"{place}, our graph, {name}: trees against the reference", error
+        yield f"{place}, our graph: blocks against the reference", _check_block(model, target, block, layout)
+
+
 def _check_block(
     model: tiny_models.Checkpoint, target: Path, saved: tuple[Path, Path], layout: DeviceLayout
 ) -> float:
@@ -171,6 +195,8 @@ def _measure_family(folder: Path, family: str, layouts: dict[str, DeviceLayout])
         block = block_drafters.converted(block_drafters.BUILDERS[kind](model), target, folder / kind)
         for place, layout in layouts.items():
             yield f"{place}, {kind}: blocks against the reference", _check_block(model, target, block, layout)
+    if family == "llama":
+        yield from _check_own_graph(folder, model, layouts)
 
 
 def measure(folder: Path, placements: Mapping[str, DeviceLayout | int]) -> Results:

@@ -11,6 +11,7 @@ import pytest
 from eagle3_convert import convert_drafter, convert_target
 from eagle3_gguf import Engine
 from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import DRAFT_GRAPHS
 from eagle3_gguf.llama.devices import backend_names
 from eagle3_gguf.loading.layout import choose_layout
 from eagle3_gguf.models.defaults import TARGET_OF_LONE_DRAFTER
@@ -77,6 +78,12 @@ def planned(tiny):
 def speculating(request):
     """Gives an engine that drafts chains, and then one that drafts trees and uses the lookup."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=DRAFT_GRAPHS)
+def graph(request):
+    """Gives each value of --draft-graph in turn."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

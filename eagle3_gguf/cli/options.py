@@ -125,6 +125,14 @@ class DraftingOptions:
         bool,
         Option("--draft-fp8-cache", help="Round the keys and values of DeepSeek's DSpark drafter to FP8."),
     ] = False
+    draft_graph: Annotated[
+        str | None,
+        Option(
+            "--draft-graph",
+            metavar="auto|own|llama.cpp",
+            help="The graph that runs an EAGLE-3, DFlash or DSpark drafter. [default: auto]",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

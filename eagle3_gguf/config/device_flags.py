@@ -1,4 +1,4 @@
-"""llama.cpp's flags for devices and the KV cache, checked before anything is loaded."""
+"""The flags for devices, the KV cache and the drafter's graph, checked before anything is loaded."""
 
 import math
 import re
@@ -8,7 +8,14 @@ from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.targets.conversion import MAX_LAYERS
-from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, MAX_INT32, check_optional, is_quantised
+from eagle3_gguf.config.limits import (
+    CACHE_TYPES,
+    DEFAULT_CACHE_TYPE,
+    DRAFT_GRAPHS,
+    MAX_INT32,
+    check_optional,
+    is_quantised,
+)
 
 ListArgument = str | Iterable[Any] | None  # a list, or a string with commas as on the command line
 
@@ -84,6 +91,12 @@ def _cache_type(flag: str, given: str | None) -> str:
     return name
 
 
+def _draft_graph(given: str | None) -> str | None:
+    if (name := str(given or "auto").strip().lower()) not in ("auto", *DRAFT_GRAPHS):
+        raise Eagle3Error(f"--draft-graph is {given!r}. Give auto, {' or '.join(DRAFT_GRAPHS)}.")
+    return None if name == "auto" else name
+
+
 @dataclass(frozen=True)
 class DeviceFlags:
     """The parsed flags. None leaves a choice to the memory fit, or to llama.cpp."""
@@ -99,6 +112,7 @@ class DeviceFlags:
     cache_types: tuple[str, str] = (DEFAULT_CACHE_TYPE, DEFAULT_CACHE_TYPE)
     workers: tuple[tuple[str, int], ...] = ()
     fit: bool = True
+    draft_graph: str | None = None
 
     @classmethod
     def parse(
@@ -107,6 +121,7 @@ class DeviceFlags:
         n_cpu_moe: int | None = None, cpu_moe: bool = False, override_tensor: ListArgument = None,
         flash_attn: bool | str | None = None, cache_type_k: str | None = None,
         cache_type_v: str | None = None, rpc: ListArgument = None, fit: bool | str | None = None,
+        draft_graph: str | None = None,
     ) -> "DeviceFlags":  # fmt: skip
         check_optional("The number of GPU layers (-ngl)", n_gpu_layers, -1, MAX_INT32)
         check_optional("The drafter's number of GPU layers (-ngld)", n_gpu_layers_draft, -1, MAX_INT32)
@@ -128,6 +143,7 @@ class DeviceFlags:
             (_cache_type("-ctk", cache_type_k), _cache_type("-ctv", cache_type_v)),
             tuple(map(_worker, workers)),
             _switch("--fit", fit) is not False,
+            _draft_graph(draft_graph),
         )
         if flags.flash_attention is False and flags.needs_flash_attention:
             raise Eagle3Error(

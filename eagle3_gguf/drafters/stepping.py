@@ -67,7 +67,13 @@ class SteppingDrafter(Generic[_Context]):
     """
 
     def __init__(
-        self, context: _Context, *, width: int, window: int, sliding_window: int = 0, selects_rows: bool = False
+        self,
+        context: _Context,
+        *,
+        width: int,
+        window: int,
+        sliding_window: int = 0,
+        selects_rows: bool = False,
     ) -> None:
         self._selects_rows = selects_rows
         self.context = context
@@ -115,7 +121,9 @@ class SteppingDrafter(Generic[_Context]):
             start, lane = state.cached, state.lanes[0]
             if output:
                 self._slide(state, [lane], start + count - 1)
-            batch.extend(state.tokens[start : start + count], start, (lane,), output=output and not self._selects_rows)
+            batch.extend(
+                state.tokens[start : start + count], start, (lane,), output=output and not self._selects_rows
+            )
             batch.outputs[-1] = output
             features += state.features[start : start + count]
             state.cached, state.depth, state.frontier = start + count, 0, [(len(batch) - 1, lane)]

@@ -31,11 +31,16 @@ class Embedding:
     def __init__(self, model: GraphModel, target: LlamaModel) -> None:
         file = model.file if EMBEDDING in model.header.tensors else GgufRows(target.path, target.header)
         tensor = file.tensor(EMBEDDING)
-        self._table, self._width = np.asarray(file.raw(EMBEDDING)).reshape(tensor.shape[0], -1), tensor.shape[1]
+        self._table, self._width = (
+            np.asarray(file.raw(EMBEDDING)).reshape(tensor.shape[0], -1),
+            tensor.shape[1],
+        )
         self._to_float = None
         if tensor.type != TensorType.F32:
             field = ctypes.c_size_t.from_address(call("get_type_traits", tensor.type) + _TO_FLOAT_FIELD)
-            self._to_float = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(field.value)
+            self._to_float = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(
+                field.value
+            )
 
     def __call__(self, tokens: Sequence[int]) -> Rows:
         stored = self._table.take(tokens, axis=0)

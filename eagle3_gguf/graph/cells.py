@@ -46,7 +46,7 @@ class KvCells:
     def mask(
         self, lanes: Sequence[int], positions: Sequence[int], *, window: int, causal: bool
     ) -> NDArray[np.float16]:
-        """Returns a row for each query, which is 0 for the cells that it sees and minus infinity elsewhere."""
+        """Returns a row for each query, with 0 for the cells that it sees and minus infinity elsewhere."""
         span, own = self.span, np.array(positions, np.int32)[:, None]
         hidden, theirs = self._absent[:, :span].take(lanes, axis=0), self._positions[:span]
         if causal:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -84,19 +85,22 @@ class GraphContext(Handle):
         )
 
     def _layers(self, node: GraphBuilder) -> Layers:
-        return Layers(node, self.model.settings, self.model.weights, self._cache.tensors, self._flash_attention)
+        return Layers(
+            node, self.model.settings, self.model.weights, self._cache.tensors, self._flash_attention
+        )
 
-    def _write_outputs(self, node: GraphBuilder, logits: int, states: int, rows: int) -> None:
+    def _write_outputs(self, node: GraphBuilder, logits: int, states: int | None, rows: int) -> None:
         """Ends a graph. The "summary" of a row is its state, and then any ranking of its logits."""
-        size = len(self._head_tokens)
+        size, parts = len(self._head_tokens), [states] if states else []
         node.output("logits", logits, rows, size)
         if self._ranks:
             probabilities = node("soft_max", logits)
             best = node("top_k", probabilities, MAX_GUESSES)
             theirs = node("get_rows", node("reshape_3d", probabilities, 1, size, rows), best)
-            for part in (node("cast", best, TensorType.F32), node("reshape_2d", theirs, MAX_GUESSES, rows)):
-                states = node("concat", states, part, 0)
-        node.output("summary", states, rows, self.state_width + 2 * MAX_GUESSES * self._ranks)
+            parts += node("cast", best, TensorType.F32), node("reshape_2d", theirs, MAX_GUESSES, rows)
+        if parts:
+            summary = reduce(lambda whole, part: node("concat", whole, part, 0), parts)
+            node.output("summary", summary, rows, self.state_width + 2 * MAX_GUESSES * self._ranks)
 
     def _start_pass(self, lanes: Sequence[int], tokens: Sequence[int] = (0,)) -> None:
         """Refuses a pass that would read outside a tensor, and drops the outputs of the last."""
@@ -125,14 +129,16 @@ class GraphContext(Handle):
         row = self._output_row(row)
         if self._ranks:
             ranking = self._runner.output("summary")[row, self.state_width :].tolist()
-            guesses = among_the_likeliest(ranking[:MAX_GUESSES], ranking[MAX_GUESSES:], len(self._head_tokens))
+            guesses = among_the_likeliest(
+                ranking[:MAX_GUESSES], ranking[MAX_GUESSES:], len(self._head_tokens)
+            )
         else:
             logits = self._runner.output("logits")[row]
             guesses = self._picker.pick(logits, logits.ctypes.data)
         return [(self._head_tokens[index], probability) for index, probability in guesses]
 
     def logits(self, row: int) -> Rows:
-        """Returns a row's logits over the target's vocabulary. Tokens that the head lacks get minus infinity."""
+        """Returns a row's logits over the target's vocabulary. Tokens that the head lacks get -inf."""
         row, logits = self._output_row(row), np.full(self._vocabulary_size, -np.inf, np.float32)
         logits[self._head_tokens] = self._runner.output("logits")[row]
         return logits

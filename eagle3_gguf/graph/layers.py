@@ -78,7 +78,7 @@ class Layers:
         )  # fmt: skip
 
     def store(self, layer: int, x: int, rows: Queries) -> tuple[int, int]:
-        """Writes the keys and values of `x` into the cells that the input "cells" lists. Returns the caches."""
+        """Writes the keys and values of `x` where the input "cells" says, and returns the caches."""
         node, settings = self.node, self.settings
         cells = node.input("cells", np.int64, rows.count)
         keys = self._rotated_heads(f"blk.{layer}.attn_k", x, settings.kv_heads, rows)
@@ -93,7 +93,9 @@ class Layers:
         node, settings = self.node, self.settings
         size, head_bytes = settings.head_size, _HALF_BYTES * settings.head_size
         keys, values = (
-            node("view_3d", cache, size, settings.kv_heads, span, head_bytes, settings.kv_heads * head_bytes, 0)
+            node(
+                "view_3d", cache, size, settings.kv_heads, span, head_bytes, settings.kv_heads * head_bytes, 0
+            )
             for cache in caches
         )
         queries = self._rotated_heads(f"blk.{layer}.attn_q", x, settings.heads, rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.readers.gguf_rows import EMBEDDING, GgufRows
 from eagle3_gguf.ggml.bindings import USAGE_WEIGHTS, call
-from eagle3_gguf.graph.hardware import Hardware
+from eagle3_gguf.graph.hardware import Hardware, TensorSpec
 from eagle3_gguf.graph.settings import LayerSettings
 from eagle3_gguf.kernels.backend import TYPES
 from eagle3_gguf.kernels.selection import kernels_for
@@ -24,8 +24,8 @@ def load_weights(
     file: GgufRows, names: Collection[str], hardware: Hardware, stack: ExitStack
 ) -> tuple[dict[str, int], int]:
     """Loads some of a file's tensors until `stack` closes. Returns them by name, and their size."""
-    specs = {name: (file.tensor(name).type, file.tensor(name).shape) for name in names}
-    packed = {
+    specs: dict[str, TensorSpec] = {name: (file.tensor(name).type, file.tensor(name).shape) for name in names}
+    packed: dict[str, TensorSpec] = {
         name: (kind, shape)
         for name, (kind, shape) in specs.items()
         if hardware.kernels and kind in TYPES and len(shape) == 2
@@ -33,7 +33,7 @@ def load_weights(
     }
     groups = [({name: spec for name, spec in specs.items() if name not in packed}, hardware.buffer_type)]
     groups += [(packed, hardware.kernels.weights_type())] if hardware.kernels else []
-    tensors, size = {}, 0
+    tensors, size = dict[str, int](), 0
     with hardware.selected():
         for allocation in (hardware.allocate(group, stack, kind) for group, kind in groups if group):
             call("backend_buffer_set_usage", allocation.buffer, USAGE_WEIGHTS)

@@ -63,7 +63,7 @@ class GraphRunner:
         return rows if rows <= _EXACT_ROWS_ON_A_CPU else min(rows + -rows % _ROW_MULTIPLE, most)
 
     def missing_operation(self, recipes: Iterable[Recipe]) -> str | None:
-        """Returns the name of an operation that these graphs need and the device lacks. A CPU has them all."""
+        """Returns an operation that these graphs need and the device lacks. A CPU has them all."""
         for write, arguments in recipes if self._hardware.device else ():
             with closing(GraphBuilder()) as builder:
                 write(builder, *arguments)
@@ -108,7 +108,10 @@ class GraphRunner:
             size = call("gallocr_get_buffer_size", self._allocator, 0)
             is_allocated = call("gallocr_reserve", self._allocator, builder.graph)
             # A smaller graph can be laid out worse than the largest, and then the working memory has moved.
-            if size != call("gallocr_get_buffer_size", self._allocator, 0) or len(self._graphs) >= _MAX_GRAPHS:
+            if (
+                size != call("gallocr_get_buffer_size", self._allocator, 0)
+                or len(self._graphs) >= _MAX_GRAPHS
+            ):
                 self._forget_graphs()
             if not (is_allocated and call("gallocr_alloc_graph", self._allocator, builder.graph)):
                 raise self._hardware.out_of_memory(self._working_bytes(builder.graph))
@@ -126,7 +129,7 @@ class GraphRunner:
             self._graphs.popitem()[1].builder.close()
 
     def run(self, recipe: Recipe, inputs: Mapping[str, Any]) -> None:
-        """Runs a graph. An input with too few rows is padded with its last, which then just repeats its work."""
+        """Runs a graph. An input with too few rows is padded with its last, which repeats that row's work."""
         write, arguments = recipe
         if (graph := self._graphs.get(key := (write.__name__, *arguments))) is None:
             graph = self._graphs[key] = self._build(write, arguments)
@@ -146,7 +149,9 @@ class GraphRunner:
     def _compute(self, graph: _Graph) -> int:
         call("backend_tensor_set", self._inputs.tensors["all"], self._host_address, 0, graph.input_bytes)
         if kernels := self._hardware.kernels:
-            return kernels.compute(self._backend, graph.builder.graph, self._flags)
+            return int(
+                kernels.backend.compute(kernels.table, self._flags, self._backend, graph.builder.graph)
+            )
         return int(call("backend_graph_compute", self._backend, graph.builder.graph))
 
     def output(self, name: str) -> Rows:

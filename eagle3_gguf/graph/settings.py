@@ -53,7 +53,8 @@ class LayerSettings:
         if (scaling := header.text(f"{prefix}rope.scaling.type") or "linear") not in ("none", "linear"):
             raise UnsupportedFileError(f"its RoPE scaling is {scaling}")
         numbers = [
-            header.get(prefix + key, DEFAULT_BASE if key == "rope.freq_base" else 1.0) for key in _ROPE_NUMBERS
+            header.get(prefix + key, DEFAULT_BASE if key == "rope.freq_base" else 1.0)
+            for key in _ROPE_NUMBERS
         ]
         if not all(isinstance(each, float) and 0 < each < math.inf for each in numbers):
             raise UnsupportedFileError("its RoPE settings are not positive numbers")

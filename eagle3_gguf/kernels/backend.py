@@ -105,6 +105,7 @@ class Backend:
         self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_void_p)(
             ("e3_run", library)
         )
+        self.compute = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p)(("e3_compute", library))
         for kind in CODEBOOK_TYPES:
             library.e3_set_codebook(int(kind), c_void_p(codebook(kind).ctypes.data))
         connect = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int)(("e3_connect", library))
@@ -139,10 +140,6 @@ class Kernels:
             yield
         finally:
             self.backend.select(None, 0, False, False)
-
-    def compute(self, backend: int, graph: int, flags: int) -> int:
-        with self.selected():
-            return int(bindings.call("backend_graph_compute", backend, graph))
 
     def weights_type(self) -> int:
         """Returns the ggml buffer type that holds packed weights."""

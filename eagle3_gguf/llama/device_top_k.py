@@ -1,6 +1,5 @@
 """A small graph that runs after a pass, on its device, and packs what the host wants into one transfer."""
 
-import ctypes
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from eagle3_gguf.ggml.bindings import call, new_context
+from eagle3_gguf.ggml.bindings import buffer_field, call, new_context
 from eagle3_gguf.llama.batch import Rows
 
 _MAX_NODES = 128
-_BUFFER_FIELD = 8  # the offset of `buffer` in a `ggml_tensor`
 
 
 class DeviceTensor(NamedTuple):
@@ -25,8 +23,7 @@ class DeviceTensor(NamedTuple):
 
     @classmethod
     def of(cls, tensor: int, columns: int, rows: int = 1) -> "DeviceTensor":
-        buffer = ctypes.c_size_t.from_address(tensor + _BUFFER_FIELD).value
-        return cls(buffer, call("get_data", tensor), columns, rows)
+        return cls(buffer_field(tensor).value, call("get_data", tensor), columns, rows)
 
 
 class DeviceTopK:

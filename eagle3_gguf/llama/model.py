@@ -13,11 +13,10 @@ from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.readers.gguf_rows import EMBEDDING
 from eagle3_convert.targets.mtp import is_only_a_head
 from eagle3_gguf.config.limits import MAX_INT32
-from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.backend import KV_TYPES
 from eagle3_gguf.kernels.selection import kernels_for, types_to_take
 from eagle3_gguf.llama import footprint, load_settings, preflight, stored_graphs
-from eagle3_gguf.llama.devices import Placement
+from eagle3_gguf.llama.devices import Placement, describe_devices
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.llama.host_weights import multiplied_on_host
 from eagle3_gguf.llama.load_rules import ORDINARY_MODEL, LoadRules
@@ -177,9 +176,7 @@ class LlamaModel(Handle):
     @property
     def device(self) -> str:
         """A description of the hardware that it runs on, such as "CPU (AMD EPYC)"."""
-        kinds = dict.fromkeys("RPC" if device.is_remote else "GPU" for device in self.devices)
-        names = [device.description for device in self.devices] or [bindings.cpu_name()]
-        return f"{' and '.join(kinds) or 'CPU'} ({', '.join(names)})"
+        return describe_devices(self.devices)
 
     @property
     def _vocabulary(self) -> object:

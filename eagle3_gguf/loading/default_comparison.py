@@ -26,7 +26,15 @@ _WANTED_PROMPTS = 12
 _MIN_ANSWER_LIMIT, _MAX_ANSWER_LIMIT = 32, 128
 _WARM_UP_TOKENS = 16
 _MIN_TIMED_TOKENS = 8  # A shorter answer says nothing about drafting.
-_DRAFTING_ARGUMENTS = ("draft", "chain", "no_lookup", "no_tree", "draft_window", "draft_fp8_cache")
+_DRAFTING_ARGUMENTS = (
+    "draft",
+    "chain",
+    "no_lookup",
+    "no_tree",
+    "draft_window",
+    "draft_fp8_cache",
+    "draft_graph",
+)
 # These would say the same things at every load.
 _REPETITIVE_LOGGERS = tuple(
     f"eagle3_gguf.{name}"

@@ -104,6 +104,6 @@ def choose_layout(flags: DeviceFlags, stack: ExitStack) -> DeviceLayout:
         layers,
         layers if flags.draft_gpu_layers is None else flags.draft_gpu_layers,
         Placement(devices, flags.split[: len(devices)], overrides, flags.flash_attention, flags.cache_types),
-        Placement(draft_devices, flash_attention=flags.flash_attention),
+        Placement(draft_devices, flash_attention=flags.flash_attention, draft_graph=flags.draft_graph),
         flags.cpu_expert_layers or 0,
     )

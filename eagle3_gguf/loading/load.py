@@ -6,11 +6,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.config.engine_config import EngineConfig
+from eagle3_gguf.config.limits import OWN_GRAPH
 from eagle3_gguf.decoding.planning.expected_costs import expected_costs
 from eagle3_gguf.decoding.planning.saved_costs import SavedCosts
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.drafters.registry import kind_of_file
+from eagle3_gguf.graph.choice import GraphChoice
 from eagle3_gguf.kernels.backend import LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
@@ -53,6 +56,8 @@ def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, Memor
     files = ModelFiles.of(sources)
     if config.draft_fp8_cache and not config.no_draft:
         _require_fp8_cache(files)
+    if config.devices.draft_graph == OWN_GRAPH and files.drafter:
+        _require_own_graph(files.headers[files.drafter])
     if sources.default and sources.default.is_optional and config.chain is None:
         fit = fit_with_room_to_spare(files, config, layout)
     else:
@@ -84,6 +89,14 @@ def _require_fp8_cache(files: ModelFiles) -> None:
         raise Eagle3Error(
             "--draft-fp8-cache is only for the DSpark drafters of DeepSeek-V4 and V4.1, and "
             f"{f'{header.name} is not one' if header else 'there is no drafter'}. Leave it out."
+        )
+
+
+def _require_own_graph(drafter: GgufHeader) -> None:
+    if not isinstance(kind_of_file(drafter).load, GraphChoice):
+        raise Eagle3Error(
+            f"--draft-graph {OWN_GRAPH} is only for EAGLE-3, DFlash and DSpark drafters, and "
+            f"{drafter.name} is not one. Leave it out."
         )
 
 

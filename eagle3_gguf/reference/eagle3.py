@@ -20,7 +20,9 @@ from .rope import rope_frequencies, rope_settings, yarn_magnitude
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(("silu", "swish"), functional.silu),
-    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(functional.gelu, approximate="tanh")),
+    **dict.fromkeys(
+        ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(functional.gelu, approximate="tanh")
+    ),
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
@@ -64,7 +66,9 @@ class Eagle3Reference:
                 tensors[name] = borrowed.detach()
         # d2t holds offsets, not ids.
         self._target_ids = torch.arange(len(tensors["lm_head.weight"])) + tensors.get("d2t", 0)
-        self._weights = {name.replace("midlayer.", "layers.0."): each.float() for name, each in tensors.items()}
+        self._weights = {
+            name.replace("midlayer.", "layers.0."): each.float() for name, each in tensors.items()
+        }
         count = sum(name.endswith(".q_proj.weight") for name in tensors)
         slides = [kind == "sliding_attention" for kind in layer.get("layer_types") or ()]
         if len(slides) != count:

@@ -77,7 +77,7 @@ def test_it_says_what_llama_server_cannot_do(tiny, tmp_path):
 def test_targets_and_checkpoints_that_do_not_convert_are_described(tiny, tmp_path):
     for source in (tiny.folder, tiny.target):
         assert inspect(source).items() >= {"role": "target", "layers": 8, "vocabulary": 288}.items()
-    report = inspect(tiny_models.drafter(tiny.model, hidden_act="gelu").save(tmp_path / "gelu"))
+    report = inspect(tiny_models.drafter(tiny.model, hidden_act="mish").save(tmp_path / "mish"))
     assert (report["dialect"], report["converts"]) == ("SpecForge", False)
     assert "hidden_act" in report["problem"]
     with pytest.raises(Eagle3Error, match="swapped"):

@@ -51,12 +51,13 @@ def test_each_faulty_tensor_is_named(checkpoint, refused, name):
     ("name", "phrase"),
     [
         ("surplus.weight", "surplus.weight is unexpected"),
-        ("midlayer.self_attn.q_norm.weight", "q/k norms"),
-        ("midlayer.self_attn.k_proj.bias", "an attention bias"),
-        ("midlayer.mlp.up_proj.bias", "an MLP bias"),
+        ("midlayer.self_attn.q_norm.weight", "k_norm.weight is missing"),
+        ("midlayer.self_attn.query_layernorm.weight", "q/k norms after RoPE"),
+        ("midlayer.self_attn.k_proj.bias", "k_proj.bias has shape"),
+        ("midlayer.post_feedforward_layernorm.weight", "Gemma's norms"),
         ("midlayer.self_attn.kv_b_proj.weight", "MLA"),
         ("midlayer.mlp.experts.0.up_proj.weight", "mixture of experts"),
-        ("layers.1.input_layernorm.weight", "several layers"),
+        ("layers.1.input_layernorm.weight", "not supported"),
         ("mask_hidden", "P-EAGLE"),
         ("fc.weight_scale_2", "NVFP4"),
         ("fc_norm.0.weight", "fc_norm.1.weight is missing"),
@@ -134,7 +135,7 @@ def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
         ("draft_vocab_size", 100),
         ("eagle_config", [1, 2, 3]),
         ("architectures", ["LlamaForCausalLMEagle4"]),
-        ("hidden_act", "gelu"),
+        ("hidden_act", "mish"),
         ("use_aux_hidden_state", False),
         ("parallel_drafting", True),
         ("partial_rotary_factor", 0.05),
@@ -156,7 +157,7 @@ def test_impossible_and_unhandled_settings_are_named(checkpoint, refused, key, v
 def test_nested_settings_are_checked_too(tiny, checkpoint, refused):
     refused(tiny_models.drafter(tiny.model, eagle_config={"use_last_layernorm": False}), "use_last_layernorm")
     refused(tiny_models.as_speculators(checkpoint, norm_output="yes"), "norm_output")
-    for key, value in (("hidden_act", "gelu"), ("model_type", "gemma")):
+    for key, value in (("hidden_act", "mish"), ("model_type", "gemma")):
         refused(tiny_models.as_speculators(tiny_models.drafter(tiny.model, **{key: value})), key)
 
 

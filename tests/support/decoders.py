@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from eagle3_gguf.config.engine_config import EngineConfig
+from eagle3_gguf.config.limits import LLAMA_CPP_GRAPH
 from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.planning.costs import CostModel
 from eagle3_gguf.decoding.scheduler import Capacity
 from eagle3_gguf.drafters.kind import DrafterSizes
 from eagle3_gguf.drafters.protocol import Drafter
 from eagle3_gguf.drafters.registry import kind_of
-from eagle3_gguf.config.limits import LLAMA_CPP_GRAPH
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext

@@ -8,6 +8,7 @@ from eagle3_convert.block import deepseek, qwen3
 from eagle3_convert.block.known_keys import known_keys
 from eagle3_convert.block.mask_embedding import MASK_FILE, with_mask_embedding
 from eagle3_convert.drafters.detection import holds_dspark
+from eagle3_convert.drafters.layer_options import bias_options, own_graph_note
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
 from eagle3_convert.errors import Eagle3Error
@@ -57,3 +58,5 @@ def convert_block(
     if holds_dspark(checkpoint.config):
         conversion = deepseek.with_types(conversion, outtype)
     write_gguf(replace(conversion, name=checkpoint.name), output, outtype)
+    if note := own_graph_note(bias_options([entry.name for entry in conversion.entries])):
+        logger.warning("Stock llama-server cannot run this drafter. Its graph is %s.", note)

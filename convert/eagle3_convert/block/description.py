@@ -3,6 +3,7 @@
 from eagle3_convert.block.conversion import plan_block
 from eagle3_convert.block.facts import BlockFacts
 from eagle3_convert.drafters.detection import named_target
+from eagle3_convert.drafters.layer_options import own_graph_note
 from eagle3_convert.drafters.reports import Report, borrowed_parts, plain_value, size_report
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
@@ -83,6 +84,7 @@ def _describe(header: GgufHeader, facts: BlockFacts, vocabulary: int, target: Ta
         "draft_vocabulary": head.shape[0] if head and head.shape else vocabulary,
         "borrows": borrowed_parts(header.tensors),
         "rope_base": plain_value(header.metadata, "dflash.rope.freq_base", DEFAULT_BASE),
+        **({"graph": note} if (note := own_graph_note(facts.layer_options)) else {}),
         "runs_in_llama_server": trouble is None,
         "llama_server": trouble or f"runs it with --spec-type {facts.spec_type}",
     }

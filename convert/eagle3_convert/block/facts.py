@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from eagle3_convert.drafters.layer_options import DESCRIPTIONS, bias_options
 from eagle3_convert.drafters.taps import MAX_TAPS, are_taps
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader
@@ -36,6 +37,7 @@ class BlockFacts:
     # DFlash2 and LiLiCorr score a lattice: each row's few candidates, after each candidate of the row before.
     lattice_method: str | None = None
     candidates: int = 0  # in each row of the lattice
+    layer_options: tuple[str, ...] = ()  # With any of these, it needs our own graph.
 
     @classmethod
     def read(cls, header: GgufHeader, vocabulary_size: int | None = None) -> "BlockFacts":
@@ -82,6 +84,7 @@ class BlockFacts:
             header.count("attention.sliding_window", 0),
             lattice_method,
             candidates,
+            tuple(bias_options(header.tensors)) if backbone == QWEN3 else (),
         )
 
     @property
@@ -121,6 +124,8 @@ class BlockFacts:
 
         `architecture` and `layers` are the target's, and are empty and None if they are not known.
         """
+        if self.layer_options:
+            return f"cannot run it, because it has {DESCRIPTIONS[self.layer_options[0]]}"
         if lacks_taps(architecture):
             return f"cannot run it, because it has no taps for {architecture}"
         if layers in self.taps and architecture not in _WITH_LAST_TAP:

@@ -35,6 +35,7 @@ _MINIMAX_VALUES: dict[str, tuple[Any, ...]] = {
 class Gemma4Layers(Qwen3Layers):
     """Gemma 4's full-attention layers. One matrix gives keys and values, and each sublayer ends in a norm."""
 
+    suits_own_graph = False
     keeps_whole_head = True
 
     @classmethod

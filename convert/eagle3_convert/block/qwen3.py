@@ -18,6 +18,7 @@ from eagle3_convert.block.facts import (
 from eagle3_convert.block.qwen3_config import FAMILIES, Family, read_config
 from eagle3_convert.block.qwen3_layers import Qwen3Layers
 from eagle3_convert.drafters.draft_vocabulary import VOCABULARY_MAPS, read_draft_ids
+from eagle3_convert.drafters.layer_options import bias_entries
 from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, folded, with_common_names
 from eagle3_convert.readers.config import CheckpointConfig
@@ -73,10 +74,13 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
     method, width = next(found, family.method), layers.sizes.width
     additions = _lattice_parts(config, method, layer_count)
 
+    of_layers = [entry for index in range(layer_count) for entry in layers.entries(index, weights)]
+    if layers.suits_own_graph and not additions and method != LILICORR:
+        of_layers += bias_entries(of_layers, weights)
     entries = [
         TensorEntry("fc.weight", "fc.weight", (width, len(block.taps.layers) * width)),
         TensorEntry("hidden_norm.weight", "enc.output_norm.weight", (width,)),
-        *(entry for index in range(layer_count) for entry in layers.entries(index, weights)),
+        *of_layers,
         TensorEntry("norm.weight", "output_norm.weight", (width,)),
         *_head_entries(weights, method, width, block.vocabulary_size, head_rows),
         *(entry for each in additions for entry in each.entries),

@@ -15,7 +15,9 @@ from eagle3_convert.readers.weights import Weight
 from eagle3_convert.transformer.layer import LayerSettings
 
 _SINKS = "self_attn.attention_sink_bias"
-_ROTATED = tuple(f"self_attn.{x}_{part}.weight" for x in "qk" for part in ("proj", "norm"))
+_ROTATED = tuple(
+    f"self_attn.{x}_{part}" for x in "qk" for part in ("proj.weight", "proj.bias", "norm.weight")
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Qwen3Layers:
     sizes: LayerSettings
     # Whether a DSpark drafter keeps a head of the whole vocabulary, instead of borrowing the target's.
     keeps_whole_head: ClassVar[bool] = False
+    suits_own_graph: ClassVar[bool] = True  # Only our own graph has biases.
 
     @classmethod
     def read(cls, config: CheckpointConfig, rope_base: float | None) -> "Qwen3Layers":

@@ -1,5 +1,6 @@
 """The options of a drafter's layers that llama.cpp's graphs lack, and that eagle3-gguf's own graph runs."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from eagle3_convert.readers.config import CheckpointConfig
@@ -19,6 +20,10 @@ DESCRIPTIONS = {
     "attention_bias": "an attention bias",
     "mlp_bias": "an MLP bias",
     "activation": "another activation than SiLU",
+}
+_BIASES = {
+    "attention_bias": re.compile(r"blk\.\d+\.attn_(q|k|v|output)\.bias"),
+    "mlp_bias": re.compile(r"blk\.\d+\.ffn_(gate|up|down)\.bias"),
 }
 
 
@@ -46,9 +51,7 @@ def _bias_of(name: str) -> str:
 
 def bias_options(names: Collection[str]) -> list[str]:
     """Returns the keys of `DESCRIPTIONS` for the biases among a GGUF's tensors."""
-    parts = {"attention_bias": ".attn_", "mlp_bias": ".ffn_"}
-    biases = [name for name in names if name.startswith("blk.") and name.endswith(".bias")]
-    return [option for option, part in parts.items() if any(part in name for name in biases)]
+    return [option for option, pattern in _BIASES.items() if any(map(pattern.fullmatch, names))]
 
 
 def own_graph_note(options: Iterable[str]) -> str | None:

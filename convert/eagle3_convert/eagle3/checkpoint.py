@@ -19,7 +19,7 @@ FC_BIAS = "fc.bias"
 
 _REMEDY = "Use a drafter that was trained without it."
 # These select variants that are not supported, unless they have a value listed here.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_aux_hidden_state": (True,),
     "use_input_layernorm_in_first_layer": (True,),
     "use_last_layernorm": (True,),
@@ -94,7 +94,7 @@ def read_eagle3_config(checkpoint: Checkpoint) -> CheckpointConfig:
     find_dialect(checkpoint.config)
     config = checkpoint.config.overlaid("transformer_layer_config").overlaid("eagle_config")
     for section in (checkpoint.config, config):
-        refuse_settings(section, _NEUTRAL_VALUES, _REMEDY)
+        refuse_settings(section, NEUTRAL_VALUES, _REMEDY)
     if config.section("transformer_layer_config").get("model_type", "llama") not in _LLAMA_LIKE:
         raise config.unsupported("model_type", "Use a drafter with a Llama layer.")
     return config

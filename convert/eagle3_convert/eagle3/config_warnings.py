@@ -4,10 +4,17 @@ from collections.abc import Iterator
 
 from eagle3_convert.drafters.overrides import NO_OVERRIDES, Overrides
 from eagle3_convert.drafters.taps import GIVEN_RULE, Taps
-from eagle3_convert.eagle3.checkpoint import INPUT_NORM, Eagle3Checkpoint, tap_norm
+from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
+from eagle3_convert.eagle3.checkpoint import INPUT_NORM, NEUTRAL_VALUES, Eagle3Checkpoint, tap_norm
+from eagle3_convert.eagle3.dialects import TOP_LEVEL_TAPS
 from eagle3_convert.transformer.rope import DEFAULT_BASE
 
 _USUAL_FIRST_TAP = 2
+# In a drafter's own sections, the converter reads these keys, or goes by the tensors that they describe.
+_KNOWN_KEYS = (
+    *NEUTRAL_VALUES, TOP_LEVEL_TAPS, "bias", "draft_window", "fc_norm", "norm_before_fc",
+    "norm_before_residual", "norm_output", "target_hidden_size",
+)  # fmt: skip
 
 
 def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides = NO_OVERRIDES) -> list[str]:
@@ -18,6 +25,11 @@ def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides 
             f"Its first tap is one off the usual {_USUAL_FIRST_TAP}, so it may count otherwise; see --taps."
         )
     return found
+
+
+def unknown_settings(drafter: Eagle3Checkpoint) -> list[str]:
+    """Returns a warning for each of the config's own sections that has keys which we do not know."""
+    return unknown_key_warnings(drafter.config, _KNOWN_KEYS)
 
 
 def rope_base_hint(drafter: Eagle3Checkpoint, overrides: Overrides = NO_OVERRIDES) -> str | None:

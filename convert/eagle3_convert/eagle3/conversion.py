@@ -18,7 +18,7 @@ from eagle3_convert.eagle3.checkpoint import (
     read_eagle3_config,
     tap_norm,
 )
-from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint
+from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint, unknown_settings
 from eagle3_convert.eagle3.dialects import TAP_COUNT
 from eagle3_convert.eagle3.layers import plan_layers
 from eagle3_convert.eagle3.taps import read_taps
@@ -64,6 +64,8 @@ def convert_eagle3(
         logger.info("%s", advice)
     if found := config_warnings(drafter, taps, overrides):
         logger.warning("%s `eagle3-gguf check` tests the result.", " ".join(found))
+    for warning in unknown_settings(drafter):
+        logger.warning("%s", warning)
     write_gguf(replace(conversion, name=checkpoint.name), output, outtype)
     wiring.warn_of_host_steps()
 

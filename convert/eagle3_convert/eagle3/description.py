@@ -13,7 +13,7 @@ from eagle3_convert.drafters.reports import (
     plain_value,
 )
 from eagle3_convert.eagle3.checkpoint import Eagle3Checkpoint
-from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint
+from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint, unknown_settings
 from eagle3_convert.eagle3.conversion import plan_eagle3
 from eagle3_convert.eagle3.dialects import find_dialect
 from eagle3_convert.eagle3.taps import read_taps
@@ -59,7 +59,11 @@ def describe_eagle3_checkpoint(checkpoint: Checkpoint, target: TargetFacts | Non
     report |= _describe(
         conversion.settings, wiring, shapes, vocabulary, shapes.get("output.weight", [vocabulary])[0], target
     )
-    advice = [*config_warnings(drafter, taps), *filter(None, [rope_base_hint(drafter)])]
+    advice = [
+        *config_warnings(drafter, taps),
+        *unknown_settings(drafter),
+        *filter(None, [rope_base_hint(drafter)]),
+    ]
     return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": advice}
 
 

@@ -2,8 +2,8 @@
 
 eagle3-gguf does most of those operations on the CPU, outside the graph. The GGUF's keys call them "host
 steps". They are recorded as metadata only, because llama.cpp refuses a tensor that its graph does not use.
-The options inside a layer need eagle3-gguf's own graph. They are listed among the steps too, so that a release
-without that graph refuses the file.
+The options inside a layer need eagle3-gguf's own graph. They are listed among the steps too, so that a
+release without that graph refuses the file.
 """
 
 import logging

@@ -15,6 +15,7 @@ from eagle3_gguf.llama.batch import Rows
 
 if TYPE_CHECKING:  # These load llama.cpp.
     from eagle3_gguf.drafters.block.context import Anchor, BlockContext
+    from eagle3_gguf.drafters.block.graph import BlockGraphContext
     from eagle3_gguf.llama.footprint import Footprint
 
 # Hidden states are large, so when more than this many positions wait, all but a probe's worth are cached.
@@ -41,7 +42,12 @@ class BlockDrafter:
     """Gives each slot one lane, which between calls holds only the last `window` committed positions."""
 
     def __init__(
-        self, context: BlockContext, *, depth: int | None = None, width: int = 1, window: int = LONG_WINDOW
+        self,
+        context: BlockContext | BlockGraphContext,
+        *,
+        depth: int | None = None,
+        width: int = 1,
+        window: int = LONG_WINDOW,
     ) -> None:
         self.context, self.width = context, width
         self._window = min(window, context.facts.window_on_host or window)

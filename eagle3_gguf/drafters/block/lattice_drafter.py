@@ -7,6 +7,7 @@ import numpy as np
 
 from eagle3_gguf.drafters.block.context import Anchor, BlockContext
 from eagle3_gguf.drafters.block.drafter import NO_GUESS, OFF_CHAIN, BlockDrafter
+from eagle3_gguf.drafters.block.graph import BlockGraphContext
 from eagle3_gguf.drafters.block.lattice_context import Lattice, LatticeContext
 from eagle3_gguf.drafters.protocol import Guesses, Step
 from eagle3_gguf.llama.guess_picker import pick_among
@@ -28,7 +29,7 @@ class LatticeDrafter(BlockDrafter):
 
     context: LatticeContext
 
-    def __init__(self, context: BlockContext, **sizes: Any) -> None:
+    def __init__(self, context: BlockContext | BlockGraphContext, **sizes: Any) -> None:
         super().__init__(context, **sizes)
         self._walks: dict[int, tuple[Lattice, int]] = {}  # each slot's lattice, and its next row
 

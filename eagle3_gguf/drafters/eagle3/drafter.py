@@ -6,8 +6,8 @@ from eagle3_gguf.drafters.eagle3.context import Eagle3Context
 from eagle3_gguf.drafters.eagle3.graph import Eagle3GraphContext
 from eagle3_gguf.drafters.kind import DrafterSizes
 from eagle3_gguf.drafters.protocol import Drafter
-from eagle3_gguf.graph.model import GraphModel
 from eagle3_gguf.drafters.stepping import SteppingDrafter, context_sizes, lanes_per_slot
+from eagle3_gguf.graph.model import GraphModel
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 
@@ -19,7 +19,9 @@ class Eagle3Drafter(SteppingDrafter[Eagle3Context]):
         super().__init__(context, width=width, window=window, sliding_window=context.wiring.sliding_window)
 
 
-def make_eagle3_drafter(model: LlamaModel | GraphModel, target: TargetContext, sizes: DrafterSizes) -> Drafter:
+def make_eagle3_drafter(
+    model: LlamaModel | GraphModel, target: TargetContext, sizes: DrafterSizes
+) -> Drafter:
     if isinstance(model, GraphModel):  # Its masks apply any sliding window.
         ours = Eagle3GraphContext(model, target, **context_sizes(sizes))
         return SteppingDrafter(ours, width=sizes.width, window=sizes.window, selects_rows=True)

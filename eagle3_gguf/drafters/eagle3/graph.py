@@ -48,7 +48,9 @@ class Eagle3GraphContext(GraphContext):
 
     def _write_encoder(self, node: GraphBuilder, rows: int) -> None:
         layers, features = self._layers(node), node.input("features", np.float32, rows, self._fc_columns)
-        node.output("fused", layers.linear("fc", layers.norm("enc.output_norm", features)), rows, self.state_width)
+        node.output(
+            "fused", layers.linear("fc", layers.norm("enc.output_norm", features)), rows, self.state_width
+        )
 
     def _write_decoder(self, node: GraphBuilder, rows: int, outputs: int, span: int) -> None:
         layers, count = self._layers(node), len(self.model.settings.windows)

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from eagle3_convert.readers.gguf_header import GgufHeader
-from eagle3_gguf.config.limits import DEFAULT_DRAFT_WINDOW
-from eagle3_gguf.drafters.eagle3.checks import check_eagle3_file, check_eagle3_target, check_for_any_graph, eagle3_taps, own_graph_settings
-from eagle3_gguf.graph.choice import GraphChoice
 from eagle3_convert.drafters.layer_options import own_graph_note
 from eagle3_convert.eagle3.wiring import Wiring
+from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_gguf.config.limits import DEFAULT_DRAFT_WINDOW
+from eagle3_gguf.drafters.eagle3.checks import (
+    check_eagle3_file,
+    check_eagle3_target,
+    check_for_any_graph,
+    eagle3_taps,
+    own_graph_settings,
+)
 from eagle3_gguf.drafters.kind import DrafterKind, DrafterSizes
 from eagle3_gguf.drafters.protocol import Drafter
+from eagle3_gguf.graph.choice import GraphChoice
 from eagle3_gguf.llama.load_rules import LoadRules
 
 if TYPE_CHECKING:

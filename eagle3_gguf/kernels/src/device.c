@@ -143,3 +143,12 @@ E3_EXPORT int e3_run(const struct e3_kernels *kernels, int flags, const struct e
     e3_selected = (struct e3_selection){0};
     return status;
 }
+
+// Computes a graph of our own on one of our backends, with the kernels selected.
+E3_EXPORT int e3_compute(const struct e3_kernels *kernels, int flags, struct gg_backend *backend,
+                         struct gg_cgraph *graph) {
+    e3_selected = (struct e3_selection){.kernels = kernels, .shares_threads = flags & SHARES_THREADS};
+    const int status = backend->iface.graph_compute(backend, graph);
+    e3_selected = (struct e3_selection){0};
+    return status;
+}

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from eagle3_gguf import Engine
+from eagle3_gguf.config.limits import OWN_GRAPH
 from eagle3_gguf.drafters.eagle3.context import Eagle3Context
+from eagle3_gguf.drafters.eagle3.graph import Eagle3GraphContext
 from eagle3_gguf.llama.context import Context
 from tests.support.decoders import build_tree_decoder, open_models
 from tests.support.fixed_costs import CURVES, FixedCosts
@@ -56,8 +58,9 @@ def test_the_lookup_needs_no_drafter_and_can_be_switched_off(tiny, plain):
         assert greedy(without, prompt).stats.draft_n == 0
 
 
-def test_a_failing_drafter_is_backed_off_probed_and_used_again(tiny, monkeypatch):
-    likeliest, decode, passes, is_wrong = Eagle3Context.likeliest, Eagle3Context.decode, Counter(), True
+def test_a_failing_drafter_is_backed_off_probed_and_used_again(tiny, monkeypatch, graph):
+    context = Eagle3GraphContext if graph == OWN_GRAPH else Eagle3Context
+    likeliest, decode, passes, is_wrong = context.likeliest, context.decode, Counter(), True
 
     def guess(self, row):
         return [(0, 0.9)] if is_wrong else likeliest(self, row)
@@ -66,10 +69,10 @@ def test_a_failing_drafter_is_backed_off_probed_and_used_again(tiny, monkeypatch
         passes[stage] += 1
         decode(self, batch, states)
 
-    with Engine(tiny.target, tiny.good, no_lookup=True, threads=1) as engine:
+    with Engine(tiny.target, tiny.good, no_lookup=True, threads=1, draft_graph=graph) as engine:
         monkeypatch.setattr(FixedCosts, "curve", "ours")
-        monkeypatch.setattr(Eagle3Context, "likeliest", guess)
-        monkeypatch.setattr(Eagle3Context, "decode", counted)
+        monkeypatch.setattr(context, "likeliest", guess)
+        monkeypatch.setattr(context, "decode", counted)
         stage, tokens, rounds = 0, 0, Counter()
         for piece in engine.stream(PROMPT, seed=1, temperature=0.3, max_tokens=1200):
             tokens += len(piece.tokens)
@@ -91,7 +94,8 @@ def test_a_drafter_catches_up_after_a_large_window_overflows(tiny, monkeypatch):
 
 
 def test_an_interrupt_while_branching_leaves_no_lane_behind(planned, monkeypatch):
-    share, lanes = Eagle3Context.share, []
+    kind = type(planned._scheduler._decoder.drafter.context)
+    share, lanes = kind.share, []
 
     def interrupted(self, source, destination, start, stop):
         share(self, source, destination, start, stop)
@@ -99,7 +103,7 @@ def test_an_interrupt_while_branching_leaves_no_lane_behind(planned, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Eagle3Context, "share", interrupted)
+        patch.setattr(kind, "share", interrupted)
         with pytest.raises(KeyboardInterrupt):
             greedy(planned)
     greedy(planned, max_tokens=1)

@@ -9,10 +9,11 @@ from eagle3_convert.writers import writer
 from eagle3_gguf import Engine
 from eagle3_gguf.drafters.eagle3.context import Eagle3Context
 from eagle3_gguf.drafters.eagle3.drafter import Eagle3Drafter
+from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from tests.support import tiny_models
-from tests.support.decoders import open_model
+from tests.support.decoders import build_drafter, open_model
 from tests.support.draft_trace import errors_by_depth, trace_drafts
 from tests.support.eagle3_drafters import (
     LLAMA3,
@@ -46,9 +47,9 @@ from tests.support.prompts import PROMPT
         pytest.param({"rope_theta": None, "rope_parameters": {"rope_theta": 50.0}}, id="new rope spelling"),
     ],
 )
-def test_draft_logits_match_the_reference(tiny, tmp_path, variant, norm_before_residual):
+def test_draft_logits_match_the_reference(tiny, tmp_path, variant, norm_before_residual, graph):
     checkpoint = tiny_models.drafter(tiny.model, norm_before_residual=norm_before_residual, **variant)
-    assert max(draft_errors(tiny, *converted(checkpoint, tiny, tmp_path))) < TOLERANCE
+    assert max(draft_errors(tiny, *converted(checkpoint, tiny, tmp_path), graph=graph)) < TOLERANCE
 
 
 def test_each_dialect_taps_the_layers_that_its_trainer_means(tiny, tmp_path):
@@ -67,11 +68,11 @@ def test_each_dialect_taps_the_layers_that_its_trainer_means(tiny, tmp_path):
         assert max(draft_errors(tiny, *converted(checkpoint, tiny, tmp_path), taps)) < TOLERANCE
 
 
-def test_a_tied_head_is_borrowed_from_the_embedding(tmp_path):
+def test_a_tied_head_is_borrowed_from_the_embedding(tmp_path, graph):
     model = tiny_models.target(tie_word_embeddings=True)
     convert_target(model.save(tmp_path / "target"), tmp_path / "target.gguf", "f32")
     folder = tiny_models.drafter(model, head=False).save(tmp_path / "drafter")
-    trace = trace_drafts(tmp_path / "target.gguf", folder.with_name("drafter:f32"), PROMPT)
+    trace = trace_drafts(tmp_path / "target.gguf", folder.with_name("drafter:f32"), PROMPT, graph=graph)
     features = true_features(tmp_path / "target", trace.tokens)
     assert max(errors_by_depth(trace, reference_for(folder, model), features)) < TOLERANCE
 
@@ -86,22 +87,27 @@ def test_smaller_types_stay_close(tiny, tmp_path, outtype, tolerance):
     )
 
 
-def test_drafts_leave_no_trace_whether_accepted_or_rejected(tiny):
+def test_drafts_leave_no_trace_whether_accepted_or_rejected(tiny, graph):
     trace = trace_drafts(tiny.target, tiny.good, PROMPT, rounds=25)
     assert {1, 2, 3} <= set(np.diff(sorted(trace.drafts)))  # rounds that accepted none, one and two
-    assert max(draft_errors(tiny, tiny.good_folder, tiny.good, rounds=25)) < TOLERANCE
+    assert max(draft_errors(tiny, tiny.good_folder, tiny.good, rounds=25, graph=graph)) < TOLERANCE
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 16, 17, 41])
-def test_a_prompt_read_in_pieces_drafts_the_same(tiny, length):
+def test_a_prompt_read_in_pieces_drafts_the_same(tiny, length, graph):
     prompt = list(range(50, 50 + length))
-    assert max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt, batch_size=8)) < TOLERANCE
+    assert (
+        max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt, batch_size=8, graph=graph))
+        < TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("length", [65, 513, 1025])
-def test_prompts_just_past_the_real_batch_sizes(tiny, length):
+def test_prompts_just_past_the_real_batch_sizes(tiny, length, graph):
     prompt = np.random.default_rng(length).integers(3, 259, length).tolist()
-    assert max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt)) < 3 * TOLERANCE
+    assert (
+        max(draft_errors(tiny, tiny.random_folder, tiny.random, prompt=prompt, graph=graph)) < 3 * TOLERANCE
+    )
 
 
 @pytest.fixture
@@ -139,14 +145,14 @@ def test_a_drafter_cut_back_scores_paths_as_the_reference_does(tiny, drafter, dr
 
 
 @pytest.fixture(params=["ours", "stock"])
-def open_drafter(tiny, request):
+def open_drafter(tiny, request, graph):
     stock = request.param == "stock"
     with (
         LlamaModel(tiny.target, stock_kernels=stock) as target,
-        open_model(tiny.random, stock_kernels=stock) as model,
+        open_model(tiny.random, stock_kernels=stock, placement=Placement(draft_graph=graph)) as model,
     ):
-        context = Eagle3Context(model, TargetContext(target, cells=64), cells=256, lanes=8)
-        yield lambda **options: Eagle3Drafter(context, width=4, **options)
+        sizes = {"slots": 2, "positions": 128, "drafts": 4, "threads": 1, "width": 4}
+        yield lambda window=512: build_drafter(model, TargetContext(target, cells=64), window=window, **sizes)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -210,11 +216,11 @@ def test_a_rehearsal_skips_the_gap_and_leaves_no_trace(tiny, open_drafter):
 
 
 @pytest.mark.parametrize("stock_kernels", [False, True])
-def test_a_drafter_with_broken_weights_harms_no_answer(tiny, plain, tmp_path, stock_kernels):
+def test_a_drafter_with_broken_weights_harms_no_answer(tiny, plain, tmp_path, stock_kernels, graph):
     broken = edit_gguf(
         tiny.good, tmp_path / "nan.gguf", tensors={"output_norm.weight": np.full(64, np.nan, "f")}
     )
-    with Engine(tiny.target, broken, threads=1, stock_kernels=stock_kernels) as engine:
+    with Engine(tiny.target, broken, threads=1, stock_kernels=stock_kernels, draft_graph=graph) as engine:
         assert greedy(engine).tokens == greedy(plain).tokens
 
 

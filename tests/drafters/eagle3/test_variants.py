@@ -32,12 +32,14 @@ from tests.support.systems import needs_kernels, require_kernels
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_matches_the_reference_and_says_what_llama_server_lacks(tiny, tmp_path, caplog, name):
+def test_a_variant_matches_the_reference_and_says_what_llama_server_lacks(
+    tiny, tmp_path, caplog, name, graph
+):
     (checkpoint, taps), steps = checkpoint_of(tiny, name), VARIANTS[name][1]
     if "last_tap" in steps:
         require_kernels()
     folder, path = converted(checkpoint, tiny, tmp_path)
-    assert max(draft_errors(tiny, folder, path, taps, batch_size=8)) < TOLERANCE
+    assert max(draft_errors(tiny, folder, path, taps, batch_size=8, graph=graph)) < TOLERANCE
     assert read_gguf(path)[0].get("eagle3.host.steps", []) == steps
     assert ("needs eagle3-gguf" in caplog.text) == bool(steps)
 
