@@ -20,11 +20,10 @@ from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED
 from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.logits_processors import Hook, LogitsProcessors
 from eagle3_gguf.decoding.sequence import TokenSequence
+from eagle3_gguf.llama.template_sandbox import TemplateLimitError
 from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.grammars.matcher import Matcher, Vocabulary
 from eagle3_gguf.text.prompter import Prompter
-from eagle3_gguf.text.reasoning import THINK
-from eagle3_gguf.text.tools.detection import FORMATS
 
 _MAX_BIAS = 1e6  # This makes a token certain, and is still far from overflowing a float32.
 _MAX_BIAS_KEY_CHARACTERS = 256
@@ -172,7 +171,13 @@ class Service:
 
         Control tokens usually print nothing, but the parser must see these.
         """
-        marks, model = self._writer.marks or THINK, self._model
-        call_markers = dict.fromkeys(marker for form in FORMATS for marker in form.markers)
-        tokens = self._prompter.split("".join((*call_markers, marks.start, marks.end)))
+        model = self._model
+        tokens = set(self._prompter.split(" ".join(self._writer.markup()))) - set(model.ending_tokens)
         return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}
+
+    def describe_tools(self) -> str:
+        """Returns a sentence that says whose prompt describes tools, and in which format calls are read."""
+        try:
+            return self._writer.tool_support.describe()
+        except TemplateLimitError as error:
+            return str(error)

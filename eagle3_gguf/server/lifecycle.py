@@ -98,6 +98,7 @@ def run_server(listener: socket.socket, engine: Engine, service: Service, access
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
+    logger.info("%s", service.describe_tools())
     use_one_heap()
     metrics = Metrics()
     with Worker(engine, metrics) as worker:

@@ -3,7 +3,7 @@
 The docstring of a model here is also its description in the server's `/openapi.json`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
@@ -125,6 +125,19 @@ class Function(RequestModel):
 class Tool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
+    _sent: Object | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, data: Any, validate: Callable[[Any], "Tool"]) -> "Tool":
+        tool = validate(data)
+        if isinstance(data, dict) and isinstance(data["function"], dict):
+            tool._sent = data if data.get("type") else {"type": "function", "function": data["function"]}
+        return tool
+
+    def as_sent(self) -> Object:
+        """Returns the tool with the client's own fields in their order, which a chat template may print."""
+        return self._sent or self.model_dump()
 
 
 class NamedFunction(RequestModel):
