@@ -1,17 +1,32 @@
 """Turns a chat request into a prompt, and says how its answer will be written."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from eagle3_gguf.api.openai.requests import Call, ChatRequest, Message, NamedTool, RequestError, ToolCall
+from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.api.openai.requests import (
+    Call,
+    ChatRequest,
+    Message,
+    NamedTool,
+    RequestError,
+    Tool,
+    ToolCall,
+)
 from eagle3_gguf.llama.chat_template import ChatTemplate, continues
-from eagle3_gguf.text.reasoning import Reasoning, reasoning_tags_of
+from eagle3_gguf.llama.template_sandbox import TemplateLimitError
+from eagle3_gguf.text.history import render_all, with_arguments
+from eagle3_gguf.text.reasoning import THINK, Reasoning, ReasoningTags, tags_of_template
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
-from eagle3_gguf.text.tools.detection import Turn, detect_format, spell_out
+from eagle3_gguf.text.tools.detection import ToolSupport, spell_out, tool_variables
 from eagle3_gguf.text.tools.hermes import Hermes
+from eagle3_gguf.text.tools.literals import to_json
+from eagle3_gguf.text.tools.printing import Turn, calls_as_text, with_instruction
+from eagle3_gguf.text.tools.signature import plain_schema
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -52,6 +67,17 @@ def _template_turn(message: Message, separator: str) -> Turn:
     return {"role": _ROLES.get(message.role, message.role), "content": text} | turn
 
 
+def _tool_spellings(tools: list[Tool]) -> Iterator[list[dict[str, Any]]]:
+    """Yields the tools as the client sent them, and then in simpler forms in case the template fails."""
+    yield [tool.as_sent() for tool in tools]
+    yield (complete := [tool.model_dump() for tool in tools])
+    functions = [tool["function"] for tool in complete]
+    yield [
+        {"type": "function", "function": each | {"parameters": plain_schema(each["parameters"])}}
+        for each in functions
+    ]
+
+
 def _callable_tools(request: ChatRequest) -> dict[str, dict[str, Any]]:
     """Returns the parameters' schema, by name, of each tool that `tool_choice` lets the model call."""
     tools: dict[str, dict[str, Any]] = {}
@@ -75,11 +101,19 @@ class ChatWriter:
 
     def __init__(self, template: ChatTemplate, variables: dict[str, Any], reasoning_format: str) -> None:
         self._template, self._variables, self._reasoning_format = template, variables, reasoning_format
-        self.marks = reasoning_tags_of(template.source)
 
     @cached_property
-    def _template_format(self) -> type[ToolCallFormat] | None:
-        return detect_format(self._template)
+    def marks(self) -> ReasoningTags | None:
+        """The marks that open and close the model's reasoning, or None if its template shows none."""
+        return tags_of_template(self._template)
+
+    @cached_property
+    def tool_support(self) -> ToolSupport:
+        return ToolSupport.of(self._template)
+
+    def markup(self) -> tuple[str, ...]:
+        """Returns the markup that the parser must see, even where it consists of control tokens."""
+        return (*(self.marks or THINK).markup(), *(self.tool_support.form or Hermes).syntax.markup())
 
     def _variables_of(self, request: ChatRequest) -> dict[str, Any]:
         variables = self._variables | request.chat_template_kwargs
@@ -93,29 +127,63 @@ class ChatWriter:
             )
         return variables
 
+    def _adapted(self, turns: list[Turn]) -> list[Turn]:
+        """Puts earlier calls, and the reasoning that led to them, where the template looks for them."""
+        support = self.tool_support
+        if not support.form and not support.prints_tools:
+            return spell_out(turns, [])
+        if not support.prints_calls:
+            return calls_as_text(turns, (support.form or Hermes).syntax)
+        if "message.thinking" in self._template.source:  # gpt-oss's takes this or content, but not both.
+            turns = [
+                turn | {"thinking": turn["reasoning_content"]}
+                if turn.get("reasoning_content") and "tool_calls" in turn and not turn["content"]
+                else turn
+                for turn in turns
+            ]
+        return turns
+
+    def _render(self, turns: list[Turn], variables: dict[str, Any]) -> str:
+        if any("tool_calls" in turn for turn in turns) and self.tool_support.wants_text_arguments:
+            turns = with_arguments(turns, lambda each: each if isinstance(each, str) else to_json(each))
+        return self._template.render(turns, variables)
+
+    def _prompt(
+        self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any], *, may_call: bool
+    ) -> str:
+        if not tools and not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+            return render_all(turns, partial(self._render, variables=variables), Hermes.syntax)
+        turns, syntax = self._adapted(turns), (self.tool_support.form or Hermes).syntax
+        if not tools or not self.tool_support.prints_tools:
+            if may_call:
+                turns = with_instruction(turns, [tool.model_dump() for tool in tools], syntax)
+            return render_all(turns, partial(self._render, variables=variables), syntax)
+        errors = []
+        for spelling in _tool_spellings(tools):
+            with_tools = variables | tool_variables(self._template, spelling)
+            try:
+                return render_all(turns, partial(self._render, variables=with_tools), syntax)
+            except TemplateLimitError:
+                raise
+            except Eagle3Error as error:
+                errors.append(error)
+        raise errors[0]
+
     def write(self, request: ChatRequest) -> Chat:
         callable_tools, variables = _callable_tools(request), self._variables_of(request)
         turns = [_template_turn(message, self._template.part_separator) for message in request.messages]
-        tools = [tool.model_dump() for tool in request.tools]
         continued = turns[-1]["content"] if continues(turns) else ""
-        if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
-            if self._template_format is None:
-                turns = spell_out(turns, tools if callable_tools else [])
-            elif tools:
-                variables["tools"] = tools
-        prompt = self._template.render(turns, variables)
+        prompt = self._prompt(turns, request.tools, variables, may_call=bool(callable_tools))
 
         inline = (request.reasoning_format or self._reasoning_format) == "none"
         reasoning = Reasoning.after(prompt, continued, self.marks, inline=inline)
         if not callable_tools:
             return Chat(prompt, reasoning, None, must_call=False)
         # A model that knows the format only from our instruction tends to repeat its call, so it gets one.
-        wanted = (
-            bool(self._template_format)
-            if request.parallel_tool_calls is None
-            else request.parallel_tool_calls
-        )
+        own_format = self.tool_support.form
+        wanted = bool(own_format) if request.parallel_tool_calls is None else request.parallel_tool_calls
         parallel = wanted and not isinstance(request.tool_choice, NamedTool)
-        form = (self._template_format or Hermes)(callable_tools, parallel)
-        reasoning = replace(reasoning, call_opening=form.ends_reasoning)
+        form = (own_format or Hermes)(callable_tools, parallel, reasoning.marks.framing_pattern())
+        if form.syntax.ends_reasoning:
+            reasoning = replace(reasoning, call_opening=form.syntax.triggers[0])
         return Chat(prompt, reasoning, form, must_call=request.tool_choice != "auto")

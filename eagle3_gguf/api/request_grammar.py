@@ -6,6 +6,7 @@ from dataclasses import replace
 from eagle3_gguf.api.chat_prompt import Chat
 from eagle3_gguf.api.openai.requests import GenerationRequest, RequestError
 from eagle3_gguf.text.grammars.gbnf import add_gbnf
+from eagle3_gguf.text.grammars.loosening import enforceable
 from eagle3_gguf.text.grammars.rules import Rules
 from eagle3_gguf.text.grammars.schema import Schema, add_schema
 from eagle3_gguf.text.reasoning import Reasoning
@@ -44,11 +45,11 @@ def grammar_of(request: GenerationRequest, chat: Chat | None) -> str | None:
         if chat.must_call:
             answer = rules.rule(form.calls(rules))
         elif schema:
-            answer = rules.either(form.calls(rules), add_schema(rules, schema))
+            answer = rules.either(form.calls(rules), reasoning.framed(add_schema(rules, enforceable(schema))))
         else:
             answer = rules.rule(form.text_or_calls(rules, reasoning.free_text(rules)))
     elif schema:
-        answer = add_schema(rules, schema)
+        answer = rules.rule(reasoning.framed(add_schema(rules, enforceable(schema))))
     else:
         return None
     start = reasoning.before(rules, answer)

@@ -1,20 +1,16 @@
 """Renders Jinja chat templates in a sandbox, with the variables that llama-server gives them."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.text import lossy_text
+from eagle3_gguf.llama.template_sandbox import BoundedTemplate, TemplateLimitError
 
 if TYPE_CHECKING:  # This loads llama.cpp.
     from eagle3_gguf.llama.model import LlamaModel
@@ -26,38 +22,9 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_REMEDY = "Pass another with --chat-template-file, or use --raw."
+_REMEDY = "Pass another with --chat-template-file."
 # Looking for this text in a rendered prompt shows what a template does with a message.
 _PROBE = "eagle3-probe-text"
-
-
-class _GenerationTag(Extension):
-    """Renders `{% generation %}`, with which transformers marks the assistant's turns, as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Replaces Jinja's own `tojson` filter, which escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _environment() -> SandboxedEnvironment:
-    environment = SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
 
 
 def date_variables(day: date) -> dict[str, Any]:
@@ -90,8 +57,19 @@ class ChatTemplate:
         self.bos, self.eos = bos, eos
 
     @cached_property
-    def _template(self) -> jinja2.Template:
-        return _environment().from_string(self.source)
+    def _template(self) -> BoundedTemplate:
+        return BoundedTemplate(self.source)
+
+    @cached_property
+    def _inputs(self) -> set[str]:
+        try:
+            return self._template.inputs()
+        except (jinja2.TemplateError, RecursionError):  # Rendering reports this.
+            return set()
+
+    def reads(self, variable: str) -> bool:
+        """Returns whether the template takes a variable of this name."""
+        return variable in self.source and variable in self._inputs
 
     def render(self, messages: Sequence[TemplateMessage], variables: Mapping[str, Any] | None = None) -> str:
         """Returns the prompt for the assistant's next turn.
@@ -124,14 +102,18 @@ class ChatTemplate:
         if as_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         usual = {"enable_thinking": True, **date_variables(datetime.now())}
+        if self.reads("functions"):  # FireFunction's template fails without this.
+            usual["functions"] = ""
+        fixed = {
+            "messages": turns,
+            "bos_token": self.bos,
+            "eos_token": self.eos,
+            "add_generation_prompt": generation_prompt,
+        }
         try:
-            return self._template.render(
-                usual | dict(variables or {}),
-                messages=turns,
-                bos_token=self.bos,
-                eos_token=self.eos,
-                add_generation_prompt=generation_prompt,
-            )
+            return self._template.render(usual | dict(variables or {}) | fixed)
+        except TemplateLimitError:
+            raise
         except jinja2.TemplateSyntaxError as error:
             raise Eagle3Error(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} {_REMEDY}"
@@ -139,13 +121,27 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
 
+    def try_render(
+        self,
+        turns: list[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        generation_prompt: bool = True,
+        as_parts: bool | None = None,
+    ) -> str:
+        """Renders sample turns just as they are. Returns "" if the template refuses them."""
+        as_parts = self._wants_parts if as_parts is None else as_parts
+        try:
+            return self._render(turns, variables, as_parts=as_parts, generation_prompt=generation_prompt)
+        except TemplateLimitError:
+            raise
+        except Eagle3Error:
+            return ""
+
     def _probe(self, *roles: str, as_parts: bool, text: str = _PROBE) -> str:
         """Renders one turn for each role, with `text` in the first. Returns "" if the template fails."""
         turns = [{"role": role, "content": "Hello" if index else text} for index, role in enumerate(roles)]
-        try:
-            return self._render(turns, as_parts=as_parts)
-        except Eagle3Error:
-            return ""
+        return self.try_render(turns, as_parts=as_parts)
 
     @cached_property
     def _ignores_messages(self) -> bool:

@@ -1,8 +1,48 @@
 """Splits a streaming answer into reasoning, content and tool calls."""
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Event, Reading
+from eagle3_gguf.text.patterns import any_of, exact
 from eagle3_gguf.text.reasoning import Reasoning
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
+
+
+class _Unframer:
+    """Removes the marks that some families put around their content, and the white space next to them."""
+
+    def __init__(self, marks: tuple[str, ...]) -> None:
+        self._pattern = any_of(map(exact, marks))
+        self._restart()
+
+    def _restart(self) -> None:
+        self._content = AnswerReader()
+        self._reading = self._read(self._content)
+
+    def _read(self, content: AnswerReader) -> Reading[None]:
+        while (yield from content.until_pattern(self._pattern, content.content, trim=True)):
+            yield from content.match(self._pattern)
+            yield from content.skip_space()
+
+    def _feed(self, text: str, *, last: bool) -> list[Event]:
+        events = _advance(self._content, self._reading, text, last=last)
+        if last:
+            self._restart()
+        return events
+
+    def filter(self, events: list[Event], *, last: bool) -> list[Event]:
+        kept = []
+        for event in events:
+            if event.kind == "content":
+                kept += self._feed(event.text, last=False)
+            else:
+                kept += [*self._feed("", last=True), event] if event.kind == "call" else [event]
+        return kept + self._feed("", last=True) if last else kept
+
+
+def _advance(answer: AnswerReader, reading: Reading[None], text: str, *, last: bool) -> list[Event]:
+    """Gives a parser more text, and returns the events that it finds."""
+    answer.unread, answer.ended, answer.events = answer.unread + text, last, []
+    next(reading, None)
+    return answer.events
 
 
 class AnswerParser:
@@ -15,6 +55,8 @@ class AnswerParser:
     def __init__(self, reasoning: Reasoning | None = None, form: ToolCallFormat | None = None) -> None:
         self._answer = AnswerReader()
         self._reading = self._read(self._answer, reasoning, form)
+        framing = reasoning.marks.framing if reasoning and not reasoning.inline else ()
+        self._unframer = _Unframer(framing) if framing else None
 
     @staticmethod
     def _read(
@@ -26,7 +68,5 @@ class AnswerParser:
 
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         """Returns the events that `text` completes. With `last`, text that was held back comes out too."""
-        answer = self._answer
-        answer.unread, answer.ended, answer.events = answer.unread + text, last, []
-        next(self._reading, None)
-        return answer.events
+        events = _advance(self._answer, self._reading, text, last=last)
+        return self._unframer.filter(events, last=last) if self._unframer else events

@@ -7,6 +7,10 @@ were there. It calls another with `yield from`.
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, TypeVar
 
+import regex
+
+from eagle3_gguf.text.patterns import longest, may_grow, undecided_from
+
 _Result = TypeVar("_Result")
 # A step of a parser yields to wait for more text, and then returns its result.
 Reading = Generator[None, None, _Result]
@@ -95,6 +99,39 @@ class AnswerReader:
         sink(before.rstrip() if trim and found else before)
         self.unread = self.unread.removeprefix(marker)
         return bool(found)
+
+    def until_pattern(self, pattern: str, sink: Sink, *, trim: bool = False) -> Reading[bool]:
+        """Sends the text before the first match to `sink`, and returns whether one came. It stays unread."""
+        while True:
+            found = longest(pattern).search(self.unread)
+            held = len(self.unread) if self.ended else undecided_from(pattern, self.unread)
+            if found and found.start() <= held:
+                before = self.take(found.start())
+                sink(before.rstrip() if trim else before)
+                return True
+            sink(self.take(len(self.unread[:held].rstrip()) if trim and not self.ended else held))
+            if self.ended:
+                return False
+            yield
+
+    def comes_next(self, pattern: str) -> Reading[bool]:
+        """Returns whether the unread text starts with a match, and consumes nothing."""
+        while not (found := longest(pattern).match(self.unread)):
+            if self.ended or not may_grow(pattern, self.unread):
+                break
+            yield
+        return bool(found)
+
+    def match(self, pattern: str, *, is_markup: bool = False) -> Reading["regex.Match[str] | None"]:
+        """Consumes and returns the longest match at the start of the unread text, if there is one.
+
+        With `is_markup`, the start of a match is consumed too if the answer ends in the middle of it.
+        """
+        while (is_unfinished := may_grow(pattern, self.unread)) and not self.ended:
+            yield
+        found = longest(pattern).match(self.unread)
+        self.take(len(self.unread) if is_unfinished and is_markup else found.end() if found else 0)
+        return found
 
     def collect(self, marker: str) -> Reading[tuple[str, bool]]:
         """Consumes up to and including `marker`. Returns the text before it, and whether it came."""

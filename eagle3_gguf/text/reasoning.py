@@ -1,9 +1,12 @@
 """Recognises the reasoning that a model writes before its answer, in grammars and in parsing."""
 
+import re
 from dataclasses import dataclass
 
+from eagle3_gguf.llama.chat_template import ChatTemplate
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
 from eagle3_gguf.text.grammars.rules import ANYTHING, GAP, Rules, literal
+from eagle3_gguf.text.patterns import SPACE, any_of, exact
 
 
 @dataclass(frozen=True)
@@ -14,23 +17,87 @@ class ReasoningTags:
     start: str
     end: str
     direct: str = ""  # This opens an answer that has no reasoning, in families that mark that too.
+    # Some families wrap each part of an answer in these marks. They are removed from the content.
+    framing: tuple[str, ...] = ()
+
+    def markup(self) -> tuple[str, ...]:
+        """Returns all the marks, so that the control tokens in them can be found."""
+        return (self.start, self.end, self.direct, *self.framing)
+
+    def framing_pattern(self) -> str:
+        """Returns a pattern for the few marks that may stand between two parts of an answer."""
+        return f"(?:{SPACE}{any_of(map(exact, self.framing))}){{0,4}}" if self.framing else ""
 
 
 THINK = ReasoningTags("</think>", "<think>", "</think>")
-_FINAL = "<|channel|>final<|message|>"
+_ASSISTANT = "<|start|>assistant"
+_HARMONY_CHANNELS = ("final", "final <|constrain|>json", "final json", "commentary", "analysis")
 _KNOWN_TAGS = (
-    ReasoningTags(
-        "<|channel|>analysis", "<|channel|>analysis<|message|>", f"<|end|><|start|>assistant{_FINAL}", _FINAL
+    ReasoningTags(  # gpt-oss
+        "<|channel|>analysis",
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        framing=("<|end|>", _ASSISTANT, *(f"<|channel|>{each}<|message|>" for each in _HARMONY_CHANNELS)),
     ),
-    ReasoningTags("<|channel>thought", "<|channel>thought", "<channel|>"),
-    ReasoningTags("[THINK]", "[THINK]", "[/THINK]"),
-    THINK,
+    ReasoningTags("<|channel>thought", "<|channel>thought", "<channel|>"),  # Gemma 4
+    ReasoningTags("[THINK]", "[THINK]", "[/THINK]"),  # Mistral
+    ReasoningTags("<|inner_prefix|>", "<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    ReasoningTags("<mm:think>", "<mm:think>", "</mm:think>", direct="</mm:think>"),  # MiniMax-M3
+    ReasoningTags(">>>all", "<think>", "</think>", direct="all\n", framing=(">>>all\n",)),  # Functionary 3.2
+    ReasoningTags(  # Cohere
+        "<|START_THINKING|>",
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+    ),
+    ReasoningTags(  # Apriel
+        "[BEGIN FINAL RESPONSE]",
+        "Here are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        framing=("[END FINAL RESPONSE]",),
+    ),
+    ReasoningTags(  # Kimi K3
+        "<|open|>",
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        framing=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    ),
+    ReasoningTags(  # Muse
+        "to=self",
+        "to=self<|message|>",
+        "<|eom|>",
+        framing=("<|eom|>", _ASSISTANT, "to=user<|message|>", "to=commentary<|message|>"),
+    ),
+    ReasoningTags(  # Inkling
+        "<|content_thinking|>",
+        "<|content_thinking|>",
+        "<|end_message|>",
+        framing=("<|end_message|>", "<|message_model|>", "<|content_text|>"),
+    ),
+    ReasoningTags(  # Solar
+        "<|think|>", "<|think|>", "<|end|>", framing=("<|end|>", "<|begin|>assistant", "<|content|>")
+    ),
 )
+# This finds </think>, and its variants with a family's name, such as </seed:think> and </think:opensource>.
+_THINK_END = re.compile(r"</((?:\w+[:|])?think(?::\w+)?)>")
 
 
 def reasoning_tags_of(template: str) -> ReasoningTags | None:
     """Returns the tags that a chat template's source uses, or None if it has none that we know."""
-    return next((tags for tags in _KNOWN_TAGS if tags.sign in template), None)
+    if known := next((tags for tags in _KNOWN_TAGS if tags.sign in template), None):
+        return known
+    names = _THINK_END.findall(template)
+    name = next((each for each in names if each != "think"), "think")
+    return ReasoningTags(f"</{name}>", f"<{name}>", f"</{name}>") if names else None
+
+
+def tags_of_template(template: ChatTemplate) -> ReasoningTags | None:
+    """Returns a template's tags, even if it puts them together from parts, so that its source lacks them."""
+    turns = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": "Hello", "reasoning_content": "Hello"},
+    ]
+    return reasoning_tags_of(template.source + template.try_render(turns, generation_prompt=False))
 
 
 @dataclass(frozen=True)
@@ -60,27 +127,38 @@ class Reasoning:
             return f"{rules.shortest(thought)} {GAP} {answer}"
         if not self.is_expected:
             return answer
-        whole, direct = rules.shortest(f"{GAP} {literal(self.marks.start)} {thought}"), self.marks.direct
-        return f"{whole} {GAP} {answer} | {literal(direct) if direct else ''} {answer}"
+        whole, direct = rules.shortest(f"{self._opening()} {thought}"), self.marks.direct
+        return f"{whole} {GAP} {answer} | {literal(direct) + '?' if direct else ''} {answer}"
+
+    def _opening(self) -> str:
+        return f"/{self.marks.framing_pattern()}{SPACE}/ {literal(self.marks.start)}"
+
+    def framed(self, answer: str) -> str:
+        """Returns an expression for `answer` within any marks that this family puts around its content."""
+        framing = self.marks.framing_pattern()
+        return f"/{framing}{SPACE}/ {answer} /{framing}/" if framing else answer
 
     def until_call(self, rules: Rules) -> str | None:
         """Returns a rule for reasoning that runs into a tool call's opening tag, or None if none can."""
         if not self.call_opening or not (self.is_open or self.is_expected):
             return None
-        start = "" if self.is_open else f"{GAP} {literal(self.marks.start)}"
+        start = "" if self.is_open else self._opening()
         return rules.shortest(f"{start} {ANYTHING} {literal(self.call_opening)}")
 
     def free_text(self, rules: Rules) -> str:
         """Returns a terminal for any answer that does not itself start with the reasoning's opening tag."""
         if self.is_open or not self.is_expected:
             return rules.terminal(ANYTHING)
-        return rules.terminal(f"{ANYTHING} & ~({GAP} {literal(self.marks.start)} {ANYTHING})")
+        return rules.terminal(f"{ANYTHING} & ~({self._opening()} {ANYTHING})")
 
     def read(self, answer: AnswerReader) -> Reading[None]:
         """Parses the reasoning at the start of an answer, if there is any."""
         start, end = self.marks.start, self.marks.end
-        found = start if self.is_open else (yield from answer.opens_with(start, self.marks.direct or start))
-        if found != start:
+        if not self.is_open and not (
+            yield from answer.match(rf"{self.marks.framing_pattern()}\s*{exact(start)}")
+        ):
+            if self.marks.direct:
+                yield from answer.opens_with(self.marks.direct)
             return
         if self.inline:
             answer.content("" if self.is_open else start)

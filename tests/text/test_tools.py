@@ -8,18 +8,15 @@ import openai
 import pytest
 
 from eagle3_gguf import Engine
-from eagle3_gguf.api.chat_prompt import ChatWriter
 from eagle3_gguf.api.openai.requests import ChatRequest
-from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.api.service import Defaults, Service
 from eagle3_gguf.bench.peer import start_peer
-from eagle3_gguf.llama.chat_template import CHATML, ChatTemplate
-from eagle3_gguf.text.answer_parser import AnswerParser
-from eagle3_gguf.text.grammars.matcher import Vocabulary
+from eagle3_gguf.llama.chat_template import CHATML
 from tests.support import tiny_models
 from tests.support.gguf_files import edit_gguf, read_gguf
 from tests.support.prompts import chat_of
 from tests.support.serving import start_server
+from tests.support.tool_calls import WRITE, accepts, parse, prepared, tool
 
 HERMES, XML, LLAMA, OPEN_XML = (
     "Qwen-Qwen3-0.6B",
@@ -29,22 +26,6 @@ HERMES, XML, LLAMA, OPEN_XML = (
 )
 
 
-def tool(name, required, /, **properties):
-    parameters = {"type": "object", "properties": properties, "required": required}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "Does it.", "parameters": parameters},
-    }
-
-
-WRITE = tool(
-    "write",
-    ["text"],
-    text={"type": "string"},
-    count={"type": "integer"},
-    note={"anyOf": [{"type": "string"}, {"type": "null"}]},
-    tags={"type": "array", "items": {"type": "string"}},
-)
 FINITE = [
     tool(
         "weather",
@@ -72,37 +53,6 @@ AWKWARD = [
 ]
 
 
-@pytest.fixture(scope="module")
-def source(llama_sources):
-    def read(name):
-        return (
-            (llama_sources / f"models/templates/{name}.jinja").read_text(encoding="utf-8") if name else CHATML
-        )
-
-    return read
-
-
-def prepared(source, **fields):
-    request = ChatRequest(**chat_of(**fields))
-    return request, ChatWriter(ChatTemplate(source, bos="", eos=""), {}, "auto").write(request)
-
-
-def parse(chat, text, random=None):
-    """Returns the reasoning, content and calls that are parsed from text that comes in random pieces."""
-    cuts = [0, *(np.flatnonzero(random.random(len(text)) < 0.4) if random else [])]
-    parser, found = (
-        AnswerParser(chat.reasoning, chat.form),
-        {"reasoning_content": "", "content": "", "call": []},
-    )
-    for start, end in zip(cuts, [*cuts[1:], None], strict=True):
-        for kind, part in parser.feed(text[start:end], last=end is None):
-            if kind == "arguments":
-                found["call"][-1][1] += part
-            else:
-                found[kind] += [[part, ""]] if kind == "call" else part
-    return tuple(found.values())
-
-
 def written(template, arguments):
     if template in (XML, OPEN_XML):
         values = {key: each if isinstance(each, str) else json.dumps(each) for key, each in arguments.items()}
@@ -112,12 +62,6 @@ def written(template, arguments):
         {"name": "write", "parameters" if template == LLAMA else "arguments": arguments}, ensure_ascii=False
     )
     return call if template == LLAMA else f"<tool_call>\n{call}\n</tool_call>"
-
-
-def accepts(engine, request, chat, text):
-    matcher = Vocabulary(engine.prompter.model, {}).matcher(grammar_of(request, chat))
-    tokens = [*engine.prompter.split(text, parse_special=False), tiny_models.EOS]
-    return all(matcher.allows(token) and not matcher.accept(token) for token in tokens)
 
 
 @pytest.mark.parametrize("template", [HERMES, XML, LLAMA, OPEN_XML, None])

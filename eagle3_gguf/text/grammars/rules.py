@@ -1,10 +1,14 @@
 """Builds one grammar, in llguidance's dialect of Lark, out of several parts."""
 
 import json
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 ANYTHING = "/(?s:.*)/"
 # Optional white space is bounded, or a weak model could write it until the context is full.
 GAP = r"/[ \n]{0,4}/"
+
+_Added = TypeVar("_Added")
 
 
 def literal(text: str) -> str:
@@ -18,6 +22,14 @@ class Rules:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names = 0
+        self._added: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, add: Callable[["Rules"], _Added]) -> _Added:
+        """Calls `add` the first time that `key` is given, and returns the same result ever after."""
+        if key not in self._added:
+            self._added[key] = add(self)
+        added: _Added = self._added[key]
+        return added
 
     def new_name(self, prefix: str = "rule") -> str:
         self._names += 1

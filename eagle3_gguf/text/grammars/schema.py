@@ -28,15 +28,15 @@ _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalProperties")
 
 
-def _subschemas(schema: Any) -> Iterator[Schema]:
+def subschemas(schema: Any) -> Iterator[Schema]:
     """Yields the schema and every schema that is nested in it."""
     if isinstance(schema, list):
         for item in schema:
-            yield from _subschemas(item)
+            yield from subschemas(item)
     elif isinstance(schema, dict):
         yield schema
-        yield from _subschemas([schema.get(key) for key in _CHILDREN])
-        yield from _subschemas(
+        yield from subschemas([schema.get(key) for key in _CHILDREN])
+        yield from subschemas(
             [list(each.values()) for each in map(schema.get, _NAMED_CHILDREN) if isinstance(each, dict)]
         )
 
@@ -73,7 +73,7 @@ def add_schema(rules: Rules, schema: Schema) -> str:
         raise Eagle3Error(
             f"A JSON schema is over the limit of {MAX_SCHEMA_CHARACTERS} characters. Simplify it."
         )
-    parts = list(_subschemas(schema := json.loads(text)))
+    parts = list(subschemas(schema := json.loads(text)))
     if any(not str(part.get("$ref", "#")).startswith("#") for part in parts):
         raise Eagle3Error("A JSON schema has a $ref outside itself, and nothing is fetched. Put it in $defs.")
     members = [part.get(key) for part in parts for key in ("properties", "required")]

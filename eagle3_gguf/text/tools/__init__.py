@@ -1,1 +1,1 @@
-"""The formats in which models write tool calls. Each has a file with its grammar and its parser."""
+"""Tool calls: the syntax of each format as data, and the one grammar and parser that follow from it."""

@@ -1,50 +1,78 @@
-"""Finds a chat template's tool-call format, and prompts for Hermes's if it has none that we know."""
+"""Finds out what a chat template does with tools, and in which format its model calls them."""
 
-import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama.chat_template import ChatTemplate
-from eagle3_gguf.text.tools.call_format import CLOSING, OPENING, ToolCallFormat
+from eagle3_gguf.text.reasoning import THINK, tags_of_template
+from eagle3_gguf.text.tools.call_format import TaggedFormat
+from eagle3_gguf.text.tools.derivation import DESCRIPTION, SAMPLE_TOOLS, derive_syntax, printed_calls
 from eagle3_gguf.text.tools.hermes import Hermes
+from eagle3_gguf.text.tools.known import STATED, UNPRINTED, with_slips
+from eagle3_gguf.text.tools.literals import to_json
 from eagle3_gguf.text.tools.llama3 import Llama3
+from eagle3_gguf.text.tools.printing import (
+    Turn,
+    calls_as_text,
+    print_calls,
+    results_as_text,
+    with_instruction,
+)
 from eagle3_gguf.text.tools.qwen_xml import QwenXml
 
-Turn = dict[str, Any]
-
-# These are all the tool-call formats. A template gets the first whose `sign` matches.
-FORMATS: tuple[type[ToolCallFormat], ...] = (QwenXml, Hermes, Llama3)
-
-_INSTRUCTION = """You can call these tools:
-{tools}
-
-To call one, write this, with its name and arguments:
-<tool_call>
-{{"name": "tool_name", "arguments": {{"key": "value"}}}}
-</tool_call>
-Its result will come back in <tool_response> tags."""
+# A template gets the first of these whose `sign` matches its sample call, before any syntax is derived.
+FORMATS: tuple[type[TaggedFormat], ...] = (QwenXml, Hermes, Llama3)
 
 
-def detect_format(template: ChatTemplate) -> type[ToolCallFormat] | None:
-    """Renders a sample call, and returns the format that the template printed it in, if we know it."""
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-    tool = {"type": "function", "function": {"name": "probe", "description": "x", "parameters": parameters}}
-    call = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}
-    turns: list[Turn] = [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "z", "name": "probe", "tool_call_id": call["id"]},
-    ]
-    try:
-        prompt = template.render(turns, {"tools": [tool]})
-    except Eagle3Error:
-        return None
-    return next((form for form in FORMATS if re.search(form.sign, prompt)), None)
+def tool_variables(template: ChatTemplate, tools: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the variables that give a template the tools. FireFunction's reads them as JSON text."""
+    as_text = {"functions": to_json(tools)} if template.reads("functions") else {}
+    return as_text | {"tools": tools}
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def detect_format(template: ChatTemplate) -> type[TaggedFormat] | None:
+    """Returns the format in which the template's model writes calls, or None if nothing shows it."""
+    variables = tool_variables(template, SAMPLE_TOOLS)
+    printed = printed_calls(template, variables)
+    if named := next((form for form in FORMATS if re.search(form.sign, printed)), None):
+        return named
+    syntax = next((syntax for sign, syntax in STATED if sign in template.source), None)
+    if not syntax and (derived := derive_syntax(template, variables, tags_of_template(template) or THINK)):
+        syntax = with_slips(derived)
+    syntax = syntax or next((syntax for sign, syntax in UNPRINTED if sign in template.source), None)
+    return syntax and (Hermes if syntax == Hermes.syntax else TaggedFormat.of(syntax))
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What one chat template does with tools. `form` is None if the model must be taught a format."""
+
+    form: type[TaggedFormat] | None
+    prints_tools: bool
+    prints_calls: bool
+    wants_text_arguments: bool  # The template fails unless a call's arguments are JSON text.
+
+    @classmethod
+    def of(cls, template: ChatTemplate) -> "ToolSupport":
+        variables = tool_variables(template, SAMPLE_TOOLS)
+        prompt = template.try_render([{"role": "user", "content": "Hello"}], variables)
+        from_object = bool(printed_calls(template, variables))
+        from_text = not from_object and bool(printed_calls(template, variables, arguments='{"a": "text_a"}'))
+        return cls(detect_format(template), DESCRIPTION in prompt, from_object or from_text, from_text)
+
+    def describe(self) -> str:
+        """Returns a sentence for the log that says whose prompt describes tools, and how calls are read."""
+        call = print_calls((self.form or Hermes).syntax, [{"name": "f", "arguments": {"x": 1}}])
+        prompt = (
+            "Tools are described by the chat template's own prompt"
+            if self.prints_tools
+            else "The chat template has no prompt for tools, so ours is added to the system message"
+        )
+        guess = " It shows no format for calls, so this one is a guess." * (
+            self.prints_tools and not self.form
+        )
+        return f"{prompt}. Calls are read as {' '.join(call.split())}{guess and '.' + guess}"
 
 
 def spell_out(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
@@ -52,22 +80,5 @@ def spell_out(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
 
     Calls and results become text in the Hermes format, and the system message describes `tools`.
     """
-    plain: list[Turn] = []
-    last_role = None
-    for turn in map(dict, turns):
-        role, calls = turn["role"], [call["function"] for call in turn.pop("tool_calls", ())]
-        texts = [turn["content"], *(f"{OPENING}\n{_json(call)}\n{CLOSING}" for call in calls)]
-        turn["content"] = "\n".join(filter(None, texts))
-        if role == "tool":
-            earlier = plain.pop()["content"] + "\n" if last_role == "tool" else ""
-            turn = {
-                "role": "user",
-                "content": f"{earlier}<tool_response>\n{turn['content']}\n</tool_response>",
-            }
-        plain.append(turn)
-        last_role = role
-    if tools:
-        instruction = _INSTRUCTION.format(tools="\n".join(_json(tool["function"]) for tool in tools))
-        system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
-        plain.insert(0, {"role": "system", "content": system + instruction})
-    return plain
+    plain = results_as_text(calls_as_text(turns, Hermes.syntax))
+    return with_instruction(plain, tools, Hermes.syntax) if tools else plain
