@@ -60,6 +60,8 @@ def _template_turn(message: Message, separator: str) -> Turn:
         content if isinstance(content, str) else separator.join(part.text or part.refusal for part in content)
     )
     turn = message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+    if "reasoning_content" in turn:  # transformers gives it this name too, which gpt-oss's template reads.
+        turn["thinking"] = turn["reasoning_content"]
     if calls := message.tool_calls or (message.function_call and [ToolCall(function=message.function_call)]):
         turn["tool_calls"] = [
             call.model_dump(exclude_none=True) | {"function": _template_call(call.function)} for call in calls
@@ -128,19 +130,12 @@ class ChatWriter:
         return variables
 
     def _adapted(self, turns: list[Turn]) -> list[Turn]:
-        """Puts earlier calls, and the reasoning that led to them, where the template looks for them."""
+        """Writes earlier calls as text if the template would not print them."""
         support = self.tool_support
         if not support.form and not support.prints_tools:
             return spell_out(turns, [])
         if not support.prints_calls:
             return calls_as_text(turns, (support.form or Hermes).syntax)
-        if "message.thinking" in self._template.source:  # gpt-oss's takes this or content, but not both.
-            turns = [
-                turn | {"thinking": turn["reasoning_content"]}
-                if turn.get("reasoning_content") and "tool_calls" in turn and not turn["content"]
-                else turn
-                for turn in turns
-            ]
         return turns
 
     def _render(self, turns: list[Turn], variables: dict[str, Any]) -> str:

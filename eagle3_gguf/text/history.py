@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama.template_sandbox import TemplateLimitError
-from eagle3_gguf.text.tools.printing import Turn, calls_as_text, result_as_text, results_as_text
+from eagle3_gguf.text.tools.printing import RESULT, Turn, calls_as_text, result_as_text, results_as_text
 from eagle3_gguf.text.tools.syntax import CallSyntax
 
 Repair = Callable[[list[Turn]], list[Turn]]
@@ -55,6 +55,16 @@ def _complete_arguments(turns: list[Turn]) -> list[Turn]:
 def _add_reasoning(turns: list[Turn]) -> list[Turn]:
     """Gives empty reasoning to the answers that have none."""
     return [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in turns]
+
+
+def _text_or_thinking(turns: list[Turn]) -> list[Turn]:
+    """Joins the reasoning and the text before a call, since gpt-oss's template takes only one of them."""
+    return [
+        turn | {"content": "", "thinking": f"{turn['thinking']}\n\n{turn['content']}"}
+        if turn.get("thinking") and turn["content"] and "tool_calls" in turn
+        else turn
+        for turn in turns
+    ]
 
 
 def _label_calls(turns: list[Turn]) -> list[Turn]:
@@ -134,11 +144,11 @@ def _system_as_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _user_first(turns: list[Turn]) -> list[Turn]:
-    """Puts an empty question before a conversation that does not start with one."""
+    """Puts a user's turn before a conversation that does not start with one of the user's own."""
     first = len([*takewhile(lambda turn: turn["role"] == "system", turns)])
-    if first < len(turns) and turns[first]["role"] == "user":
+    if first < len(turns) and turns[first]["role"] == "user" and RESULT not in turns[first]["content"]:
         return turns
-    return [*turns[:first], {"role": "user", "content": " "}, *turns[first:]]
+    return [*turns[:first], {"role": "user", "content": "Go on."}, *turns[first:]]
 
 
 def _answer_before_user(turns: list[Turn]) -> list[Turn]:
@@ -221,14 +231,21 @@ def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: C
         return render(turns)
     as_text: Repair = partial(calls_as_text, syntax=syntax)
     repairs: list[Repair] = [
-        *(_complete_arguments, _other_roles_as_user, _stray_results_as_text, _label_calls, _one_call_each),
-        *(as_text, results_as_text, partial(_merged, role="system"), _system_as_user, _user_first),
-        *(
-            _answer_before_user,
-            partial(_merged, role="user"),
-            partial(_merged, role="assistant"),
-            _add_reasoning,
-        ),
+        _complete_arguments,
+        _other_roles_as_user,
+        _stray_results_as_text,
+        _label_calls,
+        _one_call_each,
+        as_text,
+        results_as_text,
+        partial(_merged, role="system"),
+        _system_as_user,
+        _user_first,
+        _answer_before_user,
+        partial(_merged, role="user"),
+        partial(_merged, role="assistant"),
+        _add_reasoning,
+        _text_or_thinking,
     ]
     if fault_with(repairs):
         raise fault

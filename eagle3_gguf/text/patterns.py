@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import takewhile
 
 import regex
 
@@ -17,6 +18,10 @@ _NEVER = "\uffff"
 def units(markup: str) -> list[str]:
     """Splits markup into marks, placeholders, words, runs of white space and single signs."""
     return _UNIT.findall(markup)
+
+
+def shared_start(one: list[str], other: list[str]) -> list[str]:
+    return [unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
 def exact(text: str) -> str:
@@ -47,17 +52,20 @@ def _steps(markup: str, holes: dict[str, str]) -> list[str]:
 
 
 def loose(markup: str, *, name: str = "", key: str = "") -> str:
-    """Returns a pattern for `markup` in which the amount of white space may vary. None ends the pattern.
+    """Returns a pattern for `markup` in which the amount of white space may vary, and is ignored at the end.
 
     `name` and `key` are the patterns for the placeholders `$name` and `$key`, and `$id` is any short word.
     """
     return "".join(_steps(markup, {"$name": name, "$key": key, "$id": _ID})) or exact(markup)
 
 
-def loose_start(markup: str, *, name: str = "") -> str:
-    """Returns a pattern like that of `loose`, for markup that may stop anywhere after its first unit."""
-    first, *others = _steps(markup, {"$name": name, "$id": _ID}) or [""]
-    return first + "".join(f"(?:{step}" for step in others) + ")?" * len(others)
+def loose_start(markup: str, *, name: str = "", unlike: str = "") -> str:
+    """Returns a pattern like that of `loose`, for markup that may stop once it differs from `unlike`."""
+    steps = _steps(markup, {"$name": name, "$id": _ID})
+    least = len(shared_start(units(markup.lstrip()), units(unlike))) + 1
+    return (
+        "".join(steps[:least]) + "".join(f"(?:{step}" for step in steps[least:]) + ")?" * len(steps[least:])
+    )
 
 
 @lru_cache(maxsize=256)

@@ -19,6 +19,7 @@ class ReasoningTags:
     direct: str = ""  # This opens an answer that has no reasoning, in families that mark that too.
     # Some families wrap each part of an answer in these marks. They are removed from the content.
     framing: tuple[str, ...] = ()
+    lead: str = ""  # The model writes this before `start`, unless the prompt ends with it.
 
     def markup(self) -> tuple[str, ...]:
         """Returns all the marks, so that the control tokens in them can be found."""
@@ -26,7 +27,7 @@ class ReasoningTags:
 
     def framing_pattern(self) -> str:
         """Returns a pattern for the few marks that may stand between two parts of an answer."""
-        return f"(?:{SPACE}{any_of(map(exact, self.framing))}){{0,4}}" if self.framing else ""
+        return f"(?: ?{any_of(map(exact, self.framing))}){{0,4}}" if self.framing else ""
 
 
 THINK = ReasoningTags("</think>", "<think>", "</think>")
@@ -73,6 +74,7 @@ _KNOWN_TAGS = (
         "<|content_thinking|>",
         "<|end_message|>",
         framing=("<|end_message|>", "<|message_model|>", "<|content_text|>"),
+        lead="<|message_model|>",
     ),
     ReasoningTags(  # Solar
         "<|think|>", "<|think|>", "<|end|>", framing=("<|end|>", "<|begin|>assistant", "<|content|>")
@@ -118,7 +120,8 @@ class Reasoning:
         """
         used, end = marks or THINK, prompt.rstrip()
         is_open = end.endswith(used.start) or continued.rfind(used.start) > continued.rfind(used.end)
-        return cls(used, is_open, bool(marks) and not continued and not end.endswith(used.end), inline)
+        is_closed = end.endswith(used.end) and used.end not in used.framing
+        return cls(used, is_open, bool(marks) and not continued and not is_closed, inline)
 
     def before(self, rules: Rules, answer: str) -> str:
         """Returns a grammar expression for any reasoning, followed by the expression `answer`."""
@@ -131,7 +134,11 @@ class Reasoning:
         return f"{whole} {GAP} {answer} | {literal(direct) + '?' if direct else ''} {answer}"
 
     def _opening(self) -> str:
-        return f"/{self.marks.framing_pattern()}{SPACE}/ {literal(self.marks.start)}"
+        return f"/{self._lead()}{SPACE}/ {literal(self.marks.start)}"
+
+    def _lead(self) -> str:
+        """Returns a pattern for the mark that may come before the one that opens the reasoning."""
+        return f"(?:{exact(self.marks.lead)})?" if self.marks.lead else ""
 
     def framed(self, answer: str) -> str:
         """Returns an expression for `answer` within any marks that this family puts around its content."""
@@ -154,9 +161,7 @@ class Reasoning:
     def read(self, answer: AnswerReader) -> Reading[None]:
         """Parses the reasoning at the start of an answer, if there is any."""
         start, end = self.marks.start, self.marks.end
-        if not self.is_open and not (
-            yield from answer.match(rf"{self.marks.framing_pattern()}\s*{exact(start)}")
-        ):
+        if not self.is_open and not (yield from answer.match(rf"{self._lead()}\s*{exact(start)}")):
             if self.marks.direct:
                 yield from answer.opens_with(self.marks.direct)
             return

@@ -3,6 +3,7 @@
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
+from eagle3_gguf.llama import template_sandbox
 from eagle3_gguf.llama.chat_template import ChatTemplate
 from tests.support.gguf_files import edit_gguf
 
@@ -61,3 +62,32 @@ def test_bos_is_added_once(tiny, tmp_path):
     with Engine(edit_gguf(tiny.target, tmp_path / "bos.gguf", fields)) as engine:
         assert engine.tokenize("Hi") == engine.tokenize("[user]Hi[assistant]", raw=True)
         assert engine.tokenize("Hi").count(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "phrase"),
+    [
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
+        (
+            "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+            "seconds",
+        ),
+        (
+            "{% set n = namespace(s='x') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "text",
+        ),
+        ("{% for a in range(99999) %}{{ 'x' * 999 }}{% endfor %}", "text"),
+        ("{{ 'x' * 10 ** 12 }}", "text"),
+        ("{{ 9 ** (9 ** 12) }}", "number"),
+    ],
+)
+def test_a_template_that_would_not_end_is_stopped(monkeypatch, source, phrase):
+    monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(template_sandbox, "MAX_CHARACTERS", 10_000)
+    with pytest.raises(Eagle3Error, match=f"{phrase}.*Send fewer messages"):
+        render(source)
+
+
+def test_the_advice_for_a_failing_template_applies_to_every_command():
+    with pytest.raises(Eagle3Error, match=r"by zero\. Pass another with --chat-template-file\.$"):
+        render("{{ 1 // 0 }}")

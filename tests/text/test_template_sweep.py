@@ -43,7 +43,12 @@ NO_CALLS = {
     "ibm-granite-granite-3.3-2B-Instruct",
 }
 # transformers cannot render these with tools, so our own rendering stands in for it.
-NOT_IN_TRANSFORMERS = {"fireworks-ai-llama-3-firefunction-v2", "llama-cpp-deepseek-r1"}
+NOT_IN_TRANSFORMERS = {
+    "Kimi-K2-Instruct",
+    "Kimi-K2-Thinking",
+    "fireworks-ai-llama-3-firefunction-v2",
+    "llama-cpp-deepseek-r1",
+}
 TEXT_ARGUMENTS = {"meetkai-functionary-medium-v3.2"}
 # These print an answer's text after its calls, where the grammar allows nothing, or in a turn of its own.
 TEXT_ELSEWHERE = {
@@ -51,6 +56,7 @@ TEXT_ELSEWHERE = {
     "NVIDIA-Nemotron-Nano-v2",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "google-gemma-4-31B-it",
+    "llama-cpp-deepseek-r1",
     "llm-jp-llm-jp-4.1-8b-thinking",
     "openai-gpt-oss-120b",
 }
@@ -88,7 +94,9 @@ EDIT = tool(
     mode=described(type="string", enum=["add", "put"]),
     words=described(type="array", items={"type": "string"}),
     where=described(
-        type="object", properties={"x": described(type="number"), "id": described(type="string")}
+        type="object",
+        properties={"x": described(type="number"), "id": described(type="string")},
+        additionalProperties={"type": "string"},
     ),
 )
 # One name starts with the other, and `strict` is a field that only the template has any use for.
@@ -216,7 +224,8 @@ def random_history(random):
             continue
         spellings = ('{"text": "%s"}', '{"text": "%s"}', '{"text": "%s')
         calls = [("write", random.choice(spellings) % word()) for _ in range(random.integers(1, 3))]
-        messages.append(calling(*calls))
+        extras = {key: "So." for key in ("content", "reasoning_content") if random.random() < 0.3}
+        messages.append(calling(*calls, **extras))
         for call in messages[-1]["tool_calls"]:
             call["id"] = f"call_{random.integers(1 << 60)}"
         results = messages[-1]["tool_calls"][:: random.choice([1, -1])][random.random() < 0.2 :]

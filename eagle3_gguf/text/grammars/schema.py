@@ -67,8 +67,11 @@ def _forbid_other_properties(part: Schema) -> None:
         part.setdefault("additionalProperties", False)
 
 
-def add_schema(rules: Rules, schema: Schema) -> str:
-    """Adds a rule for one JSON value that fits `schema`, and returns its name. `schema` is not changed."""
+def add_schema(rules: Rules, schema: Schema, *, sort_keys: bool = False) -> str:
+    """Adds a rule for one JSON value that fits `schema`, and returns its name. `schema` is not changed.
+
+    Required properties come first, or with `sort_keys` all come in alphabetical order.
+    """
     if len(text := json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
         raise Eagle3Error(
             f"A JSON schema is over the limit of {MAX_SCHEMA_CHARACTERS} characters. Simplify it."
@@ -88,4 +91,6 @@ def add_schema(rules: Rules, schema: Schema) -> str:
         _put_required_first(part)
         if may_close:
             _forbid_other_properties(part)
-    return rules.rule("%json " + json.dumps(schema | {"x-guidance": _LLGUIDANCE_OPTIONS}))
+    return rules.rule(
+        "%json " + json.dumps(schema | {"x-guidance": _LLGUIDANCE_OPTIONS}, sort_keys=sort_keys)
+    )

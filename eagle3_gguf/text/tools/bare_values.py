@@ -11,6 +11,7 @@ from typing import Any
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
 from eagle3_gguf.text.grammars.rules import Rules, literal
 from eagle3_gguf.text.grammars.schema import Schema, add_schema
+from eagle3_gguf.text.patterns import exact
 from eagle3_gguf.text.tools.literals import PYTHON, WORD_PATTERNS, string_sink, to_json
 from eagle3_gguf.text.tools.signature import (
     choices_of,
@@ -21,7 +22,7 @@ from eagle3_gguf.text.tools.signature import (
     self_contained,
     string_choices,
 )
-from eagle3_gguf.text.tools.syntax import ParameterSyntax
+from eagle3_gguf.text.tools.syntax import CDATA, CDATA_END, ParameterSyntax
 
 _TYPES = {"null": type(None), "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 _SCALAR_TYPES = ("null", "boolean", "integer", "number", "string")
@@ -106,7 +107,9 @@ def read_value(
 
     A string streams, and a value of any other type comes whole.
     """
-    if all(map(is_always_text, options)):
+    in_cdata = syntax.has_cdata and (yield from answer.match(exact(CDATA)))
+    if in_cdata or all(map(is_always_text, options)):
+        end = CDATA_END + end if in_cdata else end
         answer.arguments('"')
         if is_whole := (yield from answer.until(end, string_sink(answer.arguments))):
             answer.arguments('"')

@@ -74,7 +74,7 @@ class TaggedFormat(ToolCallFormat):
         def add(schema: Schema) -> str:
             if self.syntax.parameters:
                 return add_parameters(rules, self.syntax.parameters, schema)
-            return f"{GAP} {add_schema(rules, schema)}"
+            return f"{GAP} {add_schema(rules, schema, sort_keys=self.syntax.sorts_keys)}"
 
         return rules.once(
             "arguments", lambda _: {name: add(each) for name, each in enforceable_tools(self.tools).items()}
@@ -94,7 +94,8 @@ class TaggedFormat(ToolCallFormat):
         )
 
     def _closing(self, name: str) -> str:
-        return SPACE + any_of(loose_start(each, name=name) for each in self.syntax.closing)
+        key = self.syntax.parameters.key if self.syntax.parameters else ""
+        return SPACE + any_of(loose_start(each, name=name, unlike=key) for each in self.syntax.closing)
 
     def _after_first(self, rules: Rules) -> str:
         """Returns an expression for any further calls, and the closing."""
@@ -115,7 +116,9 @@ class TaggedFormat(ToolCallFormat):
         return f"{self._after_trigger(rules, self.syntax.triggers[0])} {self._after_first(rules)}"
 
     def calls(self, rules: Rules) -> str:
-        first = self._call(rules, self.syntax.opening or self.syntax.leading, self.framing + SPACE)
+        # An opening that looks like JSON would get in the way of a response format, so it is a last resort.
+        leading = [each for each in self.syntax.leading if not each or not self.syntax.opening]
+        first = self._call(rules, (*self.syntax.opening, *leading), self.framing + SPACE)
         return f"{first} {self._after_first(rules)}"
 
     def _untriggered(self) -> tuple[str, ...]:

@@ -1,13 +1,13 @@
 """Derives the syntax of tool calls from the way a chat template prints some sample calls."""
 
 import re
-from itertools import takewhile
+from dataclasses import replace
 from typing import Any
 
 from eagle3_gguf.llama.chat_template import ChatTemplate
-from eagle3_gguf.text.patterns import MARK, any_of, exact, units
+from eagle3_gguf.text.patterns import MARK, any_of, exact, shared_start, units
 from eagle3_gguf.text.reasoning import ReasoningTags
-from eagle3_gguf.text.tools.syntax import CallSyntax, ParameterSyntax
+from eagle3_gguf.text.tools.syntax import CDATA, CallSyntax, ParameterSyntax
 
 NAME, DESCRIPTION = "probe", "ProbeDescription"
 _OTHER_NAME, _QUESTION, _ANSWER = "second_call", "ProbeQuestion", "ProbeAnswer"
@@ -51,10 +51,6 @@ def printed_calls(
     return printed if printed.count("text_a") == count else ""
 
 
-def _shared_start(one: list[str], other: list[str]) -> list[str]:
-    return [unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
-
-
 def _with_placeholders(markup: str) -> str:
     return re.sub(r"callid00\d|\b\d\b", "$id", re.sub(rf"\b(?:{NAME}|{_OTHER_NAME})\b", "$name", markup))
 
@@ -68,7 +64,7 @@ def _trigger(opening: str, plain: str) -> tuple[str, ...]:
 def _parameter_syntax(arguments: re.Match[str], after: str) -> tuple[str, ParameterSyntax]:
     """Returns the markup before a key, and the syntax of a parameter. `after` follows the last value."""
     after_key, between, after_list_key, initial = arguments.groups()
-    shared = "".join(_shared_start(units(between), units(after)))
+    shared = "".join(shared_start(units(between), units(after)))
     closing = shared[: shared.rfind(">") + 1]
     before_key = between.removeprefix(closing).lstrip()
     # Some formats name the value's type after the key.
@@ -87,8 +83,8 @@ def derive_syntax(
     """
     printed = printed_calls(template, variables, 2) or printed_calls(template, variables)
     plain = _printed(template, variables, content=_ANSWER)
-    start = "".join(_shared_start(units(printed), units(plain)))
-    ending = _shared_start(units(printed)[::-1], units(plain)[::-1])[::-1]
+    start = "".join(shared_start(units(printed), units(plain)))
+    ending = shared_start(units(printed)[::-1], units(plain)[::-1])[::-1]
     # Muse starts a plain answer with "to=user", and a call with "to=" and the tool's name.
     printed = printed.removeprefix(start.removesuffix("to=")).removesuffix("".join(ending))
     marks = any_of(map(exact, filter(None, (tags.start, tags.end, *tags.framing))))
@@ -102,11 +98,13 @@ def derive_syntax(
     closing, parameters = printed[found[-1].end() :], None
     if found[0].groups():
         before_key, parameters = _parameter_syntax(found[0], closing)
+        parameters = replace(parameters, has_cdata=CDATA in template.source)
         after_name = after_name.removesuffix(before_key).rstrip()
         between, closing = (each.removeprefix(parameters.closing) for each in (between, closing))
     if not name or (parameters and not (parameters.closing and closing.strip())):
         return None
     opening, after_name, between, closing = map(_with_placeholders, (opening, after_name, between, closing))
+    unsorted = printed_calls(template, variables, arguments={"key_b": "text_b", "key_a": "text_a"})
     return CallSyntax(
         opening=(opening,),
         after_name=(after_name,),
@@ -115,4 +113,5 @@ def derive_syntax(
         between=(between,) if len(found) > 1 else (),
         parameters=parameters,
         triggers=_trigger(opening, plain + tags.start),
+        sorts_keys=0 <= unsorted.find("text_a") < unsorted.find("text_b"),
     )

@@ -74,7 +74,8 @@ def plain_schema(schema: Any, root: Schema | None = None, depth: int = 0) -> Sch
     root = root or schema
     options = options_of(schema, root)
     option = next((each for each in options if each.get("type") != "null"), options[0])
-    kind = keyword(option, "type", str) or ("object" if "properties" in option or not depth else "string")
+    kind = option.get("type", "object" if "properties" in option or not depth else "")
+    kind = kind if kind in ("object", "array", "integer", "number", "boolean") else "string"
     plain: Schema = {"type": kind, "description": keyword(schema, "description", str)}
     if choices := string_choices(option):
         plain["enum"] = choices
@@ -85,6 +86,7 @@ def plain_schema(schema: Any, root: Schema | None = None, depth: int = 0) -> Sch
         properties = keyword(inner, "properties", dict)
         plain["properties"] = {key: plain_schema(each, root, depth + 1) for key, each in properties.items()}
         plain["required"] = [key for key in properties if key in keyword(inner, "required", list)]
+        plain |= {"additionalProperties": {"type": "string"}} if depth else {}
     return plain
 
 

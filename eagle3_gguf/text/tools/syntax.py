@@ -7,6 +7,8 @@ such as a call's id or index. Where a field lists several spellings, the first i
 from dataclasses import dataclass
 from typing import Literal
 
+CDATA, CDATA_END = "<![CDATA[", "]]>"
+
 
 @dataclass(frozen=True)
 class ParameterSyntax:
@@ -20,6 +22,7 @@ class ParameterSyntax:
     closing: str = ""
     separator: str = ""
     values: Literal["json", "python", "xml", "python literals", "gemma literals"] = "json"
+    has_cdata: bool = False  # A string may stand in XML's CDATA section.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class CallSyntax:
     # These openings look like ordinary text, so they count only at the start of an answer.
     leading: tuple[str, ...] = ()
     ends_reasoning: bool = False  # The first trigger also ends reasoning that the model has not closed.
+    sorts_keys: bool = False  # The keys of a JSON object come in alphabetical order.
 
     def markup(self) -> tuple[str, ...]:
         """Returns all the markup, so that the control tokens in it can be found."""
