@@ -72,6 +72,8 @@ class Vocabulary:
 def _cause(native: Any) -> str:
     """Returns llguidance's error without its position, since the user never sees the generated grammar."""
     first: str = native.get_error().partition("\n")[0].replace("NoExtensionBias", "no token fits it")
+    if "symbols.len()" in first:  # llguidance reports this limit only by failing an assertion.
+        return "it is over the limit of about 65,000 symbols, of which each literal character takes one"
     return (first.partition("): ")[2] if first.startswith("at ") else first)[:300].rstrip(".: ")
 
 
