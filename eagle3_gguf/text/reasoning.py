@@ -44,7 +44,7 @@ _KNOWN_TAGS = (
     ReasoningTags("[THINK]", "[THINK]", "[/THINK]"),  # Mistral
     ReasoningTags("<|inner_prefix|>", "<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ReasoningTags("<mm:think>", "<mm:think>", "</mm:think>", direct="</mm:think>"),  # MiniMax-M3
-    ReasoningTags(">>>all", "<think>", "</think>", direct="all\n", framing=(">>>all\n",)),  # Functionary 3.2
+    ReasoningTags(">>>all", "<think>", "</think>", direct="all\n"),  # Functionary 3.2
     ReasoningTags(  # Cohere
         "<|START_THINKING|>",
         "<|START_THINKING|>",

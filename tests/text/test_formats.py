@@ -20,6 +20,7 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 COMMENTARY = '<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{"city": "Oslo"}'
 QWEN_CALL = "<function=get_time>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 KIMI_CALL = '<|tool_call_begin|>get_time:0<|tool_call_argument_begin|>{"city": "Oslo"}<|tool_call_end|>'
+MUSE_REST = '<atem:parameter name="p5">x</atem:parameter></atem:invoke>'
 # Like SmolLM3's, this prints the tools and an example, but never a call.
 ONLY_TOOLS = (
     "{% if tools %}{{ tools | tojson }} Use <tool_call></tool_call>.{% endif %}"
@@ -188,6 +189,10 @@ def test_only_the_part_of_a_schema_that_cannot_be_compiled_is_unenforced(plain, 
         ("Qwen3-Coder", "<function=tool127>\n<parameter=p5>\nx\n</parameter>\n</function>"),
         (GEMMA, '<|tool_call>call:tool127{p5:<|"|>x<|"|>}<tool_call|>'),
         (GPT_OSS, f'{ANALYSIS} to=functions.tool127<|channel|>commentary json<|message|>{{"p5": "x"}}'),
+        (
+            "muse-glimmer",
+            f' to=tool127<|message|><atem:function_calls>\n<atem:invoke name="tool127">{MUSE_REST}',
+        ),
         ("meta-llama-Llama-3.2-3B-Instruct", '{"name": "tool127", "parameters": {"p5": "x"}}'),
     ],
 )
@@ -204,9 +209,15 @@ def test_the_most_tools_that_a_request_may_have_are_enforced(
     assert parse(chat, call)[2] == [["tool127", '{"p5": "x"}']]
 
 
+def test_a_response_format_keeps_what_can_be_enforced(plain):
+    properties = {"a": {"type": "string", "pattern": r"^[^\0]+$"}, "b": {"type": "integer", "maximum": 1e20}}
+    check = checker(plain, *prepared(ONLY_TOOLS, json_schema={"properties": properties, "required": None}))
+    assert check('{"a": "x", "b": 1}')
+    assert not check('{"a": 1}')
+
+
 @pytest.mark.slow
-def test_the_longest_grammar_is_enforced(plain):
-    grammar = 'root ::= "b" | "' + "a" * (MAX_GRAMMAR_CHARACTERS - 17) + '"'
-    check = checker(plain, *prepared(ONLY_TOOLS, grammar=grammar))
-    assert check("b")
-    assert not check("ab")
+def test_a_grammar_with_too_many_symbols_is_told_the_limit(plain):
+    grammar = 'root ::= "' + "a" * (MAX_GRAMMAR_CHARACTERS - 11) + '"'
+    with pytest.raises(Eagle3Error, match="over the limit of about 65,000 symbols"):
+        checker(plain, *prepared(ONLY_TOOLS, grammar=grammar))

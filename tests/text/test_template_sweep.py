@@ -3,13 +3,17 @@
 import json
 import os
 import re
+from dataclasses import replace
 from datetime import date
 
+import jsonschema
 import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.llama.chat_template import date_variables
+from eagle3_gguf.text.grammars.matcher import Vocabulary
 from tests.support import llama_source
 from tests.support.tool_calls import WRITE, calling, checker, parse, prepared, tool, writer_of
 
@@ -95,7 +99,7 @@ EDIT = tool(
     words=described(type="array", items={"type": "string"}),
     where=described(
         type="object",
-        properties={"x": described(type="number"), "id": described(type="string")},
+        properties={"id": described(type="string"), "x": described(type="number")},
         additionalProperties={"type": "string"},
     ),
 )
@@ -152,7 +156,7 @@ def random_call(random):
         "force": True,
         "mode": "put",
         "words": [text, "]"],
-        "where": {"x": 0.5, "id": text},
+        "where": {"id": text, "x": 0.5},
     }
     arguments = {"path": text} | {key: each for key, each in optional.items() if random.random() < 0.5}
     return ("write", {}) if random.random() < 0.2 else ("write_all", arguments)
@@ -207,6 +211,28 @@ def test_what_a_template_prints_passes_the_grammar_and_is_read_back(plain, sourc
             assert not free(answer.replace("-3", "x")), answer
         cut_short = answer[: random.integers(len(answer))]
         assert parse(chat, cut_short, random) == parse(chat, cut_short), cut_short
+
+
+@sweep()
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(plain, source, name):
+    properties = {"unit": {"enum": ["c", "f"]}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}
+    tools = [tool("get", []), tool("get_all", ["unit"], **properties)]
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in tools}
+    request, chat = prepared(source(name), tools=tools, tool_choice="required")
+    # Random tokens would never close the reasoning, so the answer starts after it.
+    chat = replace(chat, reasoning=replace(chat.reasoning, is_open=False, is_expected=False))
+    model, random = plain.prompter.model, np.random.default_rng(2)
+    start = Vocabulary(model, {}).matcher(grammar_of(request, chat))
+    for _ in range(6):
+        matcher, tokens = start.copy(), []
+        while (token := int(random.choice(np.flatnonzero(~matcher.forbidden())))) not in model.ending_tokens:
+            matcher.accept(token)
+            tokens.append(token)
+        _, content, calls = parse(chat, answer := plain.prompter.detokenize(tokens), random)
+        assert calls, answer
+        assert not content.strip(), answer
+        for called, arguments in calls:
+            jsonschema.validate(json.loads(arguments), schemas[called])
 
 
 def random_history(random):

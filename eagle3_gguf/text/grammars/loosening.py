@@ -9,7 +9,13 @@ import llguidance
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.process.deep_stack import call_on_deep_stack
 from eagle3_gguf.text.grammars.rules import Rules
-from eagle3_gguf.text.grammars.schema import MAX_PROPERTIES, Schema, add_schema, subschemas
+from eagle3_gguf.text.grammars.schema import (
+    MAX_PROPERTIES,
+    MAX_SCHEMA_CHARACTERS,
+    Schema,
+    add_schema,
+    subschemas,
+)
 
 # llguidance numbers a grammar's symbols with 16 bits, and needs several for each part of a schema.
 MAX_ENFORCED_PARTS = 4000
@@ -49,33 +55,42 @@ def _small_part_compiles(text: str) -> bool:
     return _compiles(json.loads(text))
 
 
-def _drop_faulty_keywords(part: Schema) -> None:
-    """Removes the keywords of one schema that are malformed, or that fail alone or together."""
+def _fails(part: Schema, *keys: str) -> bool:
+    return not _small_part_compiles(json.dumps({key: part[key] for key in keys if key in part}))
 
-    def fails(*keys: str) -> bool:
-        return not _small_part_compiles(json.dumps({key: part[key] for key in keys if key in part}))
 
+def _drop_unsupported(part: Schema) -> None:
+    """Removes the keywords of one schema that are malformed, and the limits that no grammar can express."""
     for key, shape in _SHAPES.items():
         if key in part and not isinstance(part[key], shape):
             del part[key]
-    for key in ("type", *_LIMITS):
-        if key in part and fails("type", key):
+    for key in _LIMITS:
+        if key in part and _fails(part, "type", key):
             del part[key]
-    if fails("type", *_LIMITS):
+
+
+def _drop_impossible(part: Schema) -> None:
+    """Removes a type that does not exist, and limits that contradict each other."""
+    if _fails(part, "type"):
+        del part["type"]
+    if _fails(part, "type", *_LIMITS):
         for key in _LIMITS:
             part.pop(key, None)
 
 
-def _without_faulty_keywords(schema: Schema) -> Schema:
-    copy: Schema = json.loads(json.dumps(schema))
-    for part in subschemas(copy):
-        _drop_faulty_keywords(part)
-    return copy
-
-
 def enforceable(schema: Schema) -> Schema:
-    """Returns `schema` without the keywords that cannot be compiled. It may still be faulty as a whole."""
-    return call_on_deep_stack(lambda: schema if _compiles(schema) else _without_faulty_keywords(schema))
+    """Returns a response format's schema without the keywords that cannot be compiled.
+
+    A schema that no value can fit stays as it is, so that its author is told.
+    """
+
+    def loosened() -> Schema:
+        copy: Schema = json.loads(text := json.dumps(schema))
+        for part in subschemas(copy) if len(text) <= MAX_SCHEMA_CHARACTERS else ():
+            _drop_unsupported(part)
+        return copy
+
+    return call_on_deep_stack(loosened)
 
 
 def _outline(schema: Schema) -> Schema:
@@ -92,7 +107,8 @@ def _enforceable_parameters(text: str) -> Schema:
     schema.pop("$schema", None)
     for part in subschemas(schema):
         # A faulty optional property does not fail the whole schema, so every part is checked.
-        _drop_faulty_keywords(part)
+        _drop_unsupported(part)
+        _drop_impossible(part)
     if not _compiles(schema) and len(properties := schema.get("properties", {})) <= MAX_PROPERTIES:
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         for key, each in properties.items():

@@ -6,13 +6,14 @@ from typing import ClassVar
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
 from eagle3_gguf.text.grammars.loosening import enforceable_tools
-from eagle3_gguf.text.grammars.rules import ANYTHING, GAP, Rules
+from eagle3_gguf.text.grammars.rules import GAP, Rules
 from eagle3_gguf.text.grammars.schema import Schema, add_schema
 from eagle3_gguf.text.patterns import SPACE, any_of, exact, loose, loose_start
 from eagle3_gguf.text.tools.parameters import add_parameters, read_parameters
 from eagle3_gguf.text.tools.syntax import CallSyntax
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
+_SPACE = f"/{SPACE}/"
 
 
 @dataclass(frozen=True)
@@ -80,18 +81,17 @@ class TaggedFormat(ToolCallFormat):
             "arguments", lambda _: {name: add(each) for name, each in enforceable_tools(self.tools).items()}
         )
 
-    def _call(self, rules: Rules, before: tuple[str, ...], lead: str = "", lazy: str = "") -> str:
-        """Returns a rule for a call to any tool, which starts with the pattern `lead` and one of `before`.
+    def _call(self, rules: Rules, before: tuple[str, ...], lead: str, *, is_lazy: bool = False) -> str:
+        """Returns a rule for a call to any tool, which starts with the terminal `lead` and one of `before`.
 
-        If the head is `lazy`, it ends the text that this terminal matches.
+        A call that `is_lazy` takes over from free text as soon as its head is complete.
         """
-        heads = {name: f"/{lead}{self._head(before, exact(name))}/" for name in self.tools}
-        return rules.either(
-            *(
-                f"{rules.shortest(f'{heads[name]} & {lazy}') if lazy else heads[name]} {arguments}"
-                for name, arguments in self._arguments(rules).items()
-            )
+        add_head = rules.shortest if is_lazy else rules.terminal
+        calls = (
+            f"{add_head(f'{lead} /{self._head(before, exact(name))}/')} {arguments}"
+            for name, arguments in self._arguments(rules).items()
         )
+        return rules.either(*calls)
 
     def _closing(self, name: str) -> str:
         key = self.syntax.parameters.key if self.syntax.parameters else ""
@@ -102,14 +102,16 @@ class TaggedFormat(ToolCallFormat):
 
         def add(_: Rules) -> str:
             between = self.syntax.between if self.parallel else ()
-            more = f"{self._call(rules, between, SPACE)}* " if between else ""
+            more = f"{self._call(rules, between, _SPACE)}* " if between else ""
             return f"{more}/{self._closing(any_of(map(exact, self.tools)))}{SPACE}/"
 
         return rules.once("after the first call", add)
 
+    def _rests(self, trigger: str) -> tuple[str, ...]:
+        return tuple(each.removeprefix(trigger) for each in self.syntax.opening if each.startswith(trigger))
+
     def _after_trigger(self, rules: Rules, trigger: str) -> str:
-        rests = tuple(each.removeprefix(trigger) for each in self.syntax.opening if each.startswith(trigger))
-        return rules.once(("after", trigger), lambda _: self._call(rules, rests, SPACE))
+        return rules.once(("after", trigger), lambda _: self._call(rules, self._rests(trigger), _SPACE))
 
     def after_opening(self, rules: Rules) -> str:
         """Returns an expression for all that follows the first trigger, including any further calls."""
@@ -118,7 +120,7 @@ class TaggedFormat(ToolCallFormat):
     def calls(self, rules: Rules) -> str:
         # An opening that looks like JSON would get in the way of a response format, so it is a last resort.
         leading = [each for each in self.syntax.leading if not each or not self.syntax.opening]
-        first = self._call(rules, (*self.syntax.opening, *leading), self.framing + SPACE)
+        first = self._call(rules, (*self.syntax.opening, *leading), f"/{self.framing}{SPACE}/")
         return f"{first} {self._after_first(rules)}"
 
     def _untriggered(self) -> tuple[str, ...]:
@@ -126,11 +128,11 @@ class TaggedFormat(ToolCallFormat):
 
     def text_or_calls(self, rules: Rules, text: str) -> str:
         firsts = [
-            f"{rules.shortest(f'({ANYTHING} /{loose(each)}/) & {text}')} {self._after_trigger(rules, each)}"
+            f"{rules.shortest(f'{text} /{loose(each)}/')} {self._after_trigger(rules, each)}"
             for each in self.syntax.triggers
         ]
-        for openings, lead in ((self._untriggered(), "(?s:.*)"), (self.syntax.leading, r"\s*")):
-            firsts += [self._call(rules, openings, lead, text)] if openings else []
+        for openings, lead in ((self._untriggered(), text), (self.syntax.leading, _SPACE)):
+            firsts += [self._call(rules, openings, lead, is_lazy=True)] if openings else []
         return f"{text} | {rules.either(*firsts)} {self._after_first(rules)}"
 
     def _read_arguments(self, answer: AnswerReader, name: str, closing: str) -> Reading[None]:
@@ -147,7 +149,10 @@ class TaggedFormat(ToolCallFormat):
             return r"\s*" + self._head(before, f"(?P<name>{names})", names)
 
         signs = [*map(loose, syntax.triggers)]
-        signs += [self._head(self._untriggered(), names)] if self._untriggered() else []
+        firsts = [loose(each) + head(self._rests(each)) for each in syntax.triggers]
+        if untriggered := self._untriggered():
+            signs.append(self._head(untriggered, names))
+            firsts.append(head(untriggered))
         closing = r"\s*" + self._closing(names)
         following = any_of([head(syntax.between or syntax.opening or syntax.leading), closing + r"\s*"])
         found = (yield from answer.match(head(syntax.leading))) if syntax.leading else None
@@ -161,5 +166,5 @@ class TaggedFormat(ToolCallFormat):
                 return
             if not (yield from answer.until_pattern(any_of(signs), answer.content, trim=True)):
                 return
-            if not (found := (yield from answer.match(head(syntax.opening), is_markup=True))):
+            if not (found := (yield from answer.match(any_of(firsts), is_markup=True))):
                 answer.content(answer.take(1))
