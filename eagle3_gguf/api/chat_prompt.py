@@ -18,7 +18,7 @@ from eagle3_gguf.api.openai.requests import (
     ToolCall,
 )
 from eagle3_gguf.llama.chat_template import ChatTemplate, continues
-from eagle3_gguf.llama.template_sandbox import TemplateLimitError
+from eagle3_gguf.llama.template_sandbox import TemplateLimitError, time_limit
 from eagle3_gguf.text.history import render_all, with_arguments
 from eagle3_gguf.text.reasoning import THINK, Reasoning, ReasoningTags, tags_of_template
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
@@ -168,7 +168,8 @@ class ChatWriter:
         callable_tools, variables = _callable_tools(request), self._variables_of(request)
         turns = [_template_turn(message, self._template.part_separator) for message in request.messages]
         continued = turns[-1]["content"] if continues(turns) else ""
-        prompt = self._prompt(turns, request.tools, variables, may_call=bool(callable_tools))
+        with time_limit():
+            prompt = self._prompt(turns, request.tools, variables, may_call=bool(callable_tools))
 
         inline = (request.reasoning_format or self._reasoning_format) == "none"
         reasoning = Reasoning.after(prompt, continued, self.marks, inline=inline)

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -17,12 +18,12 @@ from jinja2.visitor import NodeTransformer
 
 from eagle3_convert.errors import Eagle3Error
 
-MAX_SECONDS = 4.0  # This is processor time, so a busy machine does not cause a refusal.
+MAX_SECONDS = 5.0  # This is processor time, so a busy machine does not cause a refusal.
 MAX_CHARACTERS = 1 << 27
 _MAX_BITS = 1 << 16
 
 # These are the times, by the wall clock and by this thread's, at which the running template must stop.
-_deadline: ContextVar[tuple[float, float]] = ContextVar("deadline")
+_deadline: ContextVar[tuple[float, float] | None] = ContextVar("deadline", default=None)
 
 
 class TemplateLimitError(Eagle3Error):
@@ -35,9 +36,21 @@ def _refuse(problem: str) -> NoReturn:
     )
 
 
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """Makes all the renderings within the block share one limit on their time."""
+    token = _deadline.set(
+        _deadline.get() or (time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS)
+    )
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
 def _check_time() -> None:
-    wall, processor = _deadline.get()
-    if time.monotonic() > wall and time.thread_time() > processor:  # The first clock is the cheaper.
+    # The wall clock is the cheaper to read, and it is never behind the other.
+    if (deadline := _deadline.get()) and time.monotonic() > deadline[0] and time.thread_time() > deadline[1]:
         _refuse(f"ran for over the limit of {MAX_SECONDS:g} seconds")
 
 
@@ -133,9 +146,9 @@ class BoundedTemplate:
         return meta.find_undeclared_variables(self._tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        _deadline.set((time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS))
         parts, size = [], 0
-        for part in self._template.generate(variables):
-            _check_size(size := size + len(part))
-            parts.append(part)
+        with time_limit():
+            for part in self._template.generate(variables):
+                _check_size(size := size + len(part))
+                parts.append(part)
         return "".join(parts)

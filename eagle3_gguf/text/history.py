@@ -52,6 +52,11 @@ def _complete_arguments(turns: list[Turn]) -> list[Turn]:
     return with_arguments(turns, _as_object)
 
 
+def _drop_empty_answers(turns: list[Turn]) -> list[Turn]:
+    """Leaves out the answers that have neither text nor calls, such as one that ended while reasoning."""
+    return [turn for turn in turns if turn["role"] != "assistant" or turn["content"] or "tool_calls" in turn]
+
+
 def _add_reasoning(turns: list[Turn]) -> list[Turn]:
     """Gives empty reasoning to the answers that have none."""
     return [{"reasoning_content": ""} | turn if turn["role"] == "assistant" else turn for turn in turns]
@@ -166,10 +171,13 @@ def _answer_before_user(turns: list[Turn]) -> list[Turn]:
 
 
 def _is_usual(turns: list[Turn]) -> bool:
-    """Returns whether the user and the assistant simply take turns, after any one system message."""
+    """Returns whether the user and the assistant simply take turns, with the user first and last.
+
+    One system message may come before them.
+    """
     rest = turns[turns[0]["role"] == "system" :]
     roles = ("user", "assistant")
-    return bool(rest) and all(
+    return len(rest) % 2 == 1 and all(
         turn["role"] == roles[index % 2] and "tool_calls" not in turn for index, turn in enumerate(rest)
     )
 
@@ -231,6 +239,7 @@ def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: C
         return render(turns)
     as_text: Repair = partial(calls_as_text, syntax=syntax)
     repairs: list[Repair] = [
+        _drop_empty_answers,
         _complete_arguments,
         _other_roles_as_user,
         _stray_results_as_text,

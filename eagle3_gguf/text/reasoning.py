@@ -38,6 +38,7 @@ _KNOWN_TAGS = (
         "<|channel|>analysis",
         "<|channel|>analysis<|message|>",
         "<|end|>",
+        direct="<|channel|>final<|message|>",
         framing=("<|end|>", _ASSISTANT, *(f"<|channel|>{each}<|message|>" for each in _HARMONY_CHANNELS)),
     ),
     ReasoningTags("<|channel>thought", "<|channel>thought", "<channel|>"),  # Gemma 4

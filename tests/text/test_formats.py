@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from eagle3_gguf import Eagle3Error
+from eagle3_gguf.llama import template_sandbox
 from eagle3_gguf.text.grammars.gbnf import MAX_GRAMMAR_CHARACTERS
 from tests.support.tool_calls import accepts, calling, checker, parse, prepared, tool
 
@@ -147,6 +148,12 @@ def turns(*roles):
 )
 def test_a_conversation_gets_only_the_repairs_that_its_template_needs(source, template, messages, expected):
     assert expected in prepared(source(template), messages=messages)[1].prompt
+
+
+def test_a_slow_template_is_stopped_and_no_repair_is_tried(source, monkeypatch):
+    monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.2)
+    with pytest.raises(template_sandbox.TemplateLimitError, match="Send fewer messages"):
+        prepared(source(GEMMA), messages=turns("user", *["assistant", "user"] * 2047))
 
 
 def test_a_template_that_drops_a_message_whatever_is_done_is_refused():

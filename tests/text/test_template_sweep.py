@@ -246,7 +246,7 @@ def random_history(random):
     for _ in range(random.integers(1, 7)):
         role = random.choice(["system", "developer", "user", "user", "assistant", "calls", "calls", "tool"])
         if role != "calls":
-            messages.append({"role": str(role), "content": word()})
+            messages.append({"role": str(role), "content": word() if random.random() < 0.85 else ""})
             continue
         spellings = ('{"text": "%s"}', '{"text": "%s"}', '{"text": "%s')
         calls = [("write", random.choice(spellings) % word()) for _ in range(random.integers(1, 3))]
@@ -262,7 +262,7 @@ def random_history(random):
 @sweep()
 def test_no_order_of_messages_is_refused_or_loses_one(source, name):
     random = np.random.default_rng(1)
-    for _ in range(25):
+    for _ in range(40):
         messages, words = random_history(random)
         prompt = prepared(source(name), messages=messages, tools=[WRITE] * (random.random() < 0.7))[1].prompt
         assert [word for word in words if word not in prompt] == [], messages
@@ -280,6 +280,8 @@ ODD_SCHEMAS = {
         "d": {"anyOf": [{"type": "array"}, {"$ref": "#/$defs/tree"}]},
         "e": True,
         "f": {"$ref": "elsewhere.json"},
+        "h": {"type": "string", "minLength": -1, "maxLength": 2**63},
+        "i/ é": {"type": "string", "maxLength": 2**31 - 1},
         "g": {"type": "text", "enum": None},
     },
 }

@@ -1,6 +1,7 @@
 """Reasoning and tool calls are enforced and parsed, in published templates."""
 
 import json
+import re
 
 import jsonschema
 import numpy as np
@@ -12,6 +13,7 @@ from eagle3_gguf.api.openai.requests import ChatRequest
 from eagle3_gguf.api.service import Defaults, Service
 from eagle3_gguf.bench.peer import start_peer
 from eagle3_gguf.llama.chat_template import CHATML
+from eagle3_gguf.text.patterns import MARK
 from tests.support import tiny_models
 from tests.support.gguf_files import edit_gguf, read_gguf
 from tests.support.prompts import chat_of
@@ -181,21 +183,24 @@ def test_a_required_or_named_call_is_enforced_on_a_random_model(tiny, source, tm
                 called.add(call.id)
         request["messages"] += [whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Noon"}]
         follow_up = client.chat.completions.create(**request | {"tool_choice": "none", "max_tokens": 5})
+        assert ("template's own prompt" in server.log.read_text()) == (template is not None)
     assert len(called) == 10
     assert (follow_up.choices[0].finish_reason, follow_up.choices[0].message.tool_calls) == ("length", None)
 
 
-def test_markers_that_are_control_tokens_reach_the_parser(tiny, source, tmp_path):
-    fields, markers = read_gguf(tiny.target)[0], ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    fields["tokenizer.ggml.tokens"][-4:], fields["tokenizer.ggml.token_type"][-4:] = markers, [3] * 4
-    target = edit_gguf(
-        tiny.target, tmp_path / "control.gguf", fields | {"tokenizer.chat_template": source(HERMES)}
+def scripted_message(tiny, template, folder, markers, answer):
+    """Makes `markers` control tokens of the tiny model, pushes it to write `answer`, and returns the reply."""
+    fields, count = read_gguf(tiny.target)[0], len(markers)
+    fields["tokenizer.ggml.tokens"][-count:], fields["tokenizer.ggml.token_type"][-count:] = (
+        markers,
+        [3] * count,
     )
-    with Engine(target, tiny.good, threads=1) as engine:
-        script = engine.prompter.split(
-            "<think>Hm.</think>On it.\n" + written(HERMES, {"text": "x"}) + "<|im_end|>"
+    target = edit_gguf(tiny.target, folder / "control.gguf", fields | {"tokenizer.chat_template": template})
+    with Engine(target, no_draft=True, threads=1, ctx_size=2048) as engine:
+        script = engine.prompter.split(answer + "<|im_end|>")
+        assert sum(token >= tiny_models.VOCABULARY - count for token in script) == sum(
+            map(answer.count, markers)
         )
-        assert len([token for token in script if token >= tiny_models.VOCABULARY - 4]) == 4
 
         def follow_script(tokens, logits):
             logits[script[len(tokens) - reply.sequences[0].prompt_length]] += 100
@@ -206,8 +211,41 @@ def test_markers_that_are_control_tokens_reach_the_parser(tiny, source, tmp_path
         )
         while not reply.sequences[0].ended:
             engine.advance(reply.sequences)
-        message = reply.whole([[reply.sequences[0].take_piece()]])["choices"][0]["message"]
+        return reply.whole([[reply.sequences[0].take_piece()]])["choices"][0]["message"]
+
+
+def test_markers_that_are_control_tokens_reach_the_parser(tiny, source, tmp_path):
+    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    answer = "<think>Hm.</think>On it.\n" + written(HERMES, {"text": "x"})
+    message = scripted_message(tiny, source(HERMES), tmp_path, markers, answer)
     assert (message["reasoning_content"], message["content"]) == ("Hm.", "On it.")
+    assert message["tool_calls"][0]["function"] == {"name": "write", "arguments": '{"text": "x"}'}
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        (
+            "google-gemma-4-31B-it",
+            '<|channel>thought\nHm.<channel|><|tool_call>call:write{text:<|"|>x<|"|>}<tool_call|>',
+        ),
+        (
+            "openai-gpt-oss-120b",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+            'to=functions.write <|constrain|>json<|message|>{"text": "x"}',
+        ),
+        (
+            "mistralai-Ministral-3-14B-Reasoning-2512",
+            '[THINK]Hm.[/THINK][TOOL_CALLS]write[ARGS]{"text": "x"}',
+        ),
+    ],
+    ids=["gemma", "gpt-oss", "mistral"],
+)
+def test_each_formats_own_control_tokens_reach_the_parser(tiny, source, tmp_path, template, answer):
+    # llama.cpp takes <|end|> for the end of an answer, unless the vocabulary has these two as well.
+    markers = sorted({*re.findall(MARK + r"|\[/THINK\]", answer), "<|return|>", "<|call|>"})
+    message = scripted_message(tiny, source(template), tmp_path, markers, answer)
+    assert (message["reasoning_content"], message["content"]) == ("Hm.", None)
     assert message["tool_calls"][0]["function"] == {"name": "write", "arguments": '{"text": "x"}'}
 
 
