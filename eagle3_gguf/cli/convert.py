@@ -50,7 +50,7 @@ def convert(
         bool | None, Option(help="Whether each depth takes the last one's normed state.", show_default=False)
     ] = None,
 ) -> None:
-    """Convert an EAGLE-3, DFlash or DSpark drafter, or a target, to GGUF.
+    """Convert a drafter (EAGLE-3, DFlash, DSpark, Gemma 4's assistant, ...) or a target to GGUF.
 
     With --taps, --rope-base or a norm flag, SOURCE may be a drafter's GGUF, to copy with that change.
     """

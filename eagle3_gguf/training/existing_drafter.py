@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from eagle3_convert.drafters.layer_options import DESCRIPTIONS
 from eagle3_convert.eagle3.wiring import Wiring
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_rows import EMBEDDING, HEAD, GgufRows
@@ -48,6 +49,10 @@ class ExistingDrafter:
         if kind_of_file(header) is not EAGLE3:
             raise Eagle3Error(f"{path} is a {header.architecture} drafter. Give an EAGLE-3 one as --init.")
         preflight.check_model(header)
+        if options := Wiring.read(header).layer_options:
+            raise Eagle3Error(
+                f"The trainer cannot go on from {path.name}, which has {DESCRIPTIONS[options[0]]}. Drop --init."
+            )
         check_eagle3_file(header, path)
         check_eagle3_pair(target.header, header)
         wiring, width, heads = (

@@ -94,7 +94,7 @@ def _describe(
         "rope_base": setting("rope.freq_base", DEFAULT_BASE),
         "norm_before_residual": setting("norm_before_residual", False),
         "norm_before_fc": setting("norm_before_fc", wiring.feature_norm == "all_taps"),
-        "host_steps": wiring.host_steps,
+        "host_steps": [step for step in wiring.host_steps if step not in wiring.layer_options],
         **({"graph": note} if (note := own_graph_note(wiring.layer_options)) else {}),
         "runs_in_llama_server": trouble is None,
         "llama_server": trouble or "runs it, with a target that it has taps for",

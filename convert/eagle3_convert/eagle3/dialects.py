@@ -43,8 +43,8 @@ DIALECTS = (
 )
 # Unsupported drafters are recognised by a part of their class name, in lower case.
 _OTHER_DRAFTERS = {
-    "peagle": "a P-EAGLE drafter, which has several layers and drafts in parallel",
-    "deepseek": "a drafter with latent attention (MLA), which llama.cpp's EAGLE-3 graph lacks",
+    "peagle": "a P-EAGLE drafter, which drafts in parallel",
+    "deepseek": "a drafter with latent attention (MLA), which is not supported",
     "lilicorr": "a variant of LiLiCorr that is not supported",
     "dflash": "a variant of DFlash that is not supported",
     "dspark": "a variant of DSpark that is not supported",
@@ -77,7 +77,7 @@ def _unknown_layout_error(config: CheckpointConfig) -> Eagle3Error:
     if name in _EARLIER_EAGLES or (name == "Qwen2ForCausalLM" and config.get("draft_vocab_size") is None):
         kind = "an EAGLE-1 or EAGLE-2 drafter"
     return Eagle3Error(
-        f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use a "
-        f"one-layer EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
+        f"{config.describe('architectures')}, so it is {kind or 'not in a known EAGLE-3 layout'}. Use an "
+        f"EAGLE-3 drafter from one of: {', '.join(dialect.name for dialect in DIALECTS)}; or a "
         "DFlash, DFlash2, DSpark or LiLiCorr drafter of a class that llama.cpp's converter knows."
     )
