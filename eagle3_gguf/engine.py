@@ -82,6 +82,7 @@ class Engine(LlamaCppPythonMethods):
         self.draft_path = drafter.path if drafter else None  # For an MTP head, this is the target's file.
         # This is llama-server's name for the kind of drafter.
         self.draft_type = kind_of(drafter).spec_type(drafter.header) if drafter else None
+        self.draft_graph = loaded.pair.draft_graph
         self._pair = loaded.pair
         self.prompter = Prompter(target, self.ctx_size, template)
         target.chat_template = self.prompter.template.source

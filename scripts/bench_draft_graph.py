@@ -51,7 +51,7 @@ def main() -> None:
         }
         for number, case in enumerate(read_prompts(given.prompts)):
             for graph in DRAFT_GRAPHS[:: (-1) ** number]:
-                methods = {
+                methods: dict[str, Any] = {
                     step: timed(getattr(SteppingDrafter, step), seconds[graph, step]) for step in _STEPS
                 }
                 with patch.multiple(SteppingDrafter, **methods):

@@ -33,7 +33,7 @@ def _ablations(ours: "Engine", arguments: dict[str, Any]) -> dict[str, dict[str,
     """Returns, for each feature that is in use, the arguments that switch it off."""
     no_drafter = {"draft": NO_DRAFTER, "chain": None, "no_lookup": not ours.lookup, "draft_fp8_cache": False}
     parts: list[tuple[str, object, dict[str, Any]]] = [
-        ("kernels", ours.kernels != "stock", {"stock_kernels": True}),
+        ("kernels", ours.kernels != "stock", {"stock_kernels": True, "draft_graph": ours.draft_graph}),
         ("drafter", ours.draft_path, no_drafter),
         ("tree", ours.draft_path and not (ours.chain or arguments.get("no_tree")), {"no_tree": True}),
         ("lookup", ours.lookup, {"no_lookup": True}),

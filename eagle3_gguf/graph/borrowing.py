@@ -15,6 +15,7 @@ from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.library import lib
 
+_HEAD_SCALE = "output.scale"
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TO_FLOAT_FIELD = 40  # the offset of `to_float` in `ggml_type_traits`
 # llama.cpp lists a model's tensors only through a C++ function, as a vector of (string, tensor) pairs. For
@@ -28,13 +29,14 @@ _TENSOR_LISTS = {
 class Embedding:
     """Looks tokens up on the host, in a mapped file, so that only the rows in use take memory."""
 
-    def __init__(self, model: GraphModel, target: LlamaModel) -> None:
+    def __init__(self, model: GraphModel, target: LlamaModel, stack: ExitStack) -> None:
         file = model.file if EMBEDDING in model.header.tensors else GgufRows(target.path, target.header)
         tensor = file.tensor(EMBEDDING)
         self._table, self._width = (
             np.asarray(file.raw(EMBEDDING)).reshape(tensor.shape[0], -1),
             tensor.shape[1],
         )
+        stack.callback(delattr, self, "_table")  # This unmaps the file.
         self._to_float = None
         if tensor.type != TensorType.F32:
             field = ctypes.c_size_t.from_address(call("get_type_traits", tensor.type) + _TO_FLOAT_FIELD)
@@ -64,6 +66,13 @@ def find_head(model: GraphModel, target: LlamaModel, stack: ExitStack) -> tuple[
         return usable[-1], 0
     copy, size = load_weights(file, [file.head], model.hardware, stack)
     return copy[file.head], size
+
+
+def head_scale(model: GraphModel, target: LlamaModel) -> float:
+    """Returns the factor that a borrowed head's products need, as those of an NVFP4 or FP8 head do."""
+    if HEAD in model.weights or _HEAD_SCALE not in target.header.tensors:
+        return 1.0
+    return GgufRows(target.path, target.header).read(_HEAD_SCALE).item(0)
 
 
 def _tensors_named(model: LlamaModel, name: str) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.graph.borrowing import Embedding, find_head
+from eagle3_gguf.graph.borrowing import Embedding, find_head, head_scale
 from eagle3_gguf.graph.builder import GraphBuilder
 from eagle3_gguf.graph.cells import KvCells
 from eagle3_gguf.graph.layers import Layers, Queries, allocate_kv_cache
@@ -26,7 +26,7 @@ from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.process.llama_log import logging_call
 
 _USUAL_OUTPUT_ROWS = 16  # On the host, rows that are never written take no memory.
-_EXACT_IN_A_FLOAT = 1 << 24
+_EXACT_IN_A_FLOAT = 1 << 24  # A device's ranking sends the head's row numbers as floats.
 
 
 class GraphContext(Handle):
@@ -45,11 +45,12 @@ class GraphContext(Handle):
         self.model, self.lanes, self.batch_size, self.state_width = model, lanes, batch_size, state_width
         self._vocabulary_size, hardware = target.model.vocabulary_size, model.hardware
         self._cells = KvCells(cells, lanes)
-        self._embed = Embedding(model, target.model)
+        self._head_scale = head_scale(model, target.model)
         self._head_tokens: list[int] = model.file.drafted_tokens(self._vocabulary_size).tolist()
         self._picker = GuessPicker(np.zeros(len(self._head_tokens), np.float32), hardware.kernels)
         self._output_rows: dict[int, int] = {}  # from a row of the last batch to its row among the outputs
         with logging_call(), ExitStack() as stack:
+            self._embed = Embedding(model, target.model, stack)
             self._head, copied = find_head(model, target.model, stack)
             self._cache = allocate_kv_cache(model, self._cells.count, stack)
             self._runner = GraphRunner(
@@ -89,6 +90,10 @@ class GraphContext(Handle):
             node, self.model.settings, self.model.weights, self._cache.tensors, self._flash_attention
         )
 
+    def _write_head(self, node: GraphBuilder, normed: int) -> int:
+        logits = node("mul_mat", self._head, normed)
+        return logits if self._head_scale == 1 else node("scale", logits, self._head_scale)
+
     def _write_outputs(self, node: GraphBuilder, logits: int, states: int | None, rows: int) -> None:
         """Ends a graph. The "summary" of a row is its state, and then any ranking of its logits."""
         size, parts = len(self._head_tokens), [states] if states else []
@@ -102,9 +107,13 @@ class GraphContext(Handle):
             summary = reduce(lambda whole, part: node("concat", whole, part, 0), parts)
             node.output("summary", summary, rows, self.state_width + 2 * MAX_GUESSES * self._ranks)
 
+    def _require_open(self) -> None:
+        _ = self.pointer  # Reading it raises an error once the context is closed.
+
     def _start_pass(self, lanes: Sequence[int], tokens: Sequence[int] = (0,)) -> None:
         """Refuses a pass that would read outside a tensor, and drops the outputs of the last."""
-        if not (self.pointer and 0 < len(lanes) <= self.batch_size):
+        self._require_open()
+        if not 0 < len(lanes) <= self.batch_size:
             raise ValueError(f"a batch holds 1 to {self.batch_size} rows")
         if min(tokens) < 0 or max(tokens) >= self._vocabulary_size:
             raise ValueError("a token is outside the vocabulary")
@@ -120,7 +129,8 @@ class GraphContext(Handle):
         }
 
     def _output_row(self, row: int) -> int:
-        if not self.pointer or row not in self._output_rows:
+        self._require_open()
+        if row not in self._output_rows:
             raise ValueError(f"row {row} of the last batch has no output")
         return self._output_rows[row]
 

@@ -18,11 +18,14 @@ from eagle3_gguf.kernels.backend import SHARES_THREADS
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.clock import Clock
 from eagle3_gguf.llama.output_arrays import floats_at
+from eagle3_gguf.process.library import first_error, first_lines, metal_failure
+from eagle3_gguf.process.llama_log import logging_call
 
 # A description of a graph: the function that writes it down, and that function's other arguments.
 Recipe = tuple[Callable[..., None], tuple[Hashable, ...]]
 
 _MAX_GRAPHS = 256
+# Each row costs time on a CPU, so there only passes of more rows than a draft has are padded.
 _EXACT_ROWS_ON_A_CPU, _ROW_MULTIPLE = 16, 8
 
 
@@ -132,17 +135,21 @@ class GraphRunner:
         """Runs a graph. An input with too few rows is padded with its last, which repeats that row's work."""
         write, arguments = recipe
         if (graph := self._graphs.get(key := (write.__name__, *arguments))) is None:
-            graph = self._graphs[key] = self._build(write, arguments)
+            with logging_call():  # Ctrl-C waits, because the working memory may move meanwhile.
+                graph = self._graphs[key] = self._build(write, arguments)
         self._last, self.passes = None, self.passes + 1
         for name, destination in graph.inputs.items():
             if (count := len(values := inputs[name])) == len(destination):
                 destination[:] = values
             else:
                 destination[:count], destination[count:] = values, values[-1]
-        if (status := self._clock.call(self._compute, graph)) != 0:
+        first_lines.clear()
+        status, device = self._clock.call(self._compute, graph), self._hardware.device
+        if status != 0 or (device and device.is_metal and metal_failure()):
+            cause = first_error() or f"status {status}"
             raise Eagle3Error(
-                f"The drafter's graph failed on {self._hardware.name} (status {status}). If memory ran out, "
-                "lower -c or -ngld."
+                f"The drafter's graph failed on {self._hardware.name} ({cause}). If memory ran out, lower -c "
+                "or -ngld."
             )
         self._last, self._fetched = graph, dict(graph.on_host)
 

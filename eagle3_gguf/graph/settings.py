@@ -78,7 +78,7 @@ class LayerSettings:
             factor if scaling == "linear" else 1.0, magnitude,
         )  # fmt: skip
 
-    def layer_shapes(self, index: int, input_width: int) -> tuple[Shapes, Shapes]:
+    def layer_shapes(self, index: int, input_width: int, *, has_head_norms: bool) -> tuple[Shapes, Shapes]:
         """Returns the tensors that a layer must have, and those that it may have."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         matrices = {
@@ -93,7 +93,7 @@ class LayerSettings:
         norms = dict.fromkeys(("attn_norm", "ffn_norm"), (self.width,))
         required: Shapes = {f"blk.{index}.{name}.weight": shape for name, shape in (matrices | norms).items()}
         optional: Shapes = {f"blk.{index}.{name}.bias": shape[:1] for name, shape in matrices.items()}
-        optional |= {f"blk.{index}.attn_{x}_norm.weight": (self.head_size,) for x in "qk"}
+        required |= {f"blk.{index}.attn_{x}_norm.weight": (self.head_size,) for x in "qk" if has_head_norms}
         return required, optional | {f"blk.{index}.attn_sinks.weight": (self.heads,)}
 
     def check_tensors(self, header: GgufHeader, required: Shapes, optional: Shapes) -> None:

@@ -20,7 +20,7 @@ from eagle3_gguf.llama.kv_cache import MAX_LANES, KvCache
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.pass_logits import PassLogits
 from eagle3_gguf.process.heap import release_free_memory
-from eagle3_gguf.process.library import first_error, first_lines, lib
+from eagle3_gguf.process.library import first_error, first_lines, lib, metal_failure
 from eagle3_gguf.process.llama_log import logging_call, recording_log, take_error
 
 
@@ -158,7 +158,7 @@ class Context(KvCache, PassLogits):
         """
         if self._is_on_metal:
             self.wait()
-            if "command buffer" in (cause := first_error()):
+            if cause := metal_failure():
                 raise self._pass_error(cause)
 
     def _pass_error(self, cause: str) -> Eagle3Error:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
 from eagle3_convert.targets.facts import TargetFacts
+from eagle3_gguf.config.limits import LLAMA_CPP_GRAPH, OWN_GRAPH
 from eagle3_gguf.drafters.protocol import DraftModel
 from eagle3_gguf.drafters.registry import drafts_for_itself, kind_of, kind_of_file
+from eagle3_gguf.graph.model import GraphModel
 from eagle3_gguf.llama.devices import Placement
 from eagle3_gguf.llama.model import ALL_LAYERS, LlamaModel
 from eagle3_gguf.loading.layout import DeviceLayout
@@ -49,6 +51,13 @@ class ModelPair:
     def taps(self) -> list[int]:
         """The layers of the target whose hidden states the drafter reads."""
         return kind_of(self.drafter).taps(self.drafter.header) if self.drafter else []
+
+    @property
+    def draft_graph(self) -> str | None:
+        """The value of --draft-graph that names the graph which runs the drafter."""
+        if self.drafter is None:
+            return None
+        return OWN_GRAPH if isinstance(self.drafter, GraphModel) else LLAMA_CPP_GRAPH
 
 
 def open_drafter(

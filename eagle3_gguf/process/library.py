@@ -70,6 +70,11 @@ def first_error() -> str:
     return lossy_text(first_lines.get(ERROR_LEVEL, b"")).strip()
 
 
+def metal_failure() -> str:
+    """Returns why Metal failed the work that was last waited for, if it did. It says so only in the log."""
+    return cause if "command buffer" in (cause := first_error()) else ""
+
+
 @atexit.register
 def _detach_log() -> None:
     """Sends the log to a native function that has no effect, because backends still log after Python ends."""

@@ -71,7 +71,9 @@ class Eagle3Reference:
         }
         count = sum(name.endswith(".q_proj.weight") for name in tensors)
         slides = [kind == "sliding_attention" for kind in layer.get("layer_types") or ()]
-        if len(slides) != count:
+        if not slides and count > 1 and layer.get("use_sliding_window", True):
+            slides = [index >= (layer.get("max_window_layers") or 0) for index in range(count)]
+        elif len(slides) != count:
             slides = [any(slides) if slides else layer.get("use_sliding_window", True)] * count
         self._windows: list[int | None] = [layer.get("sliding_window") if each else None for each in slides]
 

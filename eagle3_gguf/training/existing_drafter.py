@@ -51,7 +51,8 @@ class ExistingDrafter:
         preflight.check_model(header)
         if options := Wiring.read(header).layer_options:
             raise Eagle3Error(
-                f"The trainer cannot go on from {path.name}, which has {DESCRIPTIONS[options[0]]}. Drop --init."
+                f"The trainer cannot go on from {path.name}, which has {DESCRIPTIONS[options[0]]}. "
+                "Drop --init."
             )
         check_eagle3_file(header, path)
         check_eagle3_pair(target.header, header)

@@ -65,6 +65,11 @@ def plan(manifest: dict[str, Any], options: argparse.Namespace) -> list[Step]:
         measurement("bench", *bench, "--no-tune-peer", "--ablate", needs=[*built, "model"]),
         measurement("bench_tuned", *bench, "--tune-peer", needs=[*built, "model"]),
         measurement(
+            "draft_graph",
+            *(python, "project/scripts/bench_draft_graph.py", "-m", manifest["model"], "-n", "32"),
+            needs=[*built, "model"],
+        ),
+        measurement(
             "pass_costs",
             python,
             "project/scripts/bench_pass_costs.py",

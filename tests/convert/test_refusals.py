@@ -138,6 +138,7 @@ def test_the_head_and_its_maps_must_agree(checkpoint, refused, fault):
         ("hidden_act", "mish"),
         ("use_aux_hidden_state", False),
         ("parallel_drafting", True),
+        ("rope_is_neox_style", False),
         ("partial_rotary_factor", 0.05),
         ("norm_type", "layernorm"),
         ("layer_types", ["linear_attention"]),

@@ -8,8 +8,10 @@ import pytest
 
 from eagle3_gguf import Engine
 from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.config.limits import DRAFT_GRAPHS
 from eagle3_gguf.drafters.block.graph import BlockGraphContext
-from eagle3_gguf.loading.layout import choose_layout
+from eagle3_gguf.llama.devices import Placement
+from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
 from tests.support.block_drafters import BUILDERS, converted, drive, errors, opened, reference_of
 from tests.support.commands import run_cli
 from tests.support.generation import greedy
@@ -60,6 +62,22 @@ def test_variants_with_sinks_and_an_attention_bias_match(tiny, tmp_path, setting
 def test_the_comparison_catches_a_lost_bias(tiny, biased, tmp_path, lost):
     folder, path = biased["dflash"]
     assert not matches(tiny, folder, edit_gguf(path, tmp_path / "wrong.gguf", tensors={lost: None}))
+
+
+def test_scales_are_applied_as_llama_cpp_applies_them(tiny, block_files, tmp_path):
+    head = {
+        "output.weight": 64 * tiny.model.tensors["lm_head.weight"],
+        "output.scale": np.full(1, 1 / 64, "f"),
+    }
+    target = edit_gguf(tiny.target, tmp_path / "target.gguf", tensors=head)
+    scales = {"dflash.embedding_scale": 3.0, "dflash.attention.value_scale": 0.5}
+    path, logits = edit_gguf(block_files["dflash"][1], tmp_path / "scaled.gguf", scales), []
+    for graph in DRAFT_GRAPHS:
+        with opened(
+            target, path, layout=DeviceLayout(0, 0, draft_placement=Placement(draft_graph=graph))
+        ) as drafter:
+            logits.append(drive(drafter, gains=(9,))[0].logits)
+    np.testing.assert_allclose(*logits, atol=0.03)
 
 
 def test_blocks_that_share_a_pass_draft_as_they_do_alone(tiny, biased):

@@ -6,7 +6,6 @@ import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.graph import borrowing
-from eagle3_gguf.graph.model import GraphModel
 from eagle3_gguf.llama.devices import HOST, Placement
 from eagle3_gguf.llama.footprint import CACHE, COMPUTE, WEIGHTS
 from eagle3_gguf.llama.target_context import TargetContext
@@ -21,7 +20,7 @@ from tests.support.systems import needs_kernels
 
 def is_ours(target, drafter, **flags):
     with Engine(target, drafter, threads=1, n_gpu_layers=0, **flags) as engine:
-        return isinstance(engine._pair.drafter, GraphModel)
+        return engine.draft_graph == "own"
 
 
 @needs_kernels

@@ -1,6 +1,7 @@
 """Our graph drafts as the float32 reference does, with each option of a layer alone and with all together."""
 
 import json
+import re
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
 from eagle3_gguf.config.device_flags import DeviceFlags
+from eagle3_gguf.graph import layers, runner
 from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
 from tests.support import layer_options, tiny_models
 from tests.support.commands import run_cli
@@ -27,7 +29,7 @@ def everything(tiny, tmp_path_factory):
 def test_chains_and_trees_match_the_reference(tiny, tmp_path, caplog, case):
     checkpoint, taps = layer_options.eagle3(tiny.model, case)
     folder, path = converted(checkpoint, tiny, tmp_path)
-    assert "needs eagle3-gguf's own graph. Stock llama-server cannot run it" in caplog.text
+    assert "needs eagle3-gguf's own graph. Stock llama-server" in caplog.text
     assert max(draft_errors(tiny, folder, path, taps, batch_size=8)) < TOLERANCE
     assert worst_node_of_trees(tiny.target, tiny.model, folder, path, DeviceLayout(0, 0)) < TOLERANCE
 
@@ -66,7 +68,8 @@ def test_it_matches_on_stock_kernels(tiny, everything):
 )
 def test_the_comparison_catches_a_part_that_is_left_out(tiny, everything, tmp_path, fault):
     folder, path, _ = everything
-    changes = ({fault: None}, {}) if fault.startswith("eagle3.") else ({}, {fault: None})
+    neutral = np.ones(64, "f") if "_norm" in fault else None
+    changes = ({fault: None}, {}) if fault.startswith("eagle3.") else ({}, {fault: neutral})
     wrong = edit_gguf(path, tmp_path / "wrong.gguf", changes[0], tensors=changes[1])
     assert worst_node_of_trees(tiny.target, tiny.model, folder, wrong, DeviceLayout(0, 0)) > 3 * TOLERANCE
 
@@ -95,6 +98,7 @@ def test_inspect_says_which_graph_a_drafter_needs(tiny, everything):
     ("keys", "tensors", "phrase"),
     [
         ({}, {"blk.1.ffn_up.weight": None}, "has no blk.1.ffn_up.weight"),
+        ({}, {"blk.0.attn_q_norm.weight": None}, "has no blk.0.attn_q_norm.weight"),
         ({}, {"blk.0.attn_q.bias": np.zeros(7, "f")}, r"attn_q.bias has the shape \[7\]"),
         ({}, {"blk.0.novel.weight": np.zeros(7, "f")}, "unknown tensor, blk.0.novel"),
         ({}, {"rope_freqs.weight": np.ones(2, "f")}, "rope_freqs.weight has the shape"),
@@ -107,6 +111,41 @@ def test_inspect_says_which_graph_a_drafter_needs(tiny, everything):
 def test_a_damaged_file_is_refused(tiny, everything, tmp_path, keys, tensors, phrase):
     with pytest.raises(Eagle3Error, match=f"cannot be run: .*{phrase}"):
         Engine(tiny.target, edit_gguf(everything[1], tmp_path / "damaged.gguf", keys, tensors=tensors))
+
+
+def test_graphs_that_are_dropped_are_built_again(tiny, everything, monkeypatch):
+    monkeypatch.setattr(runner, "_MAX_GRAPHS", 1)
+    assert worst_node_of_trees(tiny.target, tiny.model, *everything[:2], DeviceLayout(0, 0)) < TOLERANCE
+
+
+@pytest.mark.parametrize("lacking", [("FLASH_ATTN_EXT",), ("TOP_K",), ("FLASH_ATTN_EXT", "TOP_K"), ("ROPE",)])
+def test_a_device_that_lacks_an_operation_gets_another_or_is_refused(
+    tiny, everything, workers, worker_names, monkeypatch, lacking
+):
+    real = runner.call
+
+    def call(name, *arguments):
+        is_lacking = name == "backend_dev_supports_op" and real("op_desc", arguments[1]).decode() in lacking
+        return False if is_lacking else real(name, *arguments)
+
+    monkeypatch.setattr(runner, "call", call)
+    with ExitStack() as stack:
+        flags = DeviceFlags.parse(rpc=workers, device=worker_names[0], device_draft=worker_names[0])
+        layout = choose_layout(flags, stack)
+        if "ROPE" in lacking:
+            stack.enter_context(pytest.raises(Eagle3Error, match=r"cannot compute the ROPE.*-ngld 0"))
+        assert worst_node_of_trees(tiny.target, tiny.model, *everything[:2], layout) < 2 * TOLERANCE
+
+
+def test_each_activation_has_the_number_that_ggml_gives_it(llama_sources):
+    names = re.findall(r"GGML_GLU_OP_(\w+),", (llama_sources / "ggml/include/ggml.h").read_text("utf-8"))
+    assert {activation: names[number] for activation, number in layers._GATED_UNITS.items()} == {
+        "relu": "REGLU",
+        "gelu_pytorch_tanh": "GEGLU",
+        "silu": "SWIGLU",
+        "gelu": "GEGLU_ERF",
+        "quick_gelu": "GEGLU_QUICK",
+    }
 
 
 def test_fused_biases_are_split(tiny, tmp_path):

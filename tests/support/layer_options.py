@@ -17,6 +17,7 @@ CASES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "MLP bias": (("MLP bias",), {}),
     **{name: ((), {"hidden_act": name}) for name in ("gelu", "gelu_new", "quick_gelu", "relu", "relu2")},
     "ordinary later layers": ((), {"num_hidden_layers": 3}),
+    "a window in the last layer": ((), {"num_hidden_layers": 2, "sliding_window": 6, "max_window_layers": 1}),
     "later layers that read the embedding": (("joined",), {"num_hidden_layers": 2}),
     "all together": (
         ("q/k norms", "attention bias", "MLP bias", "joined", "five taps"),

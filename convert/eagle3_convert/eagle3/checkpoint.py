@@ -26,6 +26,7 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_mtp_layernorm": (False,),
     "parallel_draft_step": (1,),
     "parallel_drafting": (False,),
+    "rope_is_neox_style": (True,),
 }
 # speculators builds the layer of the type that it names. These differ from Llama's only by tensors.
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")

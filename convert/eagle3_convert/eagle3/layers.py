@@ -41,6 +41,7 @@ def plan_layers(drafter: Eagle3Checkpoint) -> LayerPlan:
 
 def _entries(drafter: Eagle3Checkpoint, *, interleave: bool) -> list[TensorEntry]:
     layer, weights, entries = drafter.layer, drafter.weights, []
+    has_head_norms = any(key.endswith((".q_norm.weight", ".k_norm.weight")) for key in weights)
     for index, prefix in enumerate(drafter.layer_prefixes):
         # The first layer reads the token's embedding beside the state. In DeepSpec the later ones do too.
         queries = weights.get(f"{prefix}self_attn.q_proj.weight")
@@ -51,8 +52,7 @@ def _entries(drafter: Eagle3Checkpoint, *, interleave: bool) -> list[TensorEntry
         input_width = layer.width * (2 if reads_embedding else 1)
         usual = layer.entries(prefix, index, input_width=input_width, interleave=interleave)
         entries += usual + bias_entries(usual, weights)
-        head_norms = layer.head_norms(prefix, index)
-        entries += head_norms if any(norm.source in weights for norm in head_norms) else []
+        entries += layer.head_norms(prefix, index) if has_head_norms else []
     return entries
 
 
@@ -68,9 +68,13 @@ def _options(drafter: Eagle3Checkpoint, names: Collection[str]) -> tuple[str, ..
 
 def _sliding_layers(drafter: Eagle3Checkpoint) -> list[bool]:
     """Returns for each layer whether it has the sliding window."""
-    count, kinds = len(drafter.layer_prefixes), drafter.config.get("layer_types")
-    if count == 1 or not isinstance(kinds, list):
-        return [True] * count
+    config, count = drafter.config, len(drafter.layer_prefixes)
+    if count == 1:
+        return [True]
+    if not isinstance(kinds := config.get("layer_types"), list):
+        # In Qwen's configs, this many of the first layers have full attention.
+        full = config.count("max_window_layers") if config.get("max_window_layers") else 0
+        return [index >= full for index in range(count)]
     if len(kinds) != count:
-        raise drafter.config.invalid("layer_types", f"a list with the kind of each of its {count} layers")
+        raise config.invalid("layer_types", f"a list with the kind of each of its {count} layers")
     return [kind == "sliding_attention" for kind in kinds]

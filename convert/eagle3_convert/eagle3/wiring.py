@@ -81,7 +81,8 @@ class Wiring:
         """Returns why stock llama-server is unfit for the drafter, or None if it is fit."""
         if not (steps := self.host_steps):
             return None
-        outcome = "cannot run it" if "taps" in steps or self.layer_options else "would draft badly with it"
+        fails_to_load = "taps" in steps or set(self.layer_options) - {"activation"}
+        outcome = "cannot run it" if fails_to_load else "would draft badly with it"
         if steps == ["sliding_window"]:
             outcome += f" past {self.sliding_window} tokens"
         return f"{outcome}, because it has {' and '.join(_DESCRIPTIONS[step] for step in steps)}"

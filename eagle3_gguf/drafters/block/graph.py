@@ -84,7 +84,7 @@ class BlockGraphContext(GraphContext):
         x = layers.norm(
             "output_norm", _rows_of(node, x, width, queries.count - drafts * blocks, drafts * blocks)
         )
-        logits, confidences = node("mul_mat", self._head, x), None
+        logits, confidences = self._write_head(node, x), None
         if self.facts.has_markov_head:
             logits, previous = self._with_markov_head(layers, logits, blocks, drafts)
             if self.facts.has_confidence_head:

@@ -25,7 +25,7 @@ def own_graph_settings(header: GgufHeader) -> LayerSettings:
     required: Shapes = {"fc.weight": (width, len(facts.taps) * width), "enc.output_norm.weight": (width,)}
     optional: Shapes = {}
     for index in range(len(settings.windows)):
-        needed, allowed = settings.layer_shapes(index, width)
+        needed, allowed = settings.layer_shapes(index, width, has_head_norms=True)
         required, optional = required | needed, optional | allowed
     if facts.has_markov_head:
         rank = header.tensors["markov_w1.weight"].shape[-1:]

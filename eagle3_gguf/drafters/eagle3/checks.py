@@ -42,7 +42,9 @@ def own_graph_settings(header: GgufHeader) -> LayerSettings:
     for index in range(len(settings.windows)):
         state_norm = f"blk.{index}.attn_norm_2.weight"
         reads_embedding = index == 0 or state_norm in header.tensors
-        needed, allowed = settings.layer_shapes(index, 2 * width if reads_embedding else width)
+        needed, allowed = settings.layer_shapes(
+            index, 2 * width if reads_embedding else width, has_head_norms="qk_norm" in wiring.layer_options
+        )
         required |= needed | ({state_norm: (width,)} if reads_embedding else {})
         optional |= allowed if wiring.layer_options else {}
     settings.check_tensors(header, required, optional)

@@ -71,7 +71,7 @@ class Eagle3GraphContext(GraphContext):
                 queries, indices = chosen, node.input("chosen", np.int32, outputs)
                 normed, x = node("get_rows", normed, indices), node("get_rows", x, indices)
             x = layers.add_mlp(layer, node("add", layers.attend(layer, normed, queries, caches, span), x))
-        self._write_outputs(node, node("mul_mat", self._head, layers.norm("output_norm", x)), x, outputs)
+        self._write_outputs(node, self._write_head(node, layers.norm("output_norm", x)), x, outputs)
 
     def encode(self, features: Rows) -> Rows:
         """Fuses the target's hidden states into the drafter's input states."""
