@@ -89,7 +89,7 @@ class Access:
             )
 
     def check_key(self, scope: Scope) -> None:
-        if not self.keys or scope["path"] in _PUBLIC_PATHS:
+        if not self.keys or scope["path"] in _PUBLIC_PATHS or scope["path"].startswith("/page/"):
             return
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")

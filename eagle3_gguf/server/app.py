@@ -1,20 +1,16 @@
 """Defines the server's routes, and `make_app` joins them with the middleware."""
 
-import base64
-import hashlib
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eagle3_convert.errors import Eagle3Error
@@ -31,6 +27,7 @@ from eagle3_gguf.engine import Engine
 from eagle3_gguf.server.access import Access, Gate
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.bodies import JsonBodies
+from eagle3_gguf.server.chat_page import page_routes
 from eagle3_gguf.server.errors import ErrorBody, HttpError
 from eagle3_gguf.server.metrics import CONTENT_TYPE, Metrics
 from eagle3_gguf.server.model_info import model_card, properties
@@ -99,25 +96,8 @@ def _token_routes(engine: Engine) -> APIRouter:
     return router
 
 
-def _page_headers(page: str) -> dict[str, str]:
-    """Returns headers that let the chat page run only its own script and style, and call only this server."""
-    hashes = {
-        tag: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
-    }
-    policy = "".join(f"{tag}-src 'sha256-{digest}'; " for tag, digest in hashes.items())
-    policy += "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
-    return {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"}
-
-
 def _status_routes(engine: Engine, service: Service, metrics: Metrics) -> APIRouter:
     router, described = APIRouter(), properties(engine, service)
-    page = files("eagle3_gguf.server").joinpath("page.html").read_text(encoding="utf-8")
-    page_headers = _page_headers(page)
-
-    @router.get("/", response_class=HTMLResponse)
-    async def chat_page() -> Response:
-        return HTMLResponse(page, headers=page_headers)
 
     @router.get("/health")
     @router.head("/health", include_in_schema=False)
@@ -187,6 +167,7 @@ def make_app(
     app.include_router(openai_routes, include_in_schema=False)  # Some clients' base URL has no /v1.
     app.include_router(_token_routes(engine))
     app.include_router(_status_routes(engine, service, metrics))
+    app.include_router(page_routes())
     for kind in (RequestValidationError, HTTPException, HttpError, Eagle3Error):
         app.add_exception_handler(kind, _error_response)
 

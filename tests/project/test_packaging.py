@@ -51,7 +51,8 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     script = "import eagle3_convert as c, eagle3_gguf.bench.prompts as p"
     script += "; print(c.__file__); print(p.BUNDLED_PROMPTS)"
-    script += "; print(p.BUNDLED_PROMPTS.parents[1] / 'server/page.html')"
+    for name in ("index.html", "style.css", "main.js", "vendor/markdown-it.esm.min.mjs", "vendor/LICENSE"):
+        script += f"; print(p.BUNDLED_PROMPTS.parents[1] / 'server/page/{name}')"
     for path in map(Path, run(sys.executable, "-c", script, **outside).splitlines()):
         assert path.is_file()
         assert path.is_relative_to(site)
