@@ -1,0 +1,1 @@
+"""These tests cover `eagle3_gguf.server`."""
