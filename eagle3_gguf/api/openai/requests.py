@@ -15,6 +15,7 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 MAX_BIASES = 4096
+MAX_BUDGET_MESSAGE = 4096  # characters
 
 _Item = TypeVar("_Item")
 # Validation stops at the first wrong item, or millions of them would each get an error.
@@ -157,6 +158,17 @@ class ResponseFormat(RequestModel):
     body: Object = Field(default={}, alias="schema")
 
 
+class Prediction(RequestModel):
+    """Text that the answer is expected to repeat. It can speed an answer up, and never changes it."""
+
+    type: Literal["content"] = "content"
+    content: str | BoundedList[Part]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class StreamOptions(RequestModel):
     include_usage: bool = False
 
@@ -202,6 +214,7 @@ class GenerationRequest(RequestModel):
     mark_drafts: bool = Field(
         False, description="Stream drafted text in chunks of its own, with drafted: true."
     )
+    prediction: Prediction | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -227,6 +240,13 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
     reasoning_format: Literal["auto", "deepseek", "none"] | None = None
+    reasoning_budget_tokens: int | None = Field(
+        None, ge=-1, description="The most tokens of reasoning. -1 takes the server's default."
+    )
+    thinking_budget_tokens: int | None = Field(None, ge=-1, description="Means reasoning_budget_tokens.")
+    reasoning_budget_message: str | None = Field(
+        None, max_length=MAX_BUDGET_MESSAGE, description="Ends reasoning that has spent its budget."
+    )
 
 
 class CompletionRequest(GenerationRequest):
