@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header
-from eagle3_gguf.cli.options import DeviceOptions, EngineOptions, SamplingOptions
+from eagle3_gguf.cli.options import DeviceOptions, EngineOptions
+from eagle3_gguf.cli.sampling_options import SamplingOptions
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.limits import DEFAULT_CONTEXT, DEFAULT_DRAFT_WINDOW, MAX_INT32

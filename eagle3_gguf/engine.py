@@ -2,10 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_text
@@ -14,6 +14,7 @@ from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
 from eagle3_gguf.config.device_flags import ListArgument
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.sampling import Sampling
+from eagle3_gguf.config.stored_sampling import stored_sampling
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
@@ -109,6 +110,10 @@ class Engine(LlamaCppPythonMethods):
         with self._lock, self.prompter.lock:
             self._resources.close()
 
+    def gguf_sampling(self) -> dict[str, Any]:
+        """Returns the sampling defaults that the target's GGUF stores, as keywords for `generate`."""
+        return stored_sampling(self._pair.target.header, Sampling)
+
     def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
         """Returns the tokens that `generate` would start from."""
         return self.prompter.tokenize(prompt, system=system, raw=raw)
@@ -128,13 +133,21 @@ class Engine(LlamaCppPythonMethods):
         system: str | None = None,
         raw: bool = False,
         cache_prompt: bool = False,
+        top_n_sigma: float = Sampling.top_n_sigma,
+        xtc_probability: float = Sampling.xtc_probability,
+        xtc_threshold: float = Sampling.xtc_threshold,
+        dry_multiplier: float = Sampling.dry_multiplier,
+        dry_base: float = Sampling.dry_base,
+        dry_allowed_length: int = Sampling.dry_allowed_length,
+        dry_penalty_last_n: int = Sampling.dry_penalty_last_n,
+        dry_sequence_breakers: Sequence[str] = Sampling.dry_sequence_breakers,
     ) -> Result:
         """Answers `prompt`, which is a user's message (or the whole text, if `raw`), messages, or token ids.
 
         With `cache_prompt`, a prefix that it has in common with the engine's last text is not prefilled
         again.
         """
-        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        sampling = Sampling.among(locals())
         tokens = self.tokenize(prompt, system=system, raw=raw)
         sequence = self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt)
         return cast(Result, self._run_to_end(sequence)[-1].result)
@@ -154,9 +167,17 @@ class Engine(LlamaCppPythonMethods):
         system: str | None = None,
         raw: bool = False,
         cache_prompt: bool = False,
+        top_n_sigma: float = Sampling.top_n_sigma,
+        xtc_probability: float = Sampling.xtc_probability,
+        xtc_threshold: float = Sampling.xtc_threshold,
+        dry_multiplier: float = Sampling.dry_multiplier,
+        dry_base: float = Sampling.dry_base,
+        dry_allowed_length: int = Sampling.dry_allowed_length,
+        dry_penalty_last_n: int = Sampling.dry_penalty_last_n,
+        dry_sequence_breakers: Sequence[str] = Sampling.dry_sequence_breakers,
     ) -> Generator[Piece, None, None]:
         """Answers like `generate`, but yields a piece for each round. The last piece carries the result."""
-        sampling = Sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        sampling = Sampling.among(locals())
         tokens = self.tokenize(prompt, system=system, raw=raw)
         return self._run(self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt))
 

@@ -1,9 +1,10 @@
 """Checks a request, and makes the sequences that will answer it."""
 
 import math
+import re
 import threading
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from eagle3_gguf.api.chat_prompt import Chat, ChatWriter
@@ -19,6 +20,7 @@ from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED
 from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.logits_processors import Hook, LogitsProcessors
+from eagle3_gguf.decoding.reasoning_budget import ReasoningBudget
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.grammars.matcher import Matcher, Vocabulary
@@ -42,6 +44,8 @@ class Defaults:
     stop: tuple[str, ...] = ()
     template_variables: dict[str, Any] = field(default_factory=dict)
     reasoning_format: str = "auto"
+    reasoning_budget: int = -1  # in tokens; -1 is no limit
+    reasoning_budget_message: str = ""
 
 
 def _overridden(settings: _Settings, request: GenerationRequest) -> _Settings:
@@ -70,7 +74,12 @@ class Service:
             raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         chat = self._writer.write(request)
         top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
-        processors = LogitsProcessors(top_logprobs=top_logprobs, shown=self._markers, edit_logits=edit_logits)
+        processors = LogitsProcessors(
+            top_logprobs=top_logprobs,
+            shown=self._markers,
+            edit_logits=edit_logits,
+            reasoning_budget=self._budget(request, chat),
+        )
         sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], processors, chat)
         parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
         return ChatReply(request, self.name, self._model, sequences, parsers)
@@ -137,6 +146,29 @@ class Service:
             for tokens in prompts
             for index in range(request.n)
         ]
+
+    def _budget(self, request: ChatRequest, chat: Chat) -> ReasoningBudget | None:
+        """Returns the limit on the answer's reasoning, or None if it has none."""
+        limits = (
+            request.reasoning_budget_tokens,
+            request.thinking_budget_tokens,
+            self.defaults.reasoning_budget,
+        )
+        if (tokens := next((limit for limit in limits if limit is not None and limit >= 0), None)) is None:
+            return None
+        reasoning, split, message = chat.reasoning, self._prompter.split, request.reasoning_budget_message
+        message = self.defaults.reasoning_budget_message if message is None else message
+        start, end = reasoning.marks.start, reasoning.marks.end
+        # An end tag that goes on to open the answer, as gpt-oss's does, has ended the reasoning by then.
+        ends = (end, reasoning.call_opening, *re.findall(r"^<\|\w+\|>", end))
+        return ReasoningBudget(
+            tokens,
+            start.encode(),
+            ends=[tag.encode() for tag in ends if tag],
+            closing=split(message) + split(end),
+            spell=partial(self._model.piece, special=True),
+            spent=len(split(chat.prompt.rpartition(start)[2])) if reasoning.is_open else None,
+        )
 
     def _matcher(self, request: GenerationRequest, chat: Chat | None) -> Matcher | None:
         if (grammar := grammar_of(request, chat)) is None:

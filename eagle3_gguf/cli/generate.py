@@ -14,6 +14,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.flag_groups import with_flag_groups
+from eagle3_gguf.cli.sampling_options import SamplingOptions
 from eagle3_gguf.cli.summary import summary
 from eagle3_gguf.results import Piece
 
@@ -26,7 +27,7 @@ def generate(
     ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from this file.")] = None,
     engine_options: options.EngineOptions,
-    sampling: options.SamplingOptions,
+    sampling: SamplingOptions,
     system: options.System = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
@@ -41,7 +42,7 @@ def generate(
         raise Eagle3Error("--show-drafts colours the text, which --json replaces. Drop one of them.")
     text = _read_prompt(prompt, file)
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
-        request = {"system": system, "raw": raw, **asdict(sampling)}
+        request = {"system": system, "raw": raw, **sampling.generate_arguments(engine)}
         if as_json:
             print(json.dumps(asdict(engine.generate(text, **request))), flush=True)
         else:

@@ -18,7 +18,7 @@ _IGNORED_ALONE = """
     --log-disable --no-webui --no-ui
 """
 _IGNORED_WITH_VALUE = """
-    -tb --threads-batch --threads-http -td --threads-draft --poll --prio -to --timeout -lm --load-mode
+    -tb --threads-batch --threads-http -td --threads-draft --poll --prio -lm --load-mode
     -ctkd -ctvd --cache-reuse -cram --cache-ram --keep -sps --slot-prompt-similarity --sse-ping-interval
     -cd --ctx-size-draft --draft --draft-n --draft-max --draft-min --draft-n-min
     --draft-p-min --spec-draft-n-max --spec-draft-n-min --spec-draft-p-min -lv --verbosity --log-verbosity
@@ -32,8 +32,7 @@ _REFUSED = {
     "--ssl-key-file --ssl-cert-file": "this server speaks plain HTTP. Put a TLS proxy in front of it",
     "--chat-template --no-jinja": "there are no built-in templates. Use the model's, or --chat-template-file",
     "--offline": "set HF_HUB_OFFLINE=1 instead",
-    "--reasoning-budget": "reasoning has no budget. Leave it out, or use --reasoning off",
-    "--dry-multiplier --xtc-probability --top-n-sigma --dynatemp-range": "that sampler is not here. Drop it",
+    "--dynatemp-range --adaptive-target": "that sampler is not here. Drop it",
     "--samplers": "the samplers' order is fixed. Leave it out",
     "--rope-scaling --rope-scale --yarn-orig-ctx": "the model's own RoPE is used. Leave it out",
     "-hff --hf-file": "files are chosen by their tag. Use -hf org/name:Q4_K_M",

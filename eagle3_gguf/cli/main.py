@@ -18,7 +18,7 @@ from eagle3_gguf.cli.llama_server_flags import LlamaServerCommand
 from eagle3_gguf.cli.serve import serve
 from eagle3_gguf.cli.switches import CommandWithSwitches
 from eagle3_gguf.cli.train import train
-from eagle3_gguf.process import command_setup
+from eagle3_gguf.process import command_setup, forced_exit
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,6 +49,8 @@ def main() -> None:
     """Runs the command line. A failure that the user can fix ends with one message and no traceback."""
     command_setup.set_up_output()
     command_setup.unwind_on_signals()
+    if sys.argv[1:2] == ["serve"]:  # The watchdog stays until the process ends, so `serve` cannot own it.
+        forced_exit.start_watchdog()
     try:
         app(prog_name="eagle3-gguf")
     except Eagle3Error as error:

@@ -11,9 +11,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, DEFAULT_CONTEXT, check_max_tokens
-from eagle3_gguf.config.sampling import PENALTY_WINDOW, Sampling
-from eagle3_gguf.decoding.stopping import StoppingText
+from eagle3_gguf.config.limits import CACHE_TYPES, DEFAULT_CACHE_TYPE, DEFAULT_CONTEXT
 from eagle3_gguf.models.defaults import DEFAULT_MODEL, NO_DRAFTER
 
 _MODEL_KINDS = "a GGUF, a checkpoint folder, or a Hugging Face id such as org/name or org/name:Q4_K_M"
@@ -211,39 +209,3 @@ class DeviceOptions:
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(DeviceOptions, DraftingOptions, ModelOptions):
     """The flags of every command that builds an `Engine`. The fields are its arguments."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingOptions:
-    """The flags that choose an answer's tokens and end it. The fields are arguments of `Engine.generate`."""
-
-    temperature: Temperature = Sampling.temperature
-    top_k: Annotated[int, Option("--top-k", help="Keep the K likeliest tokens; 0 keeps all.")] = (
-        Sampling.top_k
-    )
-    top_p: Annotated[
-        float, Option("--top-p", help="Keep the likeliest tokens up to this total probability; 1 keeps all.")
-    ] = Sampling.top_p
-    min_p: Annotated[
-        float, Option("--min-p", help="Drop tokens below this fraction of the top probability; 0 keeps all.")
-    ] = Sampling.min_p
-    repeat_penalty: Annotated[
-        float, Option("--repeat-penalty", help=f"Penalty on the last {PENALTY_WINDOW} tokens; 1 is none.")
-    ] = Sampling.repeat_penalty
-    seed: Annotated[int | None, Option(*SEED_FLAG, help="Seed for sampling. [default: random]")] = None
-    stop: Annotated[
-        list[str] | None, Option("--stop", help="End the answer before this text. May be repeated.")
-    ] = None
-    max_tokens: Annotated[
-        int | None,
-        Option(*N_PREDICT_FLAG, "--predict", help="The most tokens in an answer. [default: no limit]"),
-    ] = None
-
-    def __post_init__(self) -> None:
-        """Refuses bad values at once. `Engine` would refuse them only after the models had loaded."""
-        self.to_sampling()
-        check_max_tokens(self.max_tokens)
-        StoppingText(self.stop or ())
-
-    def to_sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p, self.min_p, self.repeat_penalty, self.seed)

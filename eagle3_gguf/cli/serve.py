@@ -11,6 +11,8 @@ from eagle3_convert.files.text import valid_text
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.cli import options, serve_options
 from eagle3_gguf.cli.flag_groups import with_flag_groups
+from eagle3_gguf.cli.sampling_options import ExtraSamplingOptions, SamplingOptions
+from eagle3_gguf.config.limits import DEFAULT_TIMEOUT, check_range
 from eagle3_gguf.models.defaults import target_argument
 
 
@@ -23,12 +25,16 @@ def serve(
     max_queue: Annotated[
         int, Option(min=0, help="The most requests that may wait for a slot. Others get status 429.")
     ] = 64,
+    timeout: Annotated[
+        float,
+        Option("-to", "--timeout", help="Drop a client that stops sending or reading for this many seconds."),
+    ] = DEFAULT_TIMEOUT,
     access_options: serve_options.AccessOptions,
     engine_options: options.EngineOptions,
     server_engine_options: serve_options.ServerEngineOptions,
     template: serve_options.TemplateOptions,
-    sampling: options.SamplingOptions,
-    extra_sampling: serve_options.ExtraSamplingOptions,
+    sampling: SamplingOptions,
+    extra_sampling: ExtraSamplingOptions,
 ) -> None:
     """Serve OpenAI's API and a chat page. Sampling flags are defaults, which a request can override."""
     # The server's libraries would slow the start of every other command.
@@ -37,21 +43,24 @@ def serve(
     from eagle3_gguf.server.lifecycle import listen, run_server
 
     arguments = server_engine_options.engine_arguments(engine_options)
-    defaults = Defaults(
-        sampling.to_sampling(),
-        extra_sampling.to_extra_sampling(),
-        sampling.max_tokens,
-        tuple(sampling.stop or ()),
-        template.variables(),
-        template.reasoning_format,
-    )
+    variables = template.variables()
+    check_range("The timeout (--timeout)", timeout, 0.1, 1e9)
     access = Access.of(access_options.api_keys(), access_options.origins(), access_options.hosts())
     # The port is taken first, so that a busy one is reported before the models load.
     with listen(host, port) as listener, eagle3_gguf.Engine(**arguments) as engine:
         if not arguments["no_draft"]:
             server_engine_options.check_drafting(engine.draft_type, has_lookup=engine.lookup)
         name = _model_name(alias, target_argument(arguments["model"], arguments["draft"]))
-        run_server(listener, engine, Service(engine.prompter, name, defaults), access, max_queue)
+        defaults = Defaults(
+            *extra_sampling.server_defaults(sampling, engine),
+            sampling.max_tokens,
+            tuple(sampling.stop or ()),
+            variables,
+            template.reasoning_format,
+            template.reasoning_budget,
+            valid_text(template.reasoning_budget_message),
+        )
+        run_server(listener, engine, Service(engine.prompter, name, defaults), access, max_queue, timeout)
 
 
 def _model_name(alias: str | None, model: ModelArgument) -> str:

@@ -11,7 +11,6 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
 from eagle3_gguf.cli.options import PARALLEL_FLAG, EngineOptions
 from eagle3_gguf.config.limits import AUTO_PARALLEL
-from eagle3_gguf.config.sampling import ExtraSampling
 from eagle3_gguf.drafters.spec_types import NO_SPECULATION, SpecType, parse_spec_types
 from eagle3_gguf.loading.requested_types import (
     LENIENT_TYPE,
@@ -159,42 +158,14 @@ class TemplateOptions:
     reasoning_format: Annotated[
         Literal["auto", "deepseek", "none"], Option(help="none leaves reasoning in the content.")
     ] = "auto"
+    reasoning_budget: Annotated[
+        int, Option(min=-1, help="The most tokens of reasoning; 0 ends it at once, and -1 is no limit.")
+    ] = -1
+    reasoning_budget_message: Annotated[
+        str, Option(help="Text that is added to reasoning whose budget is spent, before it is ended.")
+    ] = ""
 
     def variables(self) -> dict[str, Any]:
         """Returns the template's variables. --chat-template-kwargs overrides --reasoning."""
         thinking = {} if self.reasoning == "auto" else {"enable_thinking": self.reasoning == "on"}
         return thinking | parse_json_object(self.chat_template_kwargs, "--chat-template-kwargs")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExtraSamplingOptions:
-    """The flags for the samplers that only the server has."""
-
-    typical_p: Annotated[
-        float, Option("--typical", "--typical-p", help="Locally typical sampling; 1 is off.")
-    ] = ExtraSampling.typical_p
-    mirostat: Annotated[int, Option(help="Mirostat 1 or 2, in place of top-k and top-p; 0 is off.")] = (
-        ExtraSampling.mirostat
-    )
-    mirostat_ent: Annotated[float, Option(help="Mirostat's target entropy.")] = ExtraSampling.mirostat_tau
-    mirostat_lr: Annotated[float, Option(help="Mirostat's learning rate.")] = ExtraSampling.mirostat_eta
-    presence_penalty: Annotated[
-        float, Option(help="Subtracted once from the logit of a token that has appeared.")
-    ] = ExtraSampling.presence_penalty
-    frequency_penalty: Annotated[
-        float, Option(help="Subtracted from a token's logit for each time that it has appeared.")
-    ] = ExtraSampling.frequency_penalty
-    repeat_last_n: Annotated[
-        int, Option(help="How many of the last tokens the penalties count; -1 is all.")
-    ] = ExtraSampling.repeat_last_n
-
-    def to_extra_sampling(self) -> ExtraSampling:
-        return ExtraSampling(
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            repeat_last_n=self.repeat_last_n,
-            typical_p=self.typical_p,
-            mirostat=self.mirostat,
-            mirostat_tau=self.mirostat_ent,
-            mirostat_eta=self.mirostat_lr,
-        )

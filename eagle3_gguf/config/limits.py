@@ -15,6 +15,7 @@ MAX_PARALLEL = 64
 AUTO_PARALLEL = -1
 MAX_CONTEXT = 1 << 24
 MAX_INT32 = (1 << 31) - 1
+DEFAULT_TIMEOUT = 30.0  # The server waits this many seconds for a client to send or to read.
 MAX_SEED = (1 << 32) - 1
 OWN_GRAPH, LLAMA_CPP_GRAPH = DRAFT_GRAPHS = ("own", "llama.cpp")  # the values of --draft-graph
 DEFAULT_CACHE_TYPE = "f16"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.decoding.reasoning_budget import BudgetKeeper, ReasoningBudget
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.sampler import Sampler
@@ -49,17 +50,29 @@ class LogitsProcessors:
     shown: Mapping[int, bytes] = field(default_factory=dict)  # control tokens that the answer prints
     edit_logits: Hook | None = None
     should_halt: Hook | None = None
+    reasoning_budget: ReasoningBudget | None = None
 
     def __post_init__(self) -> None:
         self._logprobs: list[Logprob] = []
         self._biased = np.array(list(self.bias), np.intp)
         self._biases = np.array(list(self.bias.values()), np.float32)
+        self._keeper = BudgetKeeper(self.reasoning_budget) if self.reasoning_budget else None
         hooks = (self.constraint, self.top_logprobs, self.edit_logits, self.should_halt)
         self.needs_logits = bool(self.bias) or any(hook is not None for hook in hooks)
 
     def draw(self, sampler: Sampler, context: Context, row: int, tokens: list[int]) -> int:
-        if not self.needs_logits:
-            return sampler.draw(context, row)
+        forced = self._keeper.forced if self._keeper else None
+        if self.needs_logits or forced is not None:
+            token = self._draw_from_logits(sampler, context, row, tokens, forced)
+        else:
+            token = sampler.draw(context, row)
+        if self._keeper:
+            self._keeper.accept(token)
+        return token
+
+    def _draw_from_logits(
+        self, sampler: Sampler, context: Context, row: int, tokens: list[int], forced: int | None
+    ) -> int:
         original = context.logits(row)
         if self.should_halt and self.should_halt(np.array(tokens, np.int32), original):
             return context.model.ending_tokens[0]
@@ -68,6 +81,10 @@ class LogitsProcessors:
         if self.edit_logits:
             edited = self.edit_logits(np.array(tokens, np.int32), logits)
             logits[:] = logits if edited is None else edited
+        if forced is not None and (not self.constraint or self.constraint.allows(forced)):
+            # It is still drawn, so that a seed gives the same text after it as in llama-server.
+            logits[:] = -np.inf
+            logits[forced] = 0.0
         token = _propose(sampler, logits)
         if self.constraint:
             # As in llama-server, the whole vocabulary is checked only if the free draw does not fit.
@@ -88,4 +105,6 @@ class LogitsProcessors:
 def _propose(sampler: Sampler, logits: Rows) -> int:
     if not np.isfinite(logits.max()):
         raise Eagle3Error("No token can come next. Loosen the grammar, logit_bias or ignore_eos.")
-    return sampler.propose(logits)
+    token = sampler.propose(logits)
+    # DRY's penalty can grow to infinity. If it rules out all that was allowed, the draw means nothing.
+    return token if np.isfinite(logits[token]) else int(logits.argmax())

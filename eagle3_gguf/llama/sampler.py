@@ -21,19 +21,41 @@ from eagle3_gguf.process.library import lib
 _MIROSTAT_ESTIMATE = 100  # Mirostat 1 fits its model to this many tokens, as in llama-server.
 
 
-def _selecting_stages(model: LlamaModel, sampling: Sampling, fine: ExtraSampling) -> Iterator[Any]:
+def _window(last_n: int, limit: int) -> int:
+    """Returns how many recent tokens a penalty keeps. llama.cpp allocates room for them all at once."""
+    return limit if last_n < 0 else min(last_n, limit)
+
+
+def _dry_stage(model: LlamaModel, sampling: Sampling, window: int) -> Any:
+    breakers = [text.encode() for text in sampling.dry_sequence_breakers]
+    return lib.llama_sampler_init_dry(
+        lib.llama_model_get_vocab(model.pointer),
+        sampling.dry_multiplier,
+        sampling.dry_base,
+        sampling.dry_allowed_length,
+        window,
+        (ctypes.c_char_p * len(breakers))(*breakers),
+        len(breakers),
+    )
+
+
+def _truncating_stages(sampling: Sampling, fine: ExtraSampling, seed: int) -> Iterator[Any]:
+    yield lib.llama_sampler_init_top_n_sigma(sampling.top_n_sigma)
+    yield lib.llama_sampler_init_top_k(sampling.top_k)
+    if fine.typical_p < 1:
+        yield lib.llama_sampler_init_typical(fine.typical_p, 1)
+    yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
+    yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
+    # XTC keeps the last token that reaches its threshold, which at 0 could be one that was ruled out.
+    yield lib.llama_sampler_init_xtc(sampling.xtc_probability, max(sampling.xtc_threshold, 1e-30), 1, seed)
+
+
+def _choosing_stages(model: LlamaModel, sampling: Sampling, fine: ExtraSampling, seed: int) -> Iterator[Any]:
     if sampling.temperature == 0:
         yield lib.llama_sampler_init_greedy()
         return
-    if not fine.mirostat:
-        yield lib.llama_sampler_init_top_k(sampling.top_k)
-        if fine.typical_p < 1:
-            yield lib.llama_sampler_init_typical(fine.typical_p, 1)
-        yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
-        yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
     # Below this the division overflows, and the draw is greedy long before.
     yield lib.llama_sampler_init_temp(max(sampling.temperature, 1e-20))
-    seed = MAX_SEED if sampling.seed in (None, -1) else sampling.seed
     aims = (seed, fine.mirostat_tau, fine.mirostat_eta)
     if fine.mirostat == 1:
         yield lib.llama_sampler_init_mirostat(model.vocabulary_size, *aims, _MIROSTAT_ESTIMATE)
@@ -65,17 +87,24 @@ class Sampler(Handle):
             biases = (lib.llama_logit_bias * len(suppressed))(*((token, -math.inf) for token in suppressed))
             stages.append(lib.llama_sampler_init_logit_bias(model.vocabulary_size, len(biases), biases))
         penalties = (sampling.repeat_penalty, fine.frequency_penalty, fine.presence_penalty)
-        window = limit if fine.repeat_last_n < 0 else min(fine.repeat_last_n, limit)
-        if penalises := window > 0 and penalties != (1, 0, 0):
+        if window := _window(fine.repeat_last_n, limit) if penalties != (1, 0, 0) else 0:
             stages.append(lib.llama_sampler_init_penalties(model.vocabulary_size, window, *penalties))
+        has_dry = sampling.dry_multiplier > 0 and not fine.mirostat
+        if dry_window := _window(sampling.dry_penalty_last_n, limit) if has_dry else 0:
+            stages.append(_dry_stage(model, sampling, dry_window))
+        # A greedy draw needs no truncation, unless XTC may remove the likeliest token.
+        truncates = not fine.mirostat and (sampling.temperature > 0 or sampling.xtc_probability > 0)
         # llama.cpp would first copy the whole vocabulary into records, only to search them.
-        self._takes_best = sampling.temperature == 0 and not stages
-        starts_with_top_k = not (stages or fine.mirostat) and 0 < sampling.top_k <= MAX_TOP_K
+        self._takes_best = sampling.temperature == 0 and not (stages or truncates)
+        starts_with_top_k = truncates and not stages and sampling.top_n_sigma <= 0
+        is_ranked = starts_with_top_k and 0 < sampling.top_k <= MAX_TOP_K
         # A draw depends on this many of the likeliest tokens, or with 0 on all of them.
-        self.top_k_needed = 1 if self._takes_best else max(sampling.top_k, 2) if starts_with_top_k else 0
-        for stage in (*stages, *_selecting_stages(model, sampling, fine)):
+        self.top_k_needed = 1 if self._takes_best else max(sampling.top_k, 2) if is_ranked else 0
+        seed = MAX_SEED if sampling.seed is None or sampling.seed == -1 else sampling.seed
+        stages += _truncating_stages(sampling, fine, seed) if truncates else ()
+        for stage in (*stages, *_choosing_stages(model, sampling, fine, seed)):
             lib.llama_sampler_chain_add(chain, stage)
-        for token in prompt[-window:] if penalises else ():
+        for token in prompt[max(len(prompt) - max(window, dry_window), 0) :]:
             self.accept(token)
 
     def draw(self, context: Context, row: int) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import signal
 import socket
 from collections.abc import Iterator
@@ -13,17 +14,22 @@ import uvicorn
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.api.service import Service
+from eagle3_gguf.config.limits import DEFAULT_TIMEOUT
 from eagle3_gguf.engine import Engine
+from eagle3_gguf.process.forced_exit import exit_timer
 from eagle3_gguf.process.heap import use_one_heap
 from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
 from eagle3_gguf.server.access import Access, is_loopback
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.app import make_app
+from eagle3_gguf.server.connections import IDLE_TIMEOUTS, SEND_BUFFER_BYTES, ConnectionWatch, connection_limit
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.worker import Worker
 
-# This is longer than clients keep an idle connection, or they could reuse one just as it closes.
-_IDLE_CONNECTION_SECONDS = 75
+_BACKLOG = 2048  # The system holds this many connections until they are accepted.
+# asyncio accepts this many connections before any of them is counted, so they must fit in the spare files.
+_ACCEPTED_AT_ONCE = 8
+_SECONDS_BETWEEN_CHECKS = 0.5  # Late clients are looked for this often.
 # After a second signal, clients have this long to receive their errors before their connections are dropped.
 _GRACE_SECONDS = 2
 
@@ -51,41 +57,56 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(address[:4], family=family)
+        listener = socket.create_server(address[:4], family=family, backlog=_BACKLOG)
     except (OSError, ValueError) as error:
         raise Eagle3Error(
             f"Cannot listen on {host!r}, port {port}: {_cause(error)}. Change --host or --port."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return listener
 
 
 class _Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after one signal, and fails them after a second."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker, url: str) -> None:
+    def __init__(self, config: uvicorn.Config, worker: Worker, url: str, watch: ConnectionWatch) -> None:
         super().__init__(config)
-        self._worker, self._url = worker, url
+        self._worker, self._url, self._watch = worker, url, watch
         self._signals = 0
+        self._exit_timer = exit_timer()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._watch.report_loop_error)
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio has made the backlog as short as what it accepts at once.
+        logger.info("Listening on %s", self._url)
+        self._drop_late_clients()
+
+    def _drop_late_clients(self) -> None:
+        """Runs until the event loop ends, so that a late client cannot hold up a shutdown either."""
+        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_CHECKS, self._drop_late_clients)
+        self._watch.drop_late()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Replaces uvicorn's method, which raises the signal again, so that a clean stop exits with 0."""
         heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
         with handling_signals(heeded, self.handle_exit):
-            logger.info("Listening on %s", self._url)
-            yield
+            try:
+                yield
+                self._worker.stop()  # A second signal must also end the wait for a pass that is stuck.
+            finally:
+                self._exit_timer.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self.should_exit = True
-        if self._signals:
-            self._worker.give_up()
-            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
         self._signals += 1
-
-    def _drop_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+        if self._signals == 2:
+            self._exit_timer.start()
+            self._worker.give_up()
+            asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._watch.drop_all)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
@@ -93,13 +114,23 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run_server(listener: socket.socket, engine: Engine, service: Service, access: Access, queue: int) -> None:
-    """Serves until a signal comes. Up to `queue` requests may wait beyond those that have a slot."""
+def run_server(
+    listener: socket.socket,
+    engine: Engine,
+    service: Service,
+    access: Access,
+    queue: int,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> None:
+    """Serves until a signal comes. Up to `queue` requests may wait beyond those that have a slot.
+
+    A client that stops sending or reading is dropped after `timeout` seconds.
+    """
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
     use_one_heap()
-    metrics = Metrics()
+    metrics, watch = Metrics(), ConnectionWatch(timeout, connection_limit())
     with Worker(engine, metrics) as worker:
         app = make_app(
             engine,
@@ -112,14 +143,15 @@ def run_server(listener: socket.socket, engine: Engine, service: Service, access
         config = uvicorn.Config(
             app,
             loop="asyncio",
-            http="h11",  # This parser limits the size of headers.
+            http=watch.protocol(),  # Its parser, h11, limits the size of headers.
+            backlog=_ACCEPTED_AT_ONCE,
             ws="none",
             lifespan="off",
             log_level="error",
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=math.ceil(IDLE_TIMEOUTS * timeout),
         )
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        _Server(config, worker, url).run([listener])
+        _Server(config, worker, url, watch).run([listener])

@@ -36,7 +36,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
 
 
 class Metrics:
-    """One server's metrics. The worker updates `passes`, `processing` and `deferred` itself."""
+    """One server's metrics. The worker updates the public ones itself."""
 
     def __init__(self) -> None:
         omit_creation_times()
@@ -54,6 +54,14 @@ class Metrics:
             "eagle3:answers", "Answers, by how they ended.", ["ending"], registry=registry
         )
         self.passes = Counter("llamacpp:n_decode", "Passes of the target.", registry=registry)
+        self.failed_passes = Counter(
+            "eagle3:failed_passes",
+            "Failed passes, by whether answers shared them.",
+            ["kind"],
+            registry=registry,
+        )
+        for kind in ("shared", "alone"):  # A series that starts at 0 shows its first failure as a rise.
+            self.failed_passes.labels(kind)
         self.processing = Gauge("llamacpp:requests_processing", "Answers being written.", registry=registry)
         self.deferred = Gauge("llamacpp:requests_deferred", "Answers waiting for a slot.", registry=registry)
 

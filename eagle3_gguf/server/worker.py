@@ -92,6 +92,10 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Ends the thread, and waits for the pass that it is in."""
         self._closed = True
         self._arrived.set()
         self._thread.join()
@@ -143,7 +147,10 @@ class Worker:
         try:
             self._served = self._engine.advance(waiting)
             self._metrics.passes.inc()
-        except Exception as error:
+        except BaseException as error:
+            self._metrics.failed_passes.labels("shared" if len(waiting) > 1 else "alone").inc()
+            if not isinstance(error, Exception):
+                raise
             if len(waiting) > 1:
                 logger.warning(
                     "A pass shared by %d answers failed with %s. Each will be tried alone.",

@@ -231,7 +231,7 @@ NAMED = {"type": "function", "function": {"name": "f"}}
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "itself a schema"),
         ({"functions": [{"name": "f"}]}, "as tools"),
-        ({"dry_multiplier": 0.8}, "dry_multiplier is not supported"),
+        ({"dynatemp_range": 0.8}, "dynatemp_range is not supported"),
         ({"chat_template_kwargs": {"enable_thinking": "no"}}, "not a boolean"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

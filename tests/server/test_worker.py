@@ -66,7 +66,7 @@ def test_a_pass_that_fails_only_when_shared_is_logged(tiny, plain, monkeypatch, 
 
     monkeypatch.setattr(Target, "verify", fail_when_shared)
     with Engine(tiny.target, tiny.good, threads=1, parallel=2) as engine:
-        worker = Worker(engine, Metrics())
+        worker = Worker(engine, metrics := Metrics())
         # Both are queued before the thread starts, so they share a pass.
         jobs = [submit(worker, engine, prompt, 8) for prompt in (PROMPT, [10])]
         with worker:
@@ -76,4 +76,7 @@ def test_a_pass_that_fails_only_when_shared_is_logged(tiny, plain, monkeypatch, 
         assert job.pieces[0][1].result.tokens == expected.tokens
     assert "A pass shared by 2 answers failed with RuntimeError at" in caplog.text
     assert "A request failed" not in caplog.text
+    shared = caplog.text.count("A pass shared by")
+    assert f'eagle3:failed_passes_total{{kind="shared"}} {shared}.0' in metrics.text().decode()
+    assert 'eagle3:failed_passes_total{kind="alone"} 0.0' in metrics.text().decode()
     assert "private" not in caplog.text

@@ -6,7 +6,16 @@ The docstring of a model here is also its description in the server's `/openapi.
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
 from eagle3_convert.errors import Eagle3Error
 
@@ -22,14 +31,6 @@ _Item = TypeVar("_Item")
 BoundedList = Annotated[list[_Item], Field(fail_fast=True)]
 Object = dict[str, Any]
 Bias = StrictBool | Annotated[float, Field(allow_inf_nan=False)]
-
-# We lack these samplers of llama-server's, so only the values that turn them off are accepted.
-_MISSING_SAMPLERS = {
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "top_n_sigma": (-1, 0),
-}
 
 
 class RequestError(Eagle3Error):
@@ -215,15 +216,27 @@ class GenerationRequest(RequestModel):
         False, description="Stream drafted text in chunks of its own, with drafted: true."
     )
     prediction: Prediction | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = Field(None, description="Below 1, it takes the server's default.")
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: BoundedList[str] | None = None
+
+    @field_validator("dry_base")
+    @classmethod
+    def _low_base_is_absent(cls, base: float | None) -> float | None:
+        return None if base is None or base < 1 else base
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported_fields(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            used = [name for name, off in _MISSING_SAMPLERS.items() if data.get(name) not in (None, *off)]
             if data.get("functions"):
                 raise ValueError("functions is not supported. Send them as tools, with tool_choice.")
-            if used := used + [name for name in ("lora", "suffix") if data.get(name)]:
+            if used := [name for name in ("dynatemp_range", "lora", "suffix") if data.get(name)]:
                 raise ValueError(f"{used[0]} is not supported. Leave it out.")
         return data
 
