@@ -100,7 +100,7 @@ class SamplingOptions:
         """Returns the fields of a flag group that the user set, even if only to their defaults."""
 
         def is_typed(name: str) -> bool:
-            source = self.command_line and self.command_line.get_parameter_source(name)
+            source = self.command_line.get_parameter_source(name) if self.command_line else None
             return source is not None and source.name != "DEFAULT"
 
         return {
