@@ -1,7 +1,6 @@
 """Checks a request, and makes the sequences that will answer it."""
 
 import math
-import re
 import threading
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
@@ -159,12 +158,10 @@ class Service:
         reasoning, split, message = chat.reasoning, self._prompter.split, request.reasoning_budget_message
         message = self.defaults.reasoning_budget_message if message is None else message
         start, end = reasoning.marks.start, reasoning.marks.end
-        # An end tag that goes on to open the answer, as gpt-oss's does, has ended the reasoning by then.
-        ends = (end, reasoning.call_opening, *re.findall(r"^<\|\w+\|>", end))
         return ReasoningBudget(
             tokens,
             start.encode(),
-            ends=[tag.encode() for tag in ends if tag],
+            ends=[tag.encode() for tag in (end, reasoning.call_opening) if tag],
             closing=split(message) + split(end),
             spell=partial(self._model.piece, special=True),
             spent=len(split(chat.prompt.rpartition(start)[2])) if reasoning.is_open else None,
