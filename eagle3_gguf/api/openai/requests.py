@@ -6,7 +6,16 @@ The docstring of a model here is also its description in the server's `/openapi.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
 from eagle3_convert.errors import Eagle3Error
 
@@ -15,20 +24,13 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 MAX_BIASES = 4096
+MAX_BUDGET_MESSAGE = 4096  # characters
 
 _Item = TypeVar("_Item")
 # Validation stops at the first wrong item, or millions of them would each get an error.
 BoundedList = Annotated[list[_Item], Field(fail_fast=True)]
 Object = dict[str, Any]
 Bias = StrictBool | Annotated[float, Field(allow_inf_nan=False)]
-
-# We lack these samplers of llama-server's, so only the values that turn them off are accepted.
-_MISSING_SAMPLERS = {
-    "dry_multiplier": (0,),
-    "xtc_probability": (0,),
-    "dynatemp_range": (0,),
-    "top_n_sigma": (-1, 0),
-}
 
 
 class RequestError(Eagle3Error):
@@ -170,6 +172,17 @@ class ResponseFormat(RequestModel):
     body: Object = Field(default={}, alias="schema")
 
 
+class Prediction(RequestModel):
+    """Text that the answer is expected to repeat. It can speed an answer up, and never changes it."""
+
+    type: Literal["content"] = "content"
+    content: str | BoundedList[Part]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class StreamOptions(RequestModel):
     include_usage: bool = False
 
@@ -215,15 +228,28 @@ class GenerationRequest(RequestModel):
     mark_drafts: bool = Field(
         False, description="Stream drafted text in chunks of its own, with drafted: true."
     )
+    prediction: Prediction | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = Field(None, description="Below 1, it takes the server's default.")
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: BoundedList[str] | None = None
+
+    @field_validator("dry_base")
+    @classmethod
+    def _low_base_is_absent(cls, base: float | None) -> float | None:
+        return None if base is None or base < 1 else base
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported_fields(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            used = [name for name, off in _MISSING_SAMPLERS.items() if data.get(name) not in (None, *off)]
             if data.get("functions"):
                 raise ValueError("functions is not supported. Send them as tools, with tool_choice.")
-            if used := used + [name for name in ("lora", "suffix") if data.get(name)]:
+            if used := [name for name in ("dynatemp_range", "lora", "suffix") if data.get(name)]:
                 raise ValueError(f"{used[0]} is not supported. Leave it out.")
         return data
 
@@ -240,6 +266,13 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
     reasoning_format: Literal["auto", "deepseek", "none"] | None = None
+    reasoning_budget_tokens: int | None = Field(
+        None, ge=-1, description="The most tokens of reasoning. -1 takes the server's default."
+    )
+    thinking_budget_tokens: int | None = Field(None, ge=-1, description="Means reasoning_budget_tokens.")
+    reasoning_budget_message: str | None = Field(
+        None, max_length=MAX_BUDGET_MESSAGE, description="Ends reasoning that has spent its budget."
+    )
 
 
 class CompletionRequest(GenerationRequest):
