@@ -40,6 +40,7 @@ class TokenSequence:
         self.cached = 0  # the tokens that the target's KV cache holds
         self.committed = 0  # This exceeds `cached` after an accepted branch that must be decoded again.
         self.snapshot_at = 0  # A chunk of prefill must end here, so that a recurrent state can be saved.
+        self.overtaken = 0  # the passes in a row in which a later prompt's prefill went before its own
         self.is_recurrent = not model.can_roll_back
         self.greedy = sampling.temperature == 0
         self.cache_prompt = cache_prompt  # whether it may start from the prompt cache

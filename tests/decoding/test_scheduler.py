@@ -4,6 +4,7 @@ import pytest
 
 from eagle3_gguf import Engine
 from eagle3_gguf.decoding.logits_processors import LogitsProcessors
+from eagle3_gguf.decoding.planning import plan
 from eagle3_gguf.decoding.verify import Target
 from eagle3_gguf.loading.decoder import CPU_PREFILL_CHUNK
 from tests.support.crowds import assert_as_alone, crowd, finish, start, text_of
@@ -50,7 +51,7 @@ def test_a_long_prompt_is_read_in_pieces_while_others_go_on(shared, monkeypatch)
         before = len(running.tokens)
         shared.advance([running, long])
         assert len(running.tokens) > before
-    assert max(plan.size for plan in plans) == CPU_PREFILL_CHUNK
+    assert max(each.size for each in plans) == CPU_PREFILL_CHUNK
 
 
 def test_equal_prompts_are_read_once_and_draft_alike(tiny):
@@ -118,3 +119,27 @@ def test_after_a_failed_pass_all_can_go_on(shared, plain, monkeypatch):
             shared.advance(sequences)
     finish(shared, sequences)
     assert_as_alone(sequences, plain)
+
+
+def passes_until_a_long_prompt_is_answered(engine, short_length):
+    """Three clients loop on short prompts while a fourth sends a long one. The count stops at 100."""
+    long, seeds = start(engine, text_of(0, 640)), iter(range(1, 1000))
+    waiting = [long]
+    for passes in range(1, 100):
+        waiting = [each for each in waiting if not each.ended]
+        waiting += [start(engine, text_of(next(seeds), short_length), 3) for _ in range(4 - len(waiting))]
+        engine.advance(waiting)
+        if long.has_output:
+            return passes
+    return 100
+
+
+@pytest.mark.parametrize("options", [{}, {"no_draft": True}], ids=str)
+@pytest.mark.parametrize("short_length", [CPU_PREFILL_CHUNK - 1, 250])
+def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(tiny, monkeypatch, options, short_length):
+    bound = (plan.MAX_OVERTAKEN + 1) * 640 // CPU_PREFILL_CHUNK
+    with Engine(tiny.target, ctx_size=900, threads=1, parallel=4, batch_size=1, **options) as engine:
+        assert passes_until_a_long_prompt_is_answered(engine, short_length) <= bound
+        monkeypatch.setattr(plan, "MAX_OVERTAKEN", 1000)
+        if short_length > CPU_PREFILL_CHUNK:
+            assert passes_until_a_long_prompt_is_answered(engine, short_length) > bound

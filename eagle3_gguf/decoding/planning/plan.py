@@ -9,6 +9,8 @@ from eagle3_gguf.drafters.tree import Tree
 # A sequence with more tokens than this to decode again gets no drafts. Otherwise a run of rejections could
 # pile such tokens up.
 MAX_UNCOMPUTED = 8
+# The oldest prompt goes first after shorter ones have overtaken it in this many passes in a row.
+MAX_OVERTAKEN = 2
 
 
 def max_drafts(sequence: TokenSequence, limit: int, sharing: int) -> int:
@@ -54,15 +56,25 @@ class Planner(Protocol):
         """The time that a pass over one token would take now, or 0 if it is unknown."""
 
 
+def _prefill_order(sequences: list[TokenSequence]) -> list[TokenSequence]:
+    """Orders the prompts by what is left of them, except when the oldest has been overtaken too often."""
+    prefilling = [each for each in sequences if not each.is_decoding]
+    if not prefilling:
+        return []
+    oldest = prefilling[0]
+    is_due = oldest.overtaken >= MAX_OVERTAKEN
+    prefilling.sort(key=lambda each: -1 if is_due and each is oldest else each.uncomputed)
+    oldest.overtaken = 0 if prefilling[0] is oldest else oldest.overtaken + 1
+    return prefilling
+
+
 def plan_prefill(sequences: list[TokenSequence], free: int, shared_piece: int = MAX_INT32) -> list[Plan]:
-    """Fills the `free` tokens of a pass with chunks of prefill, shortest prompt first.
+    """Fills the `free` tokens of a pass with chunks of prefill. `sequences` are in order of arrival.
 
     While another sequence is waiting for a token from the pass, the chunks take at most `shared_piece`
     tokens.
     """
-    prefilling = sorted(
-        (each for each in sequences if not each.is_decoding), key=lambda each: each.uncomputed
-    )
+    prefilling = _prefill_order(sequences)
     if len(prefilling) < len(sequences):
         free = min(free, shared_piece)
     plans = []
