@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from eagle3_gguf.decoding.checkpoints import checkpoint_positions, turn_checkpoints
 from eagle3_gguf.decoding.planning.plan import Planner
 from eagle3_gguf.decoding.sequence import TokenSequence, common_prefix_length
 from eagle3_gguf.decoding.verify import Target, Verified
 from eagle3_gguf.drafters.protocol import Drafter, ReadsFirstToken
 from eagle3_gguf.drafters.tree import ROOT
-
-# The next turn's prompt may differ in this many tokens at the end of this one, such as an opened <think>.
-_REWRITTEN = 8
 
 
 def accept(verified: Verified) -> list[int]:
@@ -79,7 +77,9 @@ class Decoder:
             return
         sequence.cached += self.target.settle(verified, path)
         if tree is None and sequence.cached == sequence.snapshot_at:
-            self.target.mark(sequence.slot)
+            self.target.mark(sequence.slot, turn_checkpoints(sequence))
+            if sequence.snapshots_due:
+                sequence.snapshot_at = sequence.snapshots_due.pop(0)
         seen, sequence.committed = sequence.committed, start + verified.plan.reading + len(path)
         if self.drafter:
             if not seen and isinstance(self.drafter, ReadsFirstToken):
@@ -101,15 +101,20 @@ class Decoder:
         shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.has_output
         return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
-    def restart(self, sequence: TokenSequence, previous: TokenSequence | None = None) -> None:
-        """Fills a sequence's slot with the prefix that it has in common with `previous`, from any slot."""
+    def restart(
+        self, sequence: TokenSequence, previous: TokenSequence | None = None, shared: int = 0
+    ) -> None:
+        """Fills a sequence's slot with the prefix that it has in common with `previous`, from any slot.
+
+        `shared` is the longest prefix that it has in common with any cached text, reusable or not.
+        """
         kept = self.reusable(previous, sequence) if previous else 0
         if previous and kept and previous.slot != sequence.slot:
             self.target.copy(previous.slot, sequence.slot, kept)
             if self.drafter:
                 self.drafter.copy(previous.slot, sequence.slot)
         if sequence.cache_prompt and sequence.is_recurrent:
-            sequence.snapshot_at = max(sequence.prompt_length - _REWRITTEN, 0)
+            sequence.snapshot_at, *sequence.snapshots_due = checkpoint_positions(sequence, kept, shared) or [0]
         if not sequence.has_output:
             sequence.tally.cached_tokens = kept
         sequence.cached = sequence.committed = kept

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from eagle3_gguf.config.limits import AUTO_PARALLEL
+from eagle3_gguf.decoding.checkpoints import turn_checkpoints
 from eagle3_gguf.decoding.loop import Decoder
 from eagle3_gguf.decoding.sequence import TokenSequence, common_prefix_length
 
@@ -94,15 +95,19 @@ class Scheduler:
                 else next(slot for slot, each in self._assigned.items() if each not in chosen)
             )
         sequence.slot = slot
-        self._decoder.restart(
-            sequence, source if self._can_copy or (source and source.slot == slot) else None
-        )
+        previous = source if self._can_copy or (source and source.slot == slot) else None
+        others = self._assigned.values() if sequence.is_recurrent else ()
+        shared = max((common_prefix_length(each.tokens, sequence.tokens) for each in others), default=0)
+        self._decoder.restart(sequence, previous, shared)
         self._assigned[slot] = sequence
 
     def _replaces(self, source: TokenSequence, kept: int) -> bool:
         """Returns whether a prompt is a follow-up or a retry of `source`, and so takes over its slot."""
         whole = min(source.cached, source.prompt_length - 1)
-        return kept > 0 and kept >= (whole if self._can_copy else min(whole, source.prompt_length // 2))
+        if not self._can_copy:
+            # A template may rewrite all that follows the last user turn, however long that has grown.
+            whole = min(whole, source.prompt_length // 2, *turn_checkpoints(source)[-1:])
+        return kept > 0 and kept >= whole
 
     def _make_room(self, chosen: list[TokenSequence]) -> None:
         """Trims the ends of the least recently used texts. A cell counts once for each that holds it."""

@@ -40,6 +40,11 @@ class TokenSequence:
         self.cached = 0  # the tokens that the target's KV cache holds
         self.committed = 0  # This exceeds `cached` after an accepted branch that must be decoded again.
         self.snapshot_at = 0  # A chunk of prefill must end here, so that a recurrent state can be saved.
+        self.snapshots_due: list[int] = []  # the later values of `snapshot_at`, in order
+        # These are the positions at which its first and last user turns begin, and the last one ends.
+        self.turn_boundaries: list[int] = []
+        self.hints: list[int] = []  # text that the answer may copy, besides the prompt
+        self.constraint = steering.constraint if steering else None
         self.overtaken = 0  # the passes in a row in which a later prompt's prefill went before its own
         self.is_recurrent = not model.can_roll_back
         self.greedy = sampling.temperature == 0

@@ -1,11 +1,12 @@
 """Runs one pass of the target over every sequence's tree, and the rollback that follows."""
 
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from eagle3_gguf.decoding.checkpoints import Checkpoints, Snapshot
 from eagle3_gguf.decoding.planning.plan import Plan
 from eagle3_gguf.drafters.tree import ROOT
 from eagle3_gguf.llama.batch import Batch, Rows
@@ -50,11 +51,6 @@ class Verified(NamedTuple):
                 self.context.share(holders[0], lane, self.root_position + 1, end)
 
 
-class _Snapshot(NamedTuple):
-    length: int
-    state: Any
-
-
 class Target:
     """Verifies trees on a target's context. Each slot owns a lane for each leaf that a tree may have.
 
@@ -68,9 +64,8 @@ class Target:
         self._in_order = in_order
         self.slots = slots
         self._leaves = context.lanes // slots
-        # These hold recurrent states by slot, from before a pass with drafts and from the end of a prompt.
-        self._before: dict[int, _Snapshot] = {}
-        self._marks: dict[int, _Snapshot] = {}
+        self._before: dict[int, Snapshot] = {}  # recurrent states by slot, from before a pass with drafts
+        self.checkpoints = Checkpoints()
 
     def _lanes(self, slot: int) -> range:
         return range(slot * self._leaves, (slot + 1) * self._leaves)
@@ -138,23 +133,23 @@ class Target:
                 batch.add(token, root_position + depth, its_lanes, output=True)
         return Verified(plan, self.context, root_row, root_position, lanes, node_lanes)
 
-    def _save(self, slot: int) -> _Snapshot:
+    def _save(self, slot: int) -> Snapshot:
         lane = self._lanes(slot)[0]
-        return _Snapshot(self.context.cached(lane), self.context.save_state(lane))
+        return Snapshot(self.context.cached(lane), self.context.save_state(lane))
 
-    def _restore(self, slot: int, saved: _Snapshot) -> None:
+    def _restore(self, slot: int, saved: Snapshot) -> None:
         self.context.restore_state(lane := self._lanes(slot)[0], saved.state)
         self.context.truncate(lane, saved.length)
 
-    def mark(self, slot: int) -> None:
-        """Takes the snapshot that a recurrent slot can later return to, in place of the last one."""
-        self._marks[slot] = self._save(slot)
+    def mark(self, slot: int, pinned: Collection[int] = ()) -> None:
+        """Takes a checkpoint that a recurrent slot can return to. `pinned` is as in `Checkpoints.add`."""
+        self.checkpoints.add(slot, self._save(slot), pinned)
 
     def nearest(self, slot: int, length: int) -> int:
         """Returns the most positions, up to `length`, that a slot could go on from."""
         if self.context.can_return_to(self._lanes(slot)[0], length):
             return length
-        return mark.length if (mark := self._marks.get(slot)) and mark.length <= length else 0
+        return saved.length if (saved := self.checkpoints.latest(slot, length)) else 0
 
     def copy(self, source: int, slot: int, length: int) -> None:
         """Makes a slot hold the first `length` positions of another, in the same cells."""
@@ -164,9 +159,8 @@ class Target:
 
     def clear(self, slot: int, kept: int = 0) -> None:
         """Rolls a slot back to its first `kept` positions."""
-        if (mark := self._marks.get(slot)) and mark.length > kept:
-            del self._marks[slot]
-        elif mark and mark.length == kept:
-            self._restore(slot, mark)
+        self.checkpoints.drop_after(slot, kept)
+        if (saved := self.checkpoints.latest(slot, kept)) and saved.length == kept:
+            self._restore(slot, saved)
         for lane in self._lanes(slot):
             self.context.truncate(lane, kept)

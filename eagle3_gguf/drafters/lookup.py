@@ -64,7 +64,7 @@ class Lookup:
         state, length = match
         while state != _START and token not in self._moves[state]:
             state = self._links[state]
-            length = self._lengths[state]
+            length = min(length, self._lengths[state])  # A match may be older than the text's last tokens.
         if token not in self._moves[state]:
             return NO_MATCH
         state = self._moves[state][token]

@@ -1,7 +1,7 @@
 """This module turns the drafters' raw scores into acceptance probabilities, and learns from the outcomes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import mul
 
 Evidence = tuple[float, float, float]  # the regression's inputs, of which the first is always 1
@@ -77,6 +77,9 @@ _BOTH = Prior((1.0, 1.0, 0.4), (0.3, 0.02, 0.02), 0.005)
 # This one is for a drafted token, given that no likelier sibling is accepted. Its inputs are its log-odds
 # among the remaining tokens, and whether it lies deeper than the root's children.
 _DRAFTER = Prior((-0.3, 1.0, 0.0), (0.6, 0.05, 0.1), 0.01)
+# This one is for a token that spells text which a grammar forces. Its inputs are whether more such text follows
+# the token, and whether the lookup guesses it too.
+_FORCED = Prior((0.0, 2.5, 2.0), (1.0, 1.0, 1.0), 0.01)
 
 
 @dataclass
@@ -89,6 +92,7 @@ class Confidence:
     outlook: float = 0.45  # the expected acceptance of the drafter's best guess, before it has run
     first_outlook: float = outlook  # the value of `outlook` when the sequence began
     best_guesses: int = 0  # how many guesses have updated `outlook`
+    forced: Calibrator = field(default_factory=lambda: Calibrator(_FORCED))
 
     @classmethod
     def untrained(cls) -> "Confidence":
@@ -104,7 +108,7 @@ class Confidence:
         expected = _blend(self.outlook, self.first_outlook)
         if not self.best_guesses:  # Answers too short for a probe must not keep the drafter unused for good.
             expected += 0.03 * (Confidence.outlook - expected)
-        lookup, both, drafter = (
-            calibrator.for_new_text() for calibrator in (self.lookup, self.both, self.drafter)
+        lookup, both, drafter, forced = (
+            calibrator.for_new_text() for calibrator in (self.lookup, self.both, self.drafter, self.forced)
         )
-        return Confidence(lookup, both, drafter, expected, expected)
+        return Confidence(lookup, both, drafter, expected, expected, forced=forced)

@@ -1,15 +1,17 @@
-"""This module merges one round's proposals from the lookup and the drafter into one scored tree."""
+"""This module merges one round's proposals from the lookup, a grammar and the drafter into one scored tree."""
 
 import math
 
 from eagle3_gguf.decoding.planning.calibration import Calibrator, Confidence, Evidence, log_odds
-from eagle3_gguf.drafters.lookup import NO_MATCH, Lookup, Match
+from eagle3_gguf.drafters.grammar import GrammarScout
+from eagle3_gguf.drafters.lookup import Lookup
+from eagle3_gguf.drafters.lookups import Lookups, Matches
 from eagle3_gguf.drafters.protocol import Guesses, Step
 from eagle3_gguf.drafters.tree import ROOT, Tree
 
 MIN_SCORE = 0.03  # A node with a lower score is not worth verifying on any machine.
 _MIN_LOOKUP_SCORE = 0.25
-_MAX_MATCH_LENGTH = 32  # in tokens; a longer match is no stronger evidence
+_MAX_MATCH_LENGTH = 128  # in tokens; a longer match is no stronger evidence
 
 # A token, its predicted acceptance probability, and the calibrator and evidence to update with the outcome.
 _Prediction = tuple[int, float, Calibrator, Evidence]
@@ -22,31 +24,57 @@ class Candidates:
     them in turn: first the lookup's token, then the drafter's guesses in order.
     """
 
-    def __init__(self, root: int, lookup: Lookup | None, confidence: Confidence, max_depth: int) -> None:
+    def __init__(
+        self, root: int, lookup: Lookup | Lookups | None, confidence: Confidence, max_depth: int,
+        scout: GrammarScout | None = None,
+    ) -> None:  # fmt: skip
         self.tree = Tree([root])
+        lookup = Lookups(lookup) if isinstance(lookup, Lookup) else lookup
         self._lookup, self.confidence, self._max_depth = lookup, confidence, max_depth
         self.first_guess: int | None = None  # the drafter's best guess after the root, if it ran
-        self._matches: dict[int, Match] = {}
+        self._matches: dict[int, Matches] = {}
         self._looked_up: dict[int, tuple[int, _Prediction]] = {}  # each parent's child from the lookup
         # by parent, for the nodes that the drafter has expanded
         self._predictions: dict[int, list[_Prediction]] = {}
         self._expanded = [ROOT]  # the nodes that the drafter expanded last
         self._frontier: list[tuple[int, int]] = []  # their children, each with its parent's index among them
         if lookup:
-            self._look_up(lookup, ROOT, lookup.match())
+            self._look_up(lookup, ROOT, lookup.match(), scout)
 
-    def _look_up(self, lookup: Lookup, node: int, match: Match) -> None:
-        """Adds the lookup's chain below `node`, for as long as its score stays high enough."""
-        tree, calibrator = self.tree, self.confidence.lookup
-        while guess := lookup.guess(match):
-            self._matches[node] = match
+    def _look_up(
+        self, lookup: Lookups, node: int, matches: Matches, scout: GrammarScout | None = None
+    ) -> None:
+        """Adds the lookup's chain below `node`, for as long as its score stays high enough.
+
+        With a `scout`, the chain keeps to the grammar, and takes the text that the grammar forces.
+        """
+        tree = self.tree
+        while True:
+            self._matches[node] = matches
             if tree.depths[node] >= self._max_depth or tree.scores[node] < _MIN_LOOKUP_SCORE:
-                break
-            token, continuations = guess
-            evidence = (1.0, math.log(min(match[1], _MAX_MATCH_LENGTH)), float(continuations > 1))
-            child = tree.add(node, token, chance := calibrator.chance(evidence))
-            self._looked_up[node] = child, (token, chance, calibrator, evidence)
-            node, match = child, lookup.follow(match, token)
+                return
+            guess = lookup.guess(matches)
+            prediction = self._within_grammar(scout, guess) if scout else guess and self._copied(*guess)
+            if not prediction:
+                return
+            child = tree.add(node, prediction[0], prediction[1])
+            self._looked_up[node] = child, prediction
+            node, matches = child, lookup.follow(matches, prediction[0])
+
+    def _copied(self, token: int, continuations: int, length: int) -> _Prediction:
+        evidence = (1.0, math.log(min(length, _MAX_MATCH_LENGTH)), float(continuations > 1))
+        return token, self.confidence.lookup.chance(evidence), self.confidence.lookup, evidence
+
+    def _within_grammar(self, scout: GrammarScout, guess: tuple[int, int, int] | None) -> _Prediction | None:
+        """Advances the scout by the likelier of the lookup's token and the forced one, if it is allowed."""
+        options = [self._copied(*guess)] if guess else []
+        if forced := scout.forced():
+            # Where the forced text ends, only the lookup knows how its last token merges with what follows.
+            evidence = (1.0, float(forced.is_inside), float(guess is not None and guess[0] == forced.token))
+            calibrator = self.confidence.forced
+            options.append((forced.token, calibrator.chance(evidence), calibrator, evidence))
+        options.sort(key=lambda option: -option[1])
+        return next((option for option in options if scout.advance(option[0])), None)
 
     def add_guesses(self, guesses: list[Guesses]) -> None:
         """Adds the drafter's guesses: below the root at first, then below the nodes of the last `steps`."""
@@ -84,9 +112,8 @@ class Candidates:
             predictions.append((token, chance, confidence.drafter, evidence))
             children.append(child := tree.add(node, token, remaining * chance))
             if self._lookup and tree.scores[child] >= _MIN_LOOKUP_SCORE:
-                self._look_up(
-                    self._lookup, child, self._lookup.follow(self._matches.get(node, NO_MATCH), token)
-                )
+                matches = self._matches.get(node, self._lookup.no_matches)
+                self._look_up(self._lookup, child, self._lookup.follow(matches, token))
             remaining, unclaimed = remaining * (1 - chance), unclaimed - probability
         return children
 

@@ -51,6 +51,20 @@ def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
     return Choice(best_size - round.fixed, best_rate)
 
 
+def beside_prefill(costs: Costs, fixed: int, sharing: int, row: float | None) -> Costs:
+    """Returns the costs of drafts in a pass that prefill fills anyway, with `fixed` tokens being decoded.
+
+    Such a pass has no idle arithmetic, so each draft costs as much as a token of prefill, which is `row` if
+    that is known. An accepted one saves a token's share of a later pass of the `sharing` sequences.
+    """
+    verify = costs.verify
+    if sharing >= len(verify):
+        return Costs(verify[:1], costs.draft)
+    row = row or verify[-1] / (len(verify) - 1)
+    plain = fixed * verify[sharing] / sharing
+    return Costs([plain + row * max(size - fixed, 0) for size in range(len(verify))], costs.draft)
+
+
 def padding_for(costs: Costs, size: int) -> int:
     """Returns how many tokens to add so that a pass has the previous one's size and reuses its graph.
 

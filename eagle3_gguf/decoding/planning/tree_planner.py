@@ -12,10 +12,11 @@ from eagle3_gguf.decoding.planning.calibration import Confidence
 from eagle3_gguf.decoding.planning.candidates import Candidates
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
 from eagle3_gguf.decoding.planning.costs import CostModel
-from eagle3_gguf.decoding.planning.decisions import Costs, Round, choose_size, padding_for, pays_to_deepen
+from eagle3_gguf.decoding.planning.decisions import Costs, Round, beside_prefill, choose_size, padding_for, pays_to_deepen
 from eagle3_gguf.decoding.planning.plan import Plan, max_drafts, plan_prefill
 from eagle3_gguf.decoding.sequence import TokenSequence
-from eagle3_gguf.drafters.lookup import Lookup
+from eagle3_gguf.drafters.grammar import GrammarScout, HasScout
+from eagle3_gguf.drafters.lookups import Lookups, SlotTexts
 from eagle3_gguf.drafters.protocol import DeclinesText, Drafter, DraftLimits
 
 _PAYBACK_ROUNDS = 32  # The cost of the drafter's catching up is spread over this many rounds.
@@ -31,8 +32,9 @@ _Ranked = tuple[float, int, int]  # a negated score, a slot and a node
 class _SequenceState:
     """The planner's state for one sequence."""
 
-    lookup: Lookup | None
+    lookup: Lookups | None
     confidence: Confidence
+    scout: GrammarScout | None = None
     candidates: Candidates | None = None  # the last round's candidates
     length: int = 0  # the sequence's length in that round
 
@@ -51,7 +53,8 @@ class TreePlanner:
         reach: DraftLimits | None = None,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
-        self._lookup, self._leaves, self._batch_size, self._chunk_size = lookup, leaves, batch_size, run
+        self._texts = SlotTexts() if lookup else None
+        self._leaves, self._batch_size, self._chunk_size = leaves, batch_size, run
         self._max_prefill_chunk, self._max_depth = shared_piece, max_depth
         self._draft_limits = reach or DraftLimits()
         self._states: WeakKeyDictionary[TokenSequence, _SequenceState] = WeakKeyDictionary()
@@ -63,6 +66,8 @@ class TreePlanner:
         self._drafter_tried = False
         self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
         self._lag_seconds = 0.0  # the drafter's time to catch up by one position
+        self._row_seconds = 0.0  # the target's time for each token of its last large pass with prefill
+        self._rows = 0  # the size of the planned pass, if it includes prefill
         self._size: int | None = None  # the size of the planned pass, or None if it includes prefill
 
     def _updated_state(self, sequence: TokenSequence) -> _SequenceState:
@@ -71,7 +76,11 @@ class TreePlanner:
             confidence = self._latest_confidence[sequence.greedy] = self._latest_confidence[
                 sequence.greedy
             ].for_new_text()
-            state = self._states[sequence] = _SequenceState(Lookup() if self._lookup else None, confidence)
+            state = self._states[sequence] = _SequenceState(None, confidence)
+            if self._texts:
+                state.lookup = self._texts.open(sequence.slot, sequence.hints, shares=sequence.cache_prompt)
+                if isinstance(sequence.constraint, HasScout):
+                    state.scout = sequence.constraint.scout()
             if self._backoff:
                 self._backoff.note_new_sequence()
         new = sequence.tokens[state.length :]
@@ -79,6 +88,8 @@ class TreePlanner:
             state.candidates.learn(new)
         if state.lookup:
             state.lookup.extend(new)
+        if state.scout:
+            state.scout.commit(sequence.tokens[max(state.length, sequence.prompt_length) :])
         state.candidates, state.length = None, len(sequence.tokens)
         return state
 
@@ -123,12 +134,15 @@ class TreePlanner:
         if len(running) == len(sequences):
             self._size = size
             return plans
-        self._size = None
-        return plans + plan_prefill(sequences, self._batch_size - size, self._max_prefill_chunk)
+        plans += plan_prefill(sequences, self._batch_size - size, self._max_prefill_chunk)
+        self._size, self._rows = None, sum([plan.size for plan in plans])
+        return plans
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
             self._costs.skip_pass()
+            if self._rows >= MAX_PASS:
+                self._row_seconds = seconds / self._rows
         else:
             self._costs.time_pass(self._size, seconds)
 
@@ -143,11 +157,13 @@ class TreePlanner:
         for sequence in running:
             state = self._updated_state(sequence)
             depth = max_drafts(sequence, self._max_depth, sequence_count)
-            candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth)
+            candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth, state.scout)
             trees[sequence.slot] = state.candidates = candidates
             context, fixed = max(context, sequence.cached), fixed + sequence.uncomputed + 1
             drafts += len(candidates.tree.tokens) - 1
-        costs = self._costs_at(context)
+        costs = self._costs_at(context, allow_baseline=len(running) == sequence_count)
+        if len(running) < sequence_count:
+            costs = beside_prefill(costs, fixed, sequence_count, self._costs.in_units(self._row_seconds))
         willing = {slot: each for slot, each in trees.items() if not self._declines(slot)}
         drafter = self._drafter if willing and self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (

@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.process.deep_stack import call_on_deep_stack
+from eagle3_gguf.text.grammars.scout import Scout
 
 _SPECIAL = b"\xff"  # llguidance takes a token that starts with this byte as a control token.
 # A GBNF grammar advances a character at a time, so one token mask takes many steps. These take about 0.2 s.
 _LIMITS = llguidance.LLParserLimits(step_max_items=4_000_000, verbose_errors=False)
+# A scout computes no masks. Its limit cuts short the search in a grammar that forces endless text.
+_SCOUT_LIMITS = llguidance.LLParserLimits(step_max_items=20_000, verbose_errors=False)
 
 
 class _Tokens:
@@ -48,25 +51,26 @@ class Vocabulary:
             raise Eagle3Error(
                 f"{model.header.name} has no token that ends an answer. Use it with no grammar."
             )
-        self._endings = model.ending_tokens
+        self._model, self._endings = model, model.ending_tokens
         wrapper = llguidance.TokenizerWrapper(_Tokens(model, shown))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=self._endings)
 
-    def _compile(self, grammar: str) -> llguidance.LLMatcher:
+    def _compile(self, grammar: str) -> tuple[llguidance.LLMatcher, llguidance.LLMatcher]:
+        """Returns a matcher for the answer, and another for its scout."""
         source = llguidance.LLMatcher.grammar_from_lark(grammar)
         native = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
         # A grammar that allows no first token must fail now, and not in a pass that other requests share.
         native.compute_bitmask()
-        return native
+        return native, llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_SCOUT_LIMITS)
 
     def matcher(self, grammar: str) -> "Matcher":
         """Compiles a grammar from `Rules.grammar`, and refuses one that llguidance cannot use."""
-        native = call_on_deep_stack(lambda: self._compile(grammar))
+        native, scouting = call_on_deep_stack(lambda: self._compile(grammar))
         if native.is_error():
             raise Eagle3Error(
                 f"The schema or grammar can't be used: {_cause(native)}. Correct or simplify it."
             )
-        return Matcher(native, frozenset(self._endings))
+        return Matcher(native, frozenset(self._endings), Scout(scouting, self._tokenizer, self._model))
 
 
 def _cause(native: Any) -> str:
@@ -78,11 +82,17 @@ def _cause(native: Any) -> str:
 class Matcher:
     """Tracks one answer's position in a grammar. It is the `Constraint` of a sequence's logits processors."""
 
-    def __init__(self, native: llguidance.LLMatcher, endings: frozenset[int]) -> None:
-        self._native, self._endings = native, endings
+    def __init__(
+        self, native: llguidance.LLMatcher, endings: frozenset[int], scout: Scout | None = None
+    ) -> None:
+        self._native, self._endings, self._scout = native, endings, scout
 
     def copy(self) -> "Matcher":
-        return Matcher(self._native.deep_copy(), self._endings)
+        return Matcher(self._native.deep_copy(), self._endings, self._scout)
+
+    def scout(self) -> Scout | None:
+        """Returns a scout at the start of the grammar, with which the planner drafts forced text."""
+        return self._scout.copy() if self._scout else None
 
     def allows(self, token: int) -> bool:
         """Returns whether `token` may come next. An end-of-generation token may once the grammar is met."""
