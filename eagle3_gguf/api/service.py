@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from eagle3_gguf.api.chat_prompt import Chat, ChatWriter
+from eagle3_gguf.api.foresight import add_foresight
 from eagle3_gguf.api.openai.replies import ChatReply, CompletionReply
 from eagle3_gguf.api.openai.requests import (
     MAX_CHOICES,
@@ -124,7 +125,7 @@ class Service:
         stop = list(filter(None, self.defaults.stop if stop is None else stop))
         matcher, bias = self._matcher(request, chat), self._bias(request)
         processors = replace(processors, bias=bias, shown=self._markers if matcher else processors.shown)
-        return [
+        sequences = [
             self._prompter.start(
                 tokens,
                 replace(sampling, seed=None if seed is None or seed == -1 else (seed + index) % MAX_SEED),
@@ -137,6 +138,8 @@ class Service:
             for tokens in prompts
             for index in range(request.n)
         ]
+        add_foresight(sequences, request, chat.prompt if chat else None, self._prompter)
+        return sequences
 
     def _matcher(self, request: GenerationRequest, chat: Chat | None) -> Matcher | None:
         if (grammar := grammar_of(request, chat)) is None:
