@@ -114,7 +114,9 @@ class Decoder:
             if self.drafter:
                 self.drafter.copy(previous.slot, sequence.slot)
         if sequence.cache_prompt and sequence.is_recurrent:
-            sequence.snapshot_at, *sequence.snapshots_due = checkpoint_positions(sequence, kept, shared) or [0]
+            sequence.snapshot_at, *sequence.snapshots_due = checkpoint_positions(sequence, kept, shared) or [
+                0
+            ]
         if not sequence.has_output:
             sequence.tally.cached_tokens = kept
         sequence.cached = sequence.committed = kept

@@ -25,6 +25,8 @@ _SURPRISE = 0.75  # A trial that takes less than this fraction of its price has 
 # Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. So until a
 # size has been timed this often, it is offered at little more than the size before it.
 ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
+_PREFILL_TIMINGS = 5
+_DRAFT_OVER_PREFILL = 1.2  # A draft token costs this many of prefill, because it also needs logits.
 
 
 @dataclass
@@ -62,6 +64,7 @@ class CostModel:
         self._last_size = 0
         self._prices: list[float] = []
         self._drafts: list[float] = []
+        self._prefill_seconds: deque[float] = deque(maxlen=_PREFILL_TIMINGS)  # for each token
 
     def costs(self, context: int, *, may_insist: bool = True) -> Costs:
         """Returns the costs to plan with at a context of that length.
@@ -140,6 +143,18 @@ class CostModel:
         self.catch_up()
         self._range.verify.pause()
         self._last_size = 0
+
+    def time_prefill(self, size: int, seconds: float) -> None:
+        """Records the time of a target pass over `size` tokens, some of which were prefill."""
+        self.skip_pass()
+        if size >= MAX_PASS:
+            self._prefill_seconds.append(seconds / size)
+
+    @property
+    def row_cost(self) -> float:
+        """The cost of one draft token's arithmetic, as the latest prefills show it, or 0 if it is unknown."""
+        seconds = median_low(self._prefill_seconds or [0.0])
+        return self.in_units(_DRAFT_OVER_PREFILL * seconds) or 0.0
 
     def time_pass(self, size: int, seconds: float) -> None:
         """Records the time of a target pass over `size` tokens."""

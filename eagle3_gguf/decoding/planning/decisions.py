@@ -51,11 +51,24 @@ def choose_size(costs: Costs, scores: Sequence[float], round: Round) -> Choice:
     return Choice(best_size - round.fixed, best_rate)
 
 
-def beside_prefill(costs: Costs, fixed: int, sharing: int, row: float | None) -> Costs:
+def at_least_arithmetic(costs: Costs, row: float) -> Costs:
+    """Returns the costs, raised so that no token is cheaper than its arithmetic, which costs `row`.
+
+    That holds past the size whose arithmetic takes as long as a plain pass. Up to it, a pass mostly waits for
+    the weights to be read.
+    """
+    verify = list(costs.verify)
+    for size in range(2, len(verify)):
+        if size * row > 1 + row / 2:
+            verify[size] = max(verify[size], verify[size - 1] + row)
+    return costs._replace(verify=verify)
+
+
+def beside_prefill(costs: Costs, fixed: int, sharing: int, row: float) -> Costs:
     """Returns the costs of drafts in a pass that prefill fills anyway, with `fixed` tokens being decoded.
 
-    Such a pass has no idle arithmetic, so each draft costs as much as a token of prefill, which is `row` if
-    that is known. An accepted one saves a token's share of a later pass of the `sharing` sequences.
+    Such a pass has no idle arithmetic, so each draft costs `row`, if that is known. An accepted one saves a
+    token's share of a later pass of the `sharing` sequences.
     """
     verify = costs.verify
     if sharing >= len(verify):

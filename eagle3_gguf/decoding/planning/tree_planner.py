@@ -12,7 +12,15 @@ from eagle3_gguf.decoding.planning.calibration import Confidence
 from eagle3_gguf.decoding.planning.candidates import Candidates
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
 from eagle3_gguf.decoding.planning.costs import CostModel
-from eagle3_gguf.decoding.planning.decisions import Costs, Round, beside_prefill, choose_size, padding_for, pays_to_deepen
+from eagle3_gguf.decoding.planning.decisions import (
+    Costs,
+    Round,
+    at_least_arithmetic,
+    beside_prefill,
+    choose_size,
+    padding_for,
+    pays_to_deepen,
+)
 from eagle3_gguf.decoding.planning.plan import Plan, max_drafts, plan_prefill
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.drafters.grammar import GrammarScout, HasScout
@@ -66,7 +74,6 @@ class TreePlanner:
         self._drafter_tried = False
         self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
         self._lag_seconds = 0.0  # the drafter's time to catch up by one position
-        self._row_seconds = 0.0  # the target's time for each token of its last large pass with prefill
         self._rows = 0  # the size of the planned pass, if it includes prefill
         self._size: int | None = None  # the size of the planned pass, or None if it includes prefill
 
@@ -93,9 +100,11 @@ class TreePlanner:
         state.candidates, state.length = None, len(sequence.tokens)
         return state
 
-    def _costs_at(self, context: int, *, allow_baseline: bool = True) -> Costs:
+    def _costs_at(self, context: int, sharing: int, *, allow_baseline: bool = True) -> Costs:
         """Returns the costs at a context length. A block drafter pays nearly all of its cost at depth 1."""
         costs = self._costs.costs(context, may_insist=allow_baseline)
+        if sharing > 1:  # Little is to be gained then, so an optimistic estimate would never pay for itself.
+            costs = at_least_arithmetic(costs, self._costs.row_cost)
         if not self._draft_limits.in_one_pass:
             return costs
         first, second, *_ = costs.draft
@@ -105,7 +114,7 @@ class TreePlanner:
 
     def prepare(self, sequence: TokenSequence, sharing: int) -> None:
         acceptance = self._updated_state(sequence).confidence.outlook
-        costs = self._costs_at(sequence.cached, allow_baseline=False)._replace(reshape=0.0)
+        costs = self._costs_at(sequence.cached, sharing, allow_baseline=False)._replace(reshape=0.0)
         is_worth_drafting = sharing < MAX_PASS and pays_to_deepen(
             costs,
             [],
@@ -140,9 +149,7 @@ class TreePlanner:
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
-            self._costs.skip_pass()
-            if self._rows >= MAX_PASS:
-                self._row_seconds = seconds / self._rows
+            self._costs.time_prefill(self._rows, seconds)
         else:
             self._costs.time_pass(self._size, seconds)
 
@@ -161,9 +168,9 @@ class TreePlanner:
             trees[sequence.slot] = state.candidates = candidates
             context, fixed = max(context, sequence.cached), fixed + sequence.uncomputed + 1
             drafts += len(candidates.tree.tokens) - 1
-        costs = self._costs_at(context, allow_baseline=len(running) == sequence_count)
+        costs = self._costs_at(context, sequence_count, allow_baseline=len(running) == sequence_count)
         if len(running) < sequence_count:
-            costs = beside_prefill(costs, fixed, sequence_count, self._costs.in_units(self._row_seconds))
+            costs = beside_prefill(costs, fixed, sequence_count, self._costs.row_cost)
         willing = {slot: each for slot, each in trees.items() if not self._declines(slot)}
         drafter = self._drafter if willing and self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (
@@ -215,10 +222,11 @@ class TreePlanner:
         """
         # The first draft is always verified, so that every engine times its drafter afresh.
         is_first_draft = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
-        lag = max(map(drafter.lag, growing)) if drafter else 0
-        if lag > _TYPICAL_LAG:
+        lags = list(map(drafter.lag, growing)) if drafter else []
+        if (lag := max(lags, default=0)) > _TYPICAL_LAG:
             first, *later = costs.draft
-            catching_up = self._costs.in_units(min(lag, _MAX_CHARGED_LAG) * self._lag_seconds) or 0.0
+            charged = sum(min(each, _MAX_CHARGED_LAG) for each in lags)
+            catching_up = self._costs.in_units(charged * self._lag_seconds) or 0.0
             costs = costs._replace(draft=[first + catching_up / _PAYBACK_ROUNDS, *later])
         while True:
             ranked = [
