@@ -108,11 +108,11 @@ def report(title: str, turns: dict[str, list[Turn]]) -> None:
             for key in ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "draft_n_accepted", "draft_n")
         )
         print(
-            f"{title}, {name}: {seconds[name]:.1f} s ({seconds[name] / seconds['ours']:.2f}× ours), or "
-            f"{evened[name]:.1f} s ({evened[name] / evened['ours']:.2f}×) with answers of equal length; "
+            f"{title}, {name}: {seconds[name]:.1f} s ({seconds[name] / seconds['ours']:.2f} of ours), or "
+            f"{evened[name]:.1f} s ({evened[name] / evened['ours']:.2f}) with answers of equal length; "
             f"prefilled {prefilled} tokens at {1000 * prefilled / prefill_ms:.1f} tok/s; wrote {written} at "
             f"{1000 * written / writing_ms:.1f} tok/s, {written / (written - accepted):.2f} a pass, with "
-            f"{accepted} of {drafted} drafts accepted; {sum(turn.has_call for turn in each)} turns have calls",
+            f"{accepted} of {drafted} drafts accepted; {sum(turn.has_call for turn in each)} turns call",
             flush=True,
         )
 

@@ -11,8 +11,8 @@ MAX_BYTES = 1 << 30  # for all slots together
 _MEMORY_FRACTION = 0.25  # Checkpoints take no more than this of the memory that is free after loading.
 # The next turn's prompt may differ in this many tokens at the end of this one, such as an opened <think>.
 _REWRITTEN = 8
-# A checkpoint lies this many tokens before a boundary. Another text may merge the last token with what follows
-# it, and the last token that two texts have in common is decoded again.
+# A checkpoint lies this many tokens before a boundary. Another text may merge the last token with what
+# follows it, and the last token that two texts have in common is decoded again.
 _MARGIN = 2
 _MIN_SAVING = 32  # A checkpoint where two texts part must save this many tokens.
 

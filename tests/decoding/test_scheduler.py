@@ -1,5 +1,7 @@
 """Several sequences use one engine's passes and KV cache, and one's failure harms no other."""
 
+from itertools import count
+
 import pytest
 
 from eagle3_gguf import Engine
@@ -121,9 +123,9 @@ def test_after_a_failed_pass_all_can_go_on(shared, plain, monkeypatch):
     assert_as_alone(sequences, plain)
 
 
-def passes_until_a_long_prompt_is_answered(engine, short_length):
+def passes_until_a_long_prompt_is_answered(engine, short_length, seed):
     """Three clients loop on short prompts while a fourth sends a long one. The count stops at 100."""
-    long, seeds = start(engine, text_of(0, 640)), iter(range(1, 1000))
+    long, seeds = start(engine, text_of(seed, 640)), count(seed + 1)
     waiting = [long]
     for passes in range(1, 100):
         waiting = [each for each in waiting if not each.ended]
@@ -139,7 +141,6 @@ def passes_until_a_long_prompt_is_answered(engine, short_length):
 def test_short_prompts_that_keep_coming_do_not_starve_a_long_one(tiny, monkeypatch, options, short_length):
     bound = (plan.MAX_OVERTAKEN + 1) * 640 // CPU_PREFILL_CHUNK
     with Engine(tiny.target, ctx_size=900, threads=1, parallel=4, batch_size=1, **options) as engine:
-        assert passes_until_a_long_prompt_is_answered(engine, short_length) <= bound
+        assert passes_until_a_long_prompt_is_answered(engine, short_length, seed=0) <= bound
         monkeypatch.setattr(plan, "MAX_OVERTAKEN", 1000)
-        if short_length > CPU_PREFILL_CHUNK:
-            assert passes_until_a_long_prompt_is_answered(engine, short_length) > bound
+        assert passes_until_a_long_prompt_is_answered(engine, short_length, seed=1000) > bound

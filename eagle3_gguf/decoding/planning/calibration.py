@@ -77,8 +77,8 @@ _BOTH = Prior((1.0, 1.0, 0.4), (0.3, 0.02, 0.02), 0.005)
 # This one is for a drafted token, given that no likelier sibling is accepted. Its inputs are its log-odds
 # among the remaining tokens, and whether it lies deeper than the root's children.
 _DRAFTER = Prior((-0.3, 1.0, 0.0), (0.6, 0.05, 0.1), 0.01)
-# This one is for a token that spells text which a grammar forces. Its inputs are whether more such text follows
-# the token, and whether the lookup guesses it too.
+# This one is for a token that spells text which a grammar forces. Its inputs are whether more such text
+# follows the token, and whether the lookup guesses it too.
 _FORCED = Prior((0.0, 2.5, 2.0), (1.0, 1.0, 1.0), 0.01)
 
 

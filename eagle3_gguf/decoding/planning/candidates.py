@@ -1,4 +1,4 @@
-"""This module merges one round's proposals from the lookup, a grammar and the drafter into one scored tree."""
+"""This module merges a round's proposals from the lookup, a grammar and the drafter into one scored tree."""
 
 import math
 
