@@ -23,13 +23,13 @@ def turn_checkpoints(sequence: TokenSequence) -> list[int]:
     return [min(position - _MARGIN, last) for position in sequence.turn_boundaries]
 
 
-def checkpoint_positions(sequence: TokenSequence, kept: int, shared: int) -> list[int]:
+def checkpoint_positions(sequence: TokenSequence, kept: int) -> list[int]:
     """Returns the positions past `kept` at which a prefill should take checkpoints, in order.
 
-    They lie at user turns, at the end of the prompt, and at the end of the `shared` tokens that another text
-    starts with too. The last kind serves prompts whose turns are not known.
+    They lie at user turns, at the end of the prompt, and where it parts from another cached text. The last
+    kind serves prompts whose turns are not known.
     """
-    last = sequence.prompt_length - _REWRITTEN
+    last, shared = sequence.prompt_length - _REWRITTEN, sequence.shared_length
     positions = {*turn_checkpoints(sequence), last}
     if shared < last and all(not -_MARGIN <= shared - each < _MIN_SAVING for each in (kept, *positions)):
         positions.add(shared - _MARGIN)

@@ -101,22 +101,15 @@ class Decoder:
         shared = common_prefix_length(previous.tokens, sequence.tokens) - 1 - sequence.has_output
         return self.target.nearest(previous.slot, min(max(shared, 0), previous.cached))
 
-    def restart(
-        self, sequence: TokenSequence, previous: TokenSequence | None = None, shared: int = 0
-    ) -> None:
-        """Fills a sequence's slot with the prefix that it has in common with `previous`, from any slot.
-
-        `shared` is the longest prefix that it has in common with any cached text, reusable or not.
-        """
+    def restart(self, sequence: TokenSequence, previous: TokenSequence | None = None) -> None:
+        """Fills a sequence's slot with the prefix that it has in common with `previous`, from any slot."""
         kept = self.reusable(previous, sequence) if previous else 0
         if previous and kept and previous.slot != sequence.slot:
             self.target.copy(previous.slot, sequence.slot, kept)
             if self.drafter:
                 self.drafter.copy(previous.slot, sequence.slot)
         if sequence.cache_prompt and sequence.is_recurrent:
-            sequence.snapshot_at, *sequence.snapshots_due = checkpoint_positions(sequence, kept, shared) or [
-                0
-            ]
+            sequence.snapshot_at, *sequence.snapshots_due = checkpoint_positions(sequence, kept) or [0]
         if not sequence.has_output:
             sequence.tally.cached_tokens = kept
         sequence.cached = sequence.committed = kept

@@ -95,10 +95,12 @@ class Scheduler:
                 else next(slot for slot, each in self._assigned.items() if each not in chosen)
             )
         sequence.slot = slot
-        previous = source if self._can_copy or (source and source.slot == slot) else None
-        others = self._assigned.values() if sequence.is_recurrent else ()
-        shared = max((common_prefix_length(each.tokens, sequence.tokens) for each in others), default=0)
-        self._decoder.restart(sequence, previous, shared)
+        if sequence.is_recurrent:
+            shared = [common_prefix_length(each.tokens, sequence.tokens) for each in self._assigned.values()]
+            sequence.shared_length = max(shared, default=0)
+        self._decoder.restart(
+            sequence, source if self._can_copy or (source and source.slot == slot) else None
+        )
         self._assigned[slot] = sequence
 
     def _replaces(self, source: TokenSequence, kept: int) -> bool:

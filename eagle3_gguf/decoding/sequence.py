@@ -43,6 +43,7 @@ class TokenSequence:
         self.snapshots_due: list[int] = []  # the later values of `snapshot_at`, in order
         # These are the positions at which its first and last user turns begin, and the last one ends.
         self.turn_boundaries: list[int] = []
+        self.shared_length = 0  # For a recurrent target, this is its longest prefix in any cached text.
         self.hints: list[int] = []  # text that the answer may copy, besides the prompt
         self.constraint = steering.constraint if steering else None
         self.overtaken = 0  # the passes in a row in which a later prompt's prefill went before its own

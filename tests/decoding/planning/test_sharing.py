@@ -1,4 +1,4 @@
-"""Where sequences share passes that arithmetic already fills, the planner drafts only what is near certain."""
+"""Where sequences share passes that arithmetic already fills, only near-certain drafts are verified."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def test_a_rows_cost_comes_from_large_prefills_and_ignores_one_slow_pass():
     assert costs.row_cost == 0
     for seconds in (1.28, 9.0):
         costs.time_prefill(64, seconds)
-    assert costs.row_cost == pytest.approx(1.2 * 0.02 / 0.1)
+    assert costs.row_cost == pytest.approx(1.2 * 0.02 / costs.plain_seconds)
 
 
 @pytest.mark.parametrize(("row", "drafts"), [(0.6, False), (0.004, True)])
