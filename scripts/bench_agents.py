@@ -1,11 +1,15 @@
 """Races `eagle3-gguf serve` against llama-server on conversations of an agent that reads and edits files.
 
 The history is scripted: each server answers every turn, and the script's own answer then takes its place. So
-all servers get the same requests, whatever they say. They take turns, and the client times each request.
+all servers get the same requests, whatever they say. A call is required where the script has one, since
+small models often only claim to have edited a file. The servers take turns, timed by the client.
+
+Check that the servers prefill about as many tokens, and make as many calls. With a template that prints no
+calls, such as SmolLM3's, llama-server drops them from the history and requires none. `--calls-as-text` evens
+that out: the history spells its calls as text, and each server continues a call from just after its name.
 """
 
 import argparse
-import json
 import shlex
 import statistics
 import sys
@@ -35,6 +39,13 @@ PEER_FLAGS = [f"-fa {mode} {drafts}".strip() for mode in ("on", "off") for draft
 _WARM_UP = {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 16, "temperature": 0}
 # An answer is cut off after a token for this many characters of the scripted one, which is ample.
 _CHARACTERS_PER_TOKEN = 2.5
+_CALL_END = "</tool_call>"
+_SETTINGS: dict[str, Any] = {
+    "tools": TOOLS,
+    "parallel_tool_calls": False,
+    "temperature": 0,
+    "chat_template_kwargs": {"enable_thinking": False},
+}
 
 
 @dataclass(frozen=True)
@@ -52,21 +63,32 @@ class Turn:
         return self.seconds + writing * (tokens / max(self.timings["predicted_n"], 1) - 1)
 
 
-def requests_of(name: str) -> list[dict[str, Any]]:
+def call_text(message: dict[str, Any]) -> str:
+    """Returns a message's call in the Hermes format, which SmolLM3 and Qwen write."""
+    function = message["tool_calls"][0]["function"]
+    return f'<tool_call>\n{{"name": "{function["name"]}", "arguments": {function["arguments"]}}}\n{_CALL_END}'
+
+
+def requests_of(name: str, *, calls_as_text: bool) -> list[dict[str, Any]]:
     """Returns a request for each of the assistant's turns in a conversation."""
-    messages, bodies = CONVERSATIONS[name]().messages, []
-    for index, message in enumerate(messages):
+    history: list[dict[str, Any]] = []
+    bodies = []
+    for message in CONVERSATIONS[name]().messages:
+        is_call = "tool_calls" in message
+        text = call_text(message) if is_call else message["content"]
+        body = _SETTINGS | {
+            "messages": list(history),
+            "max_tokens": 16 + int(len(text) / _CHARACTERS_PER_TOKEN),
+        }
+        if is_call and calls_as_text:
+            message = {"role": "assistant", "content": text}
+            opening = message | {"content": "".join(text.partition('"arguments":')[:2])}
+            body |= {"messages": [*history, opening], "stop": [_CALL_END]}
+        elif is_call:
+            body["tool_choice"] = "required"
         if message["role"] == "assistant":
-            scripted = message["content"] or json.dumps(message["tool_calls"][0]["function"])
-            bodies.append(
-                {
-                    "messages": messages[:index],
-                    "tools": TOOLS,
-                    "temperature": 0,
-                    "max_tokens": 16 + int(len(scripted) / _CHARACTERS_PER_TOKEN),
-                    "chat_template_kwargs": {"enable_thinking": False},
-                }
-            )
+            bodies.append(body)
+        history.append(message)
     return bodies
 
 
@@ -112,7 +134,7 @@ def report(title: str, turns: dict[str, list[Turn]]) -> None:
             f"{evened[name]:.1f} s ({evened[name] / evened['ours']:.2f}) with answers of equal length; "
             f"prefilled {prefilled} tokens at {1000 * prefilled / prefill_ms:.1f} tok/s; wrote {written} at "
             f"{1000 * written / writing_ms:.1f} tok/s, {written / (written - accepted):.2f} a pass, with "
-            f"{accepted} of {drafted} drafts accepted; {sum(turn.has_call for turn in each)} turns call",
+            f"{accepted} of {drafted} drafts accepted; {sum(turn.has_call for turn in each)} parsed calls",
             flush=True,
         )
 
@@ -121,6 +143,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", required=True, help="a GGUF file")
     parser.add_argument("--conversations", nargs="+", choices=CONVERSATIONS, default=list(CONVERSATIONS))
+    parser.add_argument("--turns", type=int, help="stop each conversation after this many")
+    parser.add_argument("--calls-as-text", action="store_true", help="see above")
     parser.add_argument("--peer", default=str(llama_source.SERVER))
     parser.add_argument(
         "--peer-flags",
@@ -143,7 +167,8 @@ def main() -> None:
                 clients[f"llama-server {flags}"] = Client(peer.port)
             for client in clients.values():
                 ask(client, _WARM_UP)
-            report(conversation, race(clients, requests_of(conversation), verbose=given.verbose))
+            bodies = requests_of(conversation, calls_as_text=given.calls_as_text)[: given.turns]
+            report(conversation, race(clients, bodies, verbose=given.verbose))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from eagle3_gguf.text.prompter import Prompter
 
 # Each kind of hint is cut to this many characters for each token of the context, before it is tokenized.
 _CHARACTERS_PER_TOKEN = 4
-_MAX_HINT_CHARACTERS = 1 << 17
+_MAX_HINT_CHARACTERS = 1 << 16
 _PROMPT_END = 8  # A prediction is looked up after this many of the prompt's last tokens.
 _MAX_NESTING = 8
 _SEARCHED_CHARACTERS = 256  # A message is found in the prompt by this many of its first and last characters.
