@@ -12,10 +12,19 @@ from eagle3_gguf.decoding.planning.calibration import Confidence
 from eagle3_gguf.decoding.planning.candidates import Candidates
 from eagle3_gguf.decoding.planning.cost_curve import MAX_PASS
 from eagle3_gguf.decoding.planning.costs import CostModel
-from eagle3_gguf.decoding.planning.decisions import Costs, Round, choose_size, padding_for, pays_to_deepen
+from eagle3_gguf.decoding.planning.decisions import (
+    Costs,
+    Round,
+    at_least_arithmetic,
+    beside_prefill,
+    choose_size,
+    padding_for,
+    pays_to_deepen,
+)
 from eagle3_gguf.decoding.planning.plan import Plan, max_drafts, plan_prefill
 from eagle3_gguf.decoding.sequence import TokenSequence
-from eagle3_gguf.drafters.lookup import Lookup
+from eagle3_gguf.drafters.grammar import GrammarScout, HasScout
+from eagle3_gguf.drafters.lookups import Lookups, SlotTexts
 from eagle3_gguf.drafters.protocol import DeclinesText, Drafter, DraftLimits
 
 _PAYBACK_ROUNDS = 32  # The cost of the drafter's catching up is spread over this many rounds.
@@ -31,8 +40,9 @@ _Ranked = tuple[float, int, int]  # a negated score, a slot and a node
 class _SequenceState:
     """The planner's state for one sequence."""
 
-    lookup: Lookup | None
+    lookup: Lookups | None
     confidence: Confidence
+    scout: GrammarScout | None = None
     candidates: Candidates | None = None  # the last round's candidates
     length: int = 0  # the sequence's length in that round
 
@@ -51,7 +61,8 @@ class TreePlanner:
         reach: DraftLimits | None = None,
     ) -> None:  # fmt: skip
         self._drafter, self._costs = drafter, costs
-        self._lookup, self._leaves, self._batch_size, self._chunk_size = lookup, leaves, batch_size, run
+        self._texts = SlotTexts() if lookup else None
+        self._leaves, self._batch_size, self._chunk_size = leaves, batch_size, run
         self._max_prefill_chunk, self._max_depth = shared_piece, max_depth
         self._draft_limits = reach or DraftLimits()
         self._states: WeakKeyDictionary[TokenSequence, _SequenceState] = WeakKeyDictionary()
@@ -63,6 +74,7 @@ class TreePlanner:
         self._drafter_tried = False
         self._plain_seconds = 0.0  # the last known value, since a new range of contexts starts with none
         self._lag_seconds = 0.0  # the drafter's time to catch up by one position
+        self._rows = 0  # the size of the planned pass, if it includes prefill
         self._size: int | None = None  # the size of the planned pass, or None if it includes prefill
 
     def _updated_state(self, sequence: TokenSequence) -> _SequenceState:
@@ -71,7 +83,11 @@ class TreePlanner:
             confidence = self._latest_confidence[sequence.greedy] = self._latest_confidence[
                 sequence.greedy
             ].for_new_text()
-            state = self._states[sequence] = _SequenceState(Lookup() if self._lookup else None, confidence)
+            state = self._states[sequence] = _SequenceState(None, confidence)
+            if self._texts:
+                state.lookup = self._texts.open(sequence.slot, sequence.hints, shares=sequence.cache_prompt)
+                if isinstance(sequence.constraint, HasScout):
+                    state.scout = sequence.constraint.scout()
             if self._backoff:
                 self._backoff.note_new_sequence()
         new = sequence.tokens[state.length :]
@@ -79,12 +95,16 @@ class TreePlanner:
             state.candidates.learn(new)
         if state.lookup:
             state.lookup.extend(new)
+        if state.scout:
+            state.scout.commit(sequence.tokens[max(state.length, sequence.prompt_length) :])
         state.candidates, state.length = None, len(sequence.tokens)
         return state
 
-    def _costs_at(self, context: int, *, allow_baseline: bool = True) -> Costs:
+    def _costs_at(self, context: int, sharing: int, *, allow_baseline: bool = True) -> Costs:
         """Returns the costs at a context length. A block drafter pays nearly all of its cost at depth 1."""
         costs = self._costs.costs(context, may_insist=allow_baseline)
+        if sharing > 1:  # Little is to be gained then, so an optimistic estimate would never pay for itself.
+            costs = at_least_arithmetic(costs, self._costs.row_cost)
         if not self._draft_limits.in_one_pass:
             return costs
         first, second, *_ = costs.draft
@@ -94,7 +114,7 @@ class TreePlanner:
 
     def prepare(self, sequence: TokenSequence, sharing: int) -> None:
         acceptance = self._updated_state(sequence).confidence.outlook
-        costs = self._costs_at(sequence.cached, allow_baseline=False)._replace(reshape=0.0)
+        costs = self._costs_at(sequence.cached, sharing, allow_baseline=False)._replace(reshape=0.0)
         is_worth_drafting = sharing < MAX_PASS and pays_to_deepen(
             costs,
             [],
@@ -123,12 +143,13 @@ class TreePlanner:
         if len(running) == len(sequences):
             self._size = size
             return plans
-        self._size = None
-        return plans + plan_prefill(sequences, self._batch_size - size, self._max_prefill_chunk)
+        plans += plan_prefill(sequences, self._batch_size - size, self._max_prefill_chunk)
+        self._size, self._rows = None, sum([plan.size for plan in plans])
+        return plans
 
     def timed(self, seconds: float) -> None:
         if self._size is None:
-            self._costs.skip_pass()
+            self._costs.time_prefill(self._rows, seconds)
         else:
             self._costs.time_pass(self._size, seconds)
 
@@ -143,11 +164,13 @@ class TreePlanner:
         for sequence in running:
             state = self._updated_state(sequence)
             depth = max_drafts(sequence, self._max_depth, sequence_count)
-            candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth)
+            candidates = Candidates(sequence.tokens[-1], state.lookup, state.confidence, depth, state.scout)
             trees[sequence.slot] = state.candidates = candidates
             context, fixed = max(context, sequence.cached), fixed + sequence.uncomputed + 1
             drafts += len(candidates.tree.tokens) - 1
-        costs = self._costs_at(context)
+        costs = self._costs_at(context, sequence_count, allow_baseline=len(running) == sequence_count)
+        if len(running) < sequence_count:
+            costs = beside_prefill(costs, fixed, sequence_count, self._costs.row_cost)
         willing = {slot: each for slot, each in trees.items() if not self._declines(slot)}
         drafter = self._drafter if willing and self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (
@@ -199,10 +222,11 @@ class TreePlanner:
         """
         # The first draft is always verified, so that every engine times its drafter afresh.
         is_first_draft = not self._drafter_tried and round.fixed + 1 < len(costs.verify)
-        lag = max(map(drafter.lag, growing)) if drafter else 0
-        if lag > _TYPICAL_LAG:
+        lags = list(map(drafter.lag, growing)) if drafter else []
+        if (lag := max(lags, default=0)) > _TYPICAL_LAG:
             first, *later = costs.draft
-            catching_up = self._costs.in_units(min(lag, _MAX_CHARGED_LAG) * self._lag_seconds) or 0.0
+            charged = sum(min(each, _MAX_CHARGED_LAG) for each in lags)
+            catching_up = self._costs.in_units(charged * self._lag_seconds) or 0.0
             costs = costs._replace(draft=[first + catching_up / _PAYBACK_ROUNDS, *later])
         while True:
             ranked = [
