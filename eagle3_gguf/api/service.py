@@ -75,6 +75,12 @@ class Service:
         parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
         return ChatReply(request, self.name, self._model, sequences, parsers)
 
+    def render(self, request: ChatRequest) -> str:
+        """Returns the prompt that `chat` would use, without a BOS or EOS that the tokenizer adds."""
+        prompt, prompter = self._writer.write(request).prompt, self._prompter
+        prompt = prompt.removeprefix(prompter.bos) if self._model.adds_bos else prompt
+        return prompt.removesuffix(prompter.eos) if self._model.adds_eos else prompt
+
     def complete(
         self, request: CompletionRequest, edit_logits: Hook | None = None, should_halt: Hook | None = None
     ) -> CompletionReply:

@@ -78,6 +78,11 @@ class TokenSequence:
         return self.finish_reason is not None or self.error is not None
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the answer, if one did."""
+        return self._text.stop_string
+
+    @property
     def top_k_needed(self) -> int:
         """The number of likeliest tokens that a draw depends on, or 0 if it needs all logits."""
         return 0 if self._processors and self._processors.needs_logits else self.sampler.top_k_needed

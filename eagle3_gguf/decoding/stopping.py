@@ -23,6 +23,7 @@ class StoppingText:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
+        self.stop_string: str | None = None  # the one that was found
 
     def feed(self, data: bytes, *, last: bool = False) -> str:
         """Returns the text that `data` makes final. After the `last` bytes nothing is held back."""
@@ -32,6 +33,7 @@ class StoppingText:
         starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
         if starts:
             self.stopped = True
+            self.stop_string = next(stop for stop in self._stops if text.startswith(stop, min(starts)))
             return text[: min(starts)]
         settled = len(text) if last else self._open_match(text)
         self._held = text[settled:]

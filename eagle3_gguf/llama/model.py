@@ -252,6 +252,11 @@ class LlamaModel(Handle):
     def ending_tokens(self) -> list[int]:
         return [token for token in range(self.vocabulary_size) if self.ends_answer(token)]
 
+    def fim_token(self, role: str) -> int | None:
+        """Returns the fill-in-the-middle token for "pre", "suf", "mid", "rep" or "sep", if there is one."""
+        token: int = getattr(lib, f"llama_vocab_fim_{role}")(self._vocabulary)
+        return token if token >= 0 else None
+
     def suppressed_tokens(self) -> list[int]:
         """Returns the tokens that the model's makers say must never be sampled."""
         count = ctypes.c_int32()
