@@ -248,6 +248,7 @@ prompting = text.prompter
 reference.block  Sight>AttentionRule
 
 server.answering = server.admission  Batch>PieceBatch Desk>AdmissionControl
+server.app  api.llama_server.prompts: MAX_TOKENIZED
 server.describing = server.model_info
 server.running = server.lifecycle
 

@@ -74,9 +74,8 @@ class Access:
         """Stops DNS rebinding, in which a web page points its own host name at 127.0.0.1."""
         name = _host_name(Headers(scope=scope).get("host", "localhost"))
         if not is_loopback(name) and name not in self.hosts:
-            raise HttpError(
-                403, "That Host is not this server's. Use localhost, or add it with --allow-host."
-            )
+            flag = f"--allow-host {name[:253] or 'NAME'}"
+            raise HttpError(403, f"That Host is not this server's. Use localhost, or serve with {flag}.")
 
     def check_origin(self, scope: Scope) -> None:
         """Refuses a request from a web page that is neither the server's own nor listed."""
@@ -93,12 +92,13 @@ class Access:
             return
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        digest = _digest(given.encode("latin-1"))
-        if not sum(hmac.compare_digest(digest, key) for key in self.keys):
+        # Anthropic's clients may send both headers, and then either may hold the key.
+        given = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [_digest(each.encode("latin-1")) for each in given]
+        if not sum(hmac.compare_digest(digest, key) for digest in digests for key in self.keys):
             raise HttpError(
                 401,
-                "The API key is missing or wrong. Send it as Authorization: Bearer KEY.",
+                "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or as x-api-key.",
                 code="invalid_api_key",
             )
 
@@ -114,6 +114,6 @@ class Gate:
         try:
             self.check(scope)
         except HttpError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
         else:
             await self.app(scope, receive, send)

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
@@ -14,13 +15,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.api.openai.replies import Json, Reply
 from eagle3_gguf.api.openai.usage import usage
+from eagle3_gguf.api.reply import BaseReply
 from eagle3_gguf.results import Piece
 from eagle3_gguf.server.errors import HttpError
 from eagle3_gguf.server.worker import Job, Worker, log_failure
 
 KEEP_ALIVE_SECONDS = 1.0
+# /openapi.json says this of a route that generates.
+MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -35,9 +38,9 @@ logger = logging.getLogger(__name__)
 class _JobHandle:
     """The event loop's side of a job. It collects the pieces, and cancels the job if the client leaves."""
 
-    def __init__(self, reply: Reply, receive: Receive) -> None:
+    def __init__(self, reply: BaseReply, receive: Receive) -> None:
         self._loop, self._updated = asyncio.get_running_loop(), asyncio.Event()
-        self.job = Job(reply.sequences, self._wake, streams=reply.request.stream)
+        self.job = Job(reply.sequences, self._wake, streams=reply.streams)
         self.unfinished = len(reply.sequences)
         self.watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
 
@@ -70,17 +73,15 @@ class _JobHandle:
             yield batch
 
 
-def _server_sent_events(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %s\n\n" % to_json(chunk) for chunk in chunks])
-
-
 class AdmissionControl:
     """Admits up to `places` requests at a time, running or queued, and answers any more with a 429."""
 
     def __init__(self, worker: Worker, places: int) -> None:
         self._worker, self._places = worker, places
 
-    async def answer(self, prepare: Callable[[], Reply], scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(
+        self, prepare: Callable[[], BaseReply], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         """Admits a request and sends its reply. `prepare` tokenizes, so it runs off the event loop."""
         if not self._places:
             raise HttpError(429, "The queue is full. Try again soon, or raise --max-queue or -np.")
@@ -90,18 +91,18 @@ class AdmissionControl:
         finally:
             self._places += 1
 
-    async def _answer(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, reply: BaseReply, scope: Scope, receive: Receive, send: Send) -> None:
         handle, started = _JobHandle(reply, receive), time.monotonic()
         self._worker.submit(handle.job)
         try:
-            if reply.request.stream:
-                await self._stream(reply, handle, send)
+            if reply.streams:
+                await self._stream(reply, handle, scope["path"], send)
             else:
-                await (await self._whole(reply, handle))(scope, receive, send)
+                await (await self._whole(reply, handle, scope["path"]))(scope, receive, send)
         finally:
             handle.job.cancelled = True
             handle.watcher.cancel()
-        error, counts = handle.job.error, usage(reply.sequences, reply.request.n)
+        error, counts = handle.job.error, usage(reply.sequences, reply.per_prompt)
         if error and not isinstance(error, Eagle3Error | HttpError):
             log_failure(error)
         logger.info(
@@ -114,33 +115,38 @@ class AdmissionControl:
             time.monotonic() - started,
         )
 
-    async def _whole(self, reply: Reply, handle: _JobHandle) -> Response:
+    async def _whole(self, reply: BaseReply, handle: _JobHandle, path: str) -> Response:
         answers: PieceBatch = {}
         async for batch in handle.batches():
             answers |= batch
         if handle.unfinished:
-            return HttpError.of(handle.job.error or HttpError(400, "The client has gone.")).response()
+            return HttpError.of(handle.job.error or HttpError(400, "The client has gone.")).response(path)
         whole = reply.whole(answers[index] for index in sorted(answers))
         return Response(to_json(whole), media_type="application/json")
 
-    async def _stream(self, reply: Reply, handle: _JobHandle, send: Send) -> None:
+    async def _stream(self, reply: BaseReply, handle: _JobHandle, path: str, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if opening := reply.framed(reply.opening_chunks()):
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
         sent = time.monotonic()
         async for batch in handle.batches():
-            data = _server_sent_events(
+            data = reply.framed(
                 chunk for index, pieces in batch.items() for chunk in reply.chunks(index, pieces)
             )
             if data or time.monotonic() - sent > KEEP_ALIVE_SECONDS / 2:
-                # With no data, an empty comment keeps the connection alive.
-                await send({"type": "http.response.body", "body": data or b":\n\n", "more_body": True})
+                await send(
+                    {"type": "http.response.body", "body": data or reply.KEEP_ALIVE, "more_body": True}
+                )
                 sent = time.monotonic()
         if error := handle.job.error:
-            ending = _server_sent_events([HttpError.of(error).body()])
+            ending = reply.framed(reply.failure_chunks(HttpError.of(error).body(path)))
+        elif handle.unfinished:
+            ending = b""  # The client has gone.
         else:
-            ending = _server_sent_events(reply.closing_chunks()) + b"data: [DONE]\n\n"
+            ending = reply.framed(reply.closing_chunks()) + reply.STREAM_END
         await send({"type": "http.response.body", "body": ending})
 
-    def response(self, prepare: Callable[[], Reply]) -> Response:
+    def response(self, prepare: Callable[[], BaseReply]) -> Response:
         """Returns the response for a route that generates. `prepare` is called if the request is admitted."""
         return _DeferredResponse(partial(self.answer, prepare))
 

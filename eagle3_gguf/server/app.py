@@ -1,29 +1,21 @@
-"""Defines the server's routes, and `make_app` joins them with the middleware."""
+"""Joins the server's routes with its middleware."""
 
-import base64
-import hashlib
-import re
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from importlib.resources import files
-from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.api.openai.replies import Json
 from eagle3_gguf.api.openai.requests import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
     explain,
 )
 from eagle3_gguf.api.service import Service
@@ -32,118 +24,35 @@ from eagle3_gguf.server.access import Access, Gate
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.bodies import JsonBodies
 from eagle3_gguf.server.errors import ErrorBody, HttpError
-from eagle3_gguf.server.metrics import CONTENT_TYPE, Metrics
-from eagle3_gguf.server.model_info import model_card, properties
+from eagle3_gguf.server.metrics import Metrics
+from eagle3_gguf.server.routes.anthropic import anthropic_routes
+from eagle3_gguf.server.routes.llama_server import llama_server_routes
+from eagle3_gguf.server.routes.openai import openai_routes
+from eagle3_gguf.server.routes.status import status_routes
+from eagle3_gguf.server.routes.tokens import token_routes
 from eagle3_gguf.server.worker import log_failure
 
-MAX_TOKENIZED = 1 << 20  # This counts characters for /tokenize, and tokens for /detokenize.
+logger = logging.getLogger(__name__)
 
 
-def _openai_routes(engine: Engine, service: Service, admission: AdmissionControl) -> APIRouter:
-    router, card = APIRouter(), model_card(engine, service)
-    may_stream: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
-
-    @router.post("/chat/completions", responses=may_stream)
-    async def chat_completions(request: ChatRequest) -> Response:
-        return admission.response(partial(service.chat, request))
-
-    @router.post("/completions", responses=may_stream)
-    async def completions(request: CompletionRequest) -> Response:
-        return admission.response(partial(service.complete, request))
-
-    @router.get("/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @router.get("/models/{name:path}")
-    async def model(name: str) -> Json:
-        if name != service.name:
-            raise HttpError(
-                404, f"There is no such model. This server has {service.name}.", code="model_not_found"
-            )
-        return card
-
-    return router
-
-
-def _token_routes(engine: Engine) -> APIRouter:
-    router, prompter = APIRouter(), engine.prompter
-
-    def check_length(length: int) -> None:
-        if length > MAX_TOKENIZED:
-            raise HttpError(
-                400, f"That is over the limit of {MAX_TOKENIZED} characters or tokens. Send it in parts."
-            )
-
-    def with_piece(token: int) -> Json:
-        piece = prompter.model.piece(token, special=True)
-        try:
-            return {"id": token, "piece": piece.decode()}
-        except UnicodeDecodeError:
-            # llama-server also gives a token that is only part of a character as a list of bytes.
-            return {"id": token, "piece": list(piece)}
-
-    @router.post("/tokenize")
-    def tokenize(request: TokenizeRequest) -> Json:
-        check_length(len(request.content))
-        tokens = prompter.split(
-            request.content, add_special=request.add_special, parse_special=request.parse_special
-        )
-        return {"tokens": list(map(with_piece, tokens)) if request.with_pieces else tokens}
-
-    @router.post("/detokenize")
-    def detokenize(request: DetokenizeRequest) -> Json:
-        check_length(len(request.tokens))
-        return {"content": prompter.detokenize(request.tokens)}
-
-    return router
-
-
-def _page_headers(page: str) -> dict[str, str]:
-    """Returns headers that let the chat page run only its own script and style, and call only this server."""
-    hashes = {
-        tag: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
-    }
-    policy = "".join(f"{tag}-src 'sha256-{digest}'; " for tag, digest in hashes.items())
-    policy += "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
-    return {"Content-Security-Policy": policy, "X-Content-Type-Options": "nosniff"}
-
-
-def _status_routes(engine: Engine, service: Service, metrics: Metrics) -> APIRouter:
-    router, described = APIRouter(), properties(engine, service)
-    page = files("eagle3_gguf.server").joinpath("page.html").read_text(encoding="utf-8")
-    page_headers = _page_headers(page)
-
-    @router.get("/", response_class=HTMLResponse)
-    async def chat_page() -> Response:
-        return HTMLResponse(page, headers=page_headers)
-
-    @router.get("/health")
-    @router.head("/health", include_in_schema=False)
-    @router.get("/v1/health", include_in_schema=False)
-    async def health() -> Json:
-        return {"status": "ok"}
-
-    @router.get("/props")
-    async def props() -> Json:
-        return described
-
-    @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-    async def prometheus_metrics() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE)
-
-    return router
+def _check_route(app: FastAPI, scope: Scope) -> None:
+    """Logs and refuses a request for a path that has no route, whatever its body may hold."""
+    if all(route.matches(dict(scope))[0] is Match.NONE for route in app.routes):
+        # Clients often hide this error. The query is left out, since it may hold a key.
+        logger.warning("There is no route for %.16s %.200a.", scope["method"], scope["path"])
+        raise HttpError(404, "There is no such route. /openapi.json lists the routes.")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, RequestValidationError):
         error = explain(error.errors())
     elif isinstance(error, HTTPException):
-        response = HttpError(error.status_code, f"{error.detail}. /openapi.json lists the routes.").response()
+        refusal = HttpError(error.status_code, f"{error.detail}. /openapi.json lists the routes.")
+        response = refusal.response(path)
         response.headers.update(error.headers or {})
         return response
-    return HttpError.of(error).response()
+    return HttpError.of(error).response(path)
 
 
 @dataclass(frozen=True)
@@ -158,7 +67,7 @@ class _CatchUnexpectedErrors:
         except Exception as error:
             log_failure(error)
             with suppress(RuntimeError):  # The response may have begun already.
-                await HttpError.of(error).response()(scope, receive, send)
+                await HttpError.of(error).response(scope["path"])(scope, receive, send)
 
 
 def make_app(
@@ -182,17 +91,19 @@ def make_app(
         redirect_slashes=False,
         responses={"4XX": {"model": ErrorBody}},
     )
-    openai_routes = _openai_routes(engine, service, desk)
-    app.include_router(openai_routes, prefix="/v1")
-    app.include_router(openai_routes, include_in_schema=False)  # Some clients' base URL has no /v1.
-    app.include_router(_token_routes(engine))
-    app.include_router(_status_routes(engine, service, metrics))
+    for router in (openai_routes(engine, service, desk), anthropic_routes(engine, service, desk)):
+        app.include_router(router, prefix="/v1")
+        app.include_router(router, include_in_schema=False)  # Some clients' base URL has no /v1.
+    app.include_router(llama_server_routes(engine, service, desk))
+    app.include_router(token_routes(engine, service))
+    app.include_router(status_routes(engine, service, metrics))
     for kind in (RequestValidationError, HTTPException, HttpError, Eagle3Error):
         app.add_exception_handler(kind, _error_response)
 
     # The middleware added last sees a request first. CORS precedes the key check, as a preflight has no key.
     app.add_middleware(_CatchUnexpectedErrors)
     app.add_middleware(JsonBodies)
+    app.add_middleware(Gate, check=partial(_check_route, app))
     app.add_middleware(Gate, check=access.check_key)
     if access.origins:
         app.add_middleware(

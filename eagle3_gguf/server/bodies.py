@@ -72,9 +72,9 @@ class JsonBodies:
             return None
         except asyncio.TimeoutError:
             late = HttpError(408, f"The body took over {_READ_SECONDS} seconds to come. Send it again.")
-            return await late.response()(scope, receive, send)
+            return await late.response(scope["path"])(scope, receive, send)
         except HttpError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope["path"])(scope, receive, send)
         MutableHeaders(scope=scope)["content-type"] = "application/json"
         unread: list[Message] = [{"type": "http.request", "body": body}]
 

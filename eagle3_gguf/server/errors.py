@@ -1,4 +1,4 @@
-"""Turns exceptions into error responses in OpenAI's shape."""
+"""Turns exceptions into error responses in OpenAI's shape, or in Anthropic's on its routes."""
 
 from typing import Any
 
@@ -20,6 +20,10 @@ _KINDS: dict[int, tuple[str, dict[str, str]]] = {
     500: ("server_error", {}),
     503: ("unavailable_error", _RETRY),
 }
+# Anthropic's types are the same, except for these.
+_ANTHROPIC_KINDS = {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+# Agents shorten their history when they find Anthropic's phrase or llama-server's, so this has both.
+_OVERFLOW = "The prompt is too long: it exceeds the available context size."
 
 
 class Detail(BaseModel):
@@ -51,11 +55,16 @@ class HttpError(Exception):
             return error
         if not isinstance(error, Eagle3Error):
             return cls(500, f"The server failed ({type(error).__name__}). Its log says where. Try again.")
-        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-        return cls(400, str(error), param=error.param if isinstance(error, RequestError) else None, code=code)
+        if isinstance(error, PromptTooLongError):
+            return cls(400, f"{_OVERFLOW} {error}", code="context_length_exceeded")
+        return cls(400, str(error), param=error.param if isinstance(error, RequestError) else None)
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str = "") -> dict[str, Any]:
+        """Returns the error in the shape that clients of the route at `path` expect."""
+        if path.removeprefix("/v1").startswith("/messages"):
+            kind = _ANTHROPIC_KINDS.get(self.status, self._detail.type)
+            return {"type": "error", "error": {"type": kind, "message": self._detail.message}}
         return ErrorBody(error=self._detail).model_dump()
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self._headers)
+    def response(self, path: str = "") -> JSONResponse:
+        return JSONResponse(self.body(path), self.status, self._headers)

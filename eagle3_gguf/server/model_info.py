@@ -1,11 +1,11 @@
 """Describes the model and the server's settings, in llama-server's shapes."""
 
 import math
-from dataclasses import asdict
 from importlib.metadata import version
 
 from eagle3_convert.files.text import valid_text
-from eagle3_gguf.api.openai.replies import Json
+from eagle3_gguf.api.llama_server.replies import default_settings
+from eagle3_gguf.api.reply import Json
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
 
@@ -32,10 +32,7 @@ def model_card(engine: Engine, service: Service) -> Json:
 
 def properties(engine: Engine, service: Service) -> Json:
     """Returns the body of `/props`."""
-    defaults, prompter = service.defaults, engine.prompter
-    limit = -1 if defaults.max_tokens is None else defaults.max_tokens
-    params = asdict(defaults.sampling) | asdict(defaults.fine)
-    params |= {"n_predict": limit, "max_tokens": limit, "stop": defaults.stop}
+    prompter, params = engine.prompter, default_settings(service.defaults)
     return {
         "default_generation_settings": {"params": params, "n_ctx": engine.ctx_size},
         "total_slots": engine.parallel,

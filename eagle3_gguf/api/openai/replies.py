@@ -2,25 +2,24 @@
 
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from eagle3_gguf.api.openai.logprobs import LogprobQueue, chat_logprobs, completion_logprobs
 from eagle3_gguf.api.openai.requests import CompletionRequest, GenerationRequest
 from eagle3_gguf.api.openai.usage import timings, usage
+from eagle3_gguf.api.reply import BaseReply
+from eagle3_gguf.api.reply import Json as Json
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.results import Logprob, Piece
 from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.answer_reader import Event
 
-Json = dict[str, Any]
 
-
-def _joined(pieces: list[Piece]) -> Piece:
+def joined(pieces: list[Piece]) -> Piece:
     """Merges consecutive pieces into one. It keeps their text, logprobs and result, but not their tokens."""
     if len(pieces) == 1:
         return pieces[0]
@@ -36,11 +35,13 @@ def _split_at_drafts(pieces: list[Piece]) -> Iterator[tuple[Piece, bool]]:
         yield replace(piece, text=piece.text[split:]), False
 
 
-class Reply(ABC):
+class Reply(BaseReply):
     """Formats the answers to one request. A choice's index is that of its sequence in `sequences`.
 
     Call `chunks` and then `closing_chunks` to stream, or `whole` for a single reply.
     """
+
+    STREAM_END = b"data: [DONE]\n\n"
 
     _ID_PREFIX: str
     _OBJECT: str
@@ -49,8 +50,8 @@ class Reply(ABC):
     def __init__(
         self, request: GenerationRequest, name: str, model: LlamaModel, sequences: list[TokenSequence]
     ) -> None:
-        self.request, self.sequences = request, sequences
-        self._model = model
+        super().__init__(sequences, streams=request.stream, per_prompt=request.n)
+        self.request, self._model = request, model
         self._logprobs = [LogprobQueue(model) for _ in sequences]
         self._head = {
             "id": self._ID_PREFIX + secrets.token_hex(16),
@@ -79,7 +80,7 @@ class Reply(ABC):
         """Returns the chunks for the new pieces of choice `index`."""
         chunks = []
         for piece, drafted in (
-            _split_at_drafts(pieces) if self.request.mark_drafts else [(_joined(pieces), False)]
+            _split_at_drafts(pieces) if self.request.mark_drafts else [(joined(pieces), False)]
         ):
             for choice in self._chunk_choices(index, piece, self._logprobs[index].release(piece)):
                 chunks.append(self._chunk([choice]) | ({"drafted": True} if drafted else {}))
@@ -95,7 +96,7 @@ class Reply(ABC):
         """Returns the complete reply, given all the pieces of each choice in order."""
         choices = [
             self._whole_choice(index, piece, self._logprobs[index].release(piece))
-            for index, piece in enumerate(map(_joined, answers))
+            for index, piece in enumerate(map(joined, answers))
         ]
         return {**self._head, "object": self._OBJECT, "choices": choices, **self._totals()}
 
@@ -149,8 +150,9 @@ class ChatReply(Reply):
         self._call_counts = [0] * len(sequences)
         self._role_unsent = set(range(len(sequences)))
 
-    def _events(self, index: int, piece: Piece) -> Iterator[Event]:
-        """Parses the piece, and merges neighbouring events of one kind, except for calls."""
+    def events(self, index: int, pieces: list[Piece]) -> Iterator[Event]:
+        """Parses the new pieces, and merges neighbouring events of one kind, except for calls."""
+        piece = joined(pieces)
         events = self._parsers[index].feed(piece.text, last=piece.result is not None)
         for kind, alike in groupby(events, lambda event: event.kind):
             texts = [event.text for event in alike]
@@ -184,7 +186,7 @@ class ChatReply(Reply):
         return {"tool_calls": [{"index": self._call_counts[index] - 1, **call}]}
 
     def _chunk_choices(self, index: int, piece: Piece, logprobs: list[Logprob]) -> list[Json]:
-        deltas = [self._delta(index, event) for event in self._events(index, piece)] or [{}] * bool(logprobs)
+        deltas = [self._delta(index, event) for event in self.events(index, [piece])] or [{}] * bool(logprobs)
         choices = [
             self._choice(index, logprobs if not number else []) | {"delta": delta}
             for number, delta in enumerate(deltas)
@@ -196,7 +198,7 @@ class ChatReply(Reply):
 
     def _whole_choice(self, index: int, piece: Piece, logprobs: list[Logprob]) -> Json:
         message: Json = {"role": "assistant", "content": ""}
-        for kind, text in self._events(index, piece):
+        for kind, text in self.events(index, [piece]):
             if kind == "call":
                 message.setdefault("tool_calls", []).append(self._new_call(index, text))
             elif kind == "arguments":

@@ -1,0 +1,1 @@
+"""llama-server's own /completion and /infill, as translations onto completion requests."""

@@ -1,0 +1,1 @@
+"""The server's routes, with a file for each protocol."""
