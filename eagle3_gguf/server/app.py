@@ -23,6 +23,7 @@ from eagle3_gguf.engine import Engine
 from eagle3_gguf.server.access import Access, Gate
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.bodies import JsonBodies
+from eagle3_gguf.server.chat_page import page_routes
 from eagle3_gguf.server.errors import ErrorBody, HttpError
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.routes.anthropic import anthropic_routes
@@ -97,6 +98,7 @@ def make_app(
     app.include_router(llama_server_routes(engine, service, desk))
     app.include_router(token_routes(engine, service))
     app.include_router(status_routes(engine, service, metrics))
+    app.include_router(page_routes())
     for kind in (RequestValidationError, HTTPException, HttpError, Eagle3Error):
         app.add_exception_handler(kind, _error_response)
 
