@@ -129,6 +129,7 @@ def run_server(
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
+    logger.info("%s", service.describe_tools())
     use_one_heap()
     metrics, watch = Metrics(), ConnectionWatch(timeout, connection_limit())
     with Worker(engine, metrics) as worker:
