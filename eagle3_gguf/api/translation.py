@@ -60,7 +60,8 @@ def text_parts(texts: list[str]) -> list[Object]:
 
 
 def function_tool(name: str, description: str, parameters: Object | None) -> Object:
-    return {"function": {"name": name, "description": description, "parameters": parameters}}
+    schema = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
 def tool_call(call_id: str, name: str, arguments: str | Object) -> Object:
