@@ -99,7 +99,7 @@ class NativeReply(BaseReply):
             "model": self._name,
             "tokens_predicted": len(tokens),
             "tokens_evaluated": sequence.prompt_length,
-            "tokens_cached": len(sequence.tokens) - 1,
+            "tokens_cached": sequence.prompt_length + max(len(tokens) - 1, 0),
             "generation_settings": self._settings,
             "prompt": self._prompts[index // self.per_prompt],
             "has_new_line": "\n" in self._texts[index],

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from eagle3_gguf.api.openai.requests import BoundedList, Object, RequestError, RequestModel
 from eagle3_gguf.api.translation import TypedPart, function_tool, log_left_out
@@ -20,12 +20,15 @@ _CUSTOM_PARAMETERS = {
 class InputFormat(RequestModel):
     """The grammar of a custom tool's input. The model is shown it, but is not held to it."""
 
+    type: str = "text"
     syntax: str = ""
     definition: str = ""
 
 
 class SingleTool(TypedPart):
     """A tool. Types other than `function`, `custom` and `namespace` are left out."""
+
+    model_config = ConfigDict(extra="allow")  # A response repeats its request's tools.
 
     NEEDS: ClassVar = dict.fromkeys(("function", "custom", "namespace"), ("name",))
 
