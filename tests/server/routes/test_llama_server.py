@@ -30,7 +30,7 @@ def complete(server, prompt=PROMPT, **fields):
 @contextmanager
 def serving_with_fim(tiny, folder, roles):
     fields = {f"tokenizer.ggml.fim_{role}_token_id": FIM_TOKENS[role] for role in roles}
-    model = edit_gguf(tiny.target, folder / "fim.gguf", fields)
+    model = edit_gguf(tiny.target, folder / "fim.gguf", fields | {"llama.context_length": 4096})
     with start_server("-m", model, "--no-draft", "-t", 1, "-c", 4096) as server:
         yield model, server
 
