@@ -21,13 +21,16 @@ from tests.support.architectures_with_heads import WITH_HEADS, make_target_with_
 from tests.support.block_drafters import BUILDERS, converted
 from tests.support.fixed_costs import FixedCosts
 from tests.support.serving import start_server
+from tests.support.stores import store_variables
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Gives the tests their own download cache, so that they convert afresh and leave the user's alone."""
+    """Gives the tests their own cache, so that they convert afresh, and empty stores of other programs."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EAGLE3_GGUF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for variable, folder in store_variables(tmp_path_factory.mktemp("stores")).items():
+            patch.setenv(variable, str(folder))
         yield
 
 

@@ -15,6 +15,7 @@ from eagle3_gguf.cli.doctor import doctor
 from eagle3_gguf.cli.generate import generate
 from eagle3_gguf.cli.inspect import inspect
 from eagle3_gguf.cli.llama_server_flags import LlamaServerCommand
+from eagle3_gguf.cli.models import list_models, pull, rm
 from eagle3_gguf.cli.serve import serve
 from eagle3_gguf.cli.switches import CommandWithSwitches
 from eagle3_gguf.cli.train import train
@@ -30,6 +31,8 @@ app = typer.Typer(
 for command in (convert, inspect, check, generate, chat, bench, train, doctor):
     app.command(cls=CommandWithSwitches)(command)
 app.command(cls=LlamaServerCommand)(serve)
+for name, manage in (("list", list_models), ("pull", pull), ("rm", rm)):
+    app.command(name)(manage)
 
 
 def _print_version(asked: bool) -> None:

@@ -14,8 +14,9 @@ from eagle3_gguf.loading.default_drafter import (
     announce_download,
     find_default_drafter,
 )
-from eagle3_gguf.models.cache import cached_drafter, cached_model
+from eagle3_gguf.models.cache import cached_drafter, cached_model, is_converted, sweep_cache
 from eagle3_gguf.models.defaults import NO_DRAFTER, target_argument
+from eagle3_gguf.models.offline import locate_or_earlier_conversion
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,12 @@ class ModelSources:
         With no `draft`, the target gets the one from `find_default_drafter`. That needs the target's GGUF, so
         in that case the downloads and conversions happen here.
         """
-        drafter = None if no_draft or draft is None or draft == NO_DRAFTER else locate(draft, drafter=True)
-        target = locate(target_argument(model, draft))
-        if model is None:
+        sweep_cache()
+        drafter = None
+        if not no_draft and draft is not None and draft != NO_DRAFTER:
+            drafter = locate_or_earlier_conversion(draft, drafter=True)
+        target = locate_or_earlier_conversion(target_argument(model, draft))
+        if model is None and not (isinstance(target, Checkpoint) and is_converted(target)):
             announce_download("No model was given, so this uses", target)
         check_roles(target, drafter, "-m", "-md", any_model=True)
         sources = cls(target, drafter)

@@ -1,1 +1,1 @@
-"""Turns checkpoints into GGUF files, in the download cache or where `convert` is told."""
+"""Turns checkpoints into GGUF files, and lists and removes the models on this machine."""

@@ -1,6 +1,7 @@
 """The download cache, which keeps the GGUFs that were converted or unpacked on the way to running them."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +9,14 @@ from pathlib import Path
 
 from eagle3_convert.eagle3.packing import Pack
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.outputs import CannotReplaceError
+from eagle3_convert.files.outputs import CannotReplaceError, sweep_partial_files
+from eagle3_convert.files.records import cache_folder as cache_folder
+from eagle3_convert.readers.gguf_header import read_part
 from eagle3_convert.readers.gguf_rows import GgufRows
-from eagle3_convert.readers.sources import Checkpoint, Source, locate, require_checkpoint
+from eagle3_convert.readers.sources import Checkpoint, Gguf, Source, locate, require_checkpoint
 from eagle3_gguf.models.general import GeneralDrafter
 from eagle3_gguf.models.known import KnownTarget, pack_of
+from eagle3_gguf.models.origins import DRAFTER, MODEL, Origin, is_as_recorded, record_origin
 from eagle3_gguf.models.writing import (
     convert_and_quantise,
     default_file_name,
@@ -23,11 +27,13 @@ from eagle3_gguf.models.writing import (
 # Raise one of these when what is written changes: for all models, for drafters, or for unpacked drafters.
 _CACHE_VERSION, _DRAFTER_CACHE_VERSION, _UNPACKED_CACHE_VERSION = 1, 2, 2
 
+logger = logging.getLogger(__name__)
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("EAGLE3_GGUF_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "eagle3-gguf")
+
+def sweep_cache() -> None:
+    """Removes the partial files that killed runs left in the cache folder."""
+    for name in ("", "trained", "costs"):
+        sweep_partial_files(cache_folder() / name)
 
 
 def cached_model(checkpoint: Checkpoint, check_first: Callable[[], None]) -> Path:
@@ -37,14 +43,20 @@ def cached_model(checkpoint: Checkpoint, check_first: Callable[[], None]) -> Pat
         check_first()
         write_converted(checkpoint, None, output, quantisation_of(checkpoint))
 
-    return _cached_conversion(checkpoint, "", write)
+    return _cached_file(_conversion_name(checkpoint, ""), Origin.of(checkpoint, MODEL), write)
+
+
+def is_converted(checkpoint: Checkpoint) -> bool:
+    """Tells whether the cache has a full model's GGUF, so that its weights need no download."""
+    return os.path.isfile(cache_folder() / _conversion_name(checkpoint, ""))
 
 
 def cached_drafter(checkpoint: Checkpoint, target: Source) -> Path:
     """Returns the GGUF of a drafter, as it is converted for `target`."""
-    return _cached_conversion(
-        checkpoint,
-        f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}",
+    target_file = target.local_files()[0] if isinstance(target, Gguf) and not target.repository else None
+    return _cached_file(
+        _conversion_name(checkpoint, f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}"),
+        Origin.of(checkpoint, DRAFTER, target_file),
         lambda output: write_converted(checkpoint, target, output, quantisation_of(checkpoint)),
     )
 
@@ -56,7 +68,8 @@ def cached_bundled_drafter(known: KnownTarget, target_file: Path) -> Path | None
         return None
     digest = hashlib.sha256(pack_file.read_bytes()).hexdigest()
     identity = f"{_UNPACKED_CACHE_VERSION} {digest} {locate(target_file).fingerprint()}"
-    return _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", partial(pack.unpack, target))
+    origin = Origin(DRAFTER, target=os.path.realpath(target_file))
+    return _cached_file(f"{known.name}-eagle3-{_digest(identity)}.gguf", origin, partial(pack.unpack, target))
 
 
 def cached_general_drafter(general: GeneralDrafter, announce: Callable[[Checkpoint], None]) -> Path:
@@ -66,35 +79,50 @@ def cached_general_drafter(general: GeneralDrafter, announce: Callable[[Checkpoi
         announce(checkpoint := require_checkpoint(locate(general.repository)))
         convert_and_quantise(checkpoint, output, general.quantisation, general.imatrix)
 
-    return _cached_file(f"{general.name}-{_digest(general.repository)}-{general.quantisation}.gguf", write)
+    name = f"{general.name}-{_digest(general.repository)}-{general.quantisation}.gguf"
+    return _cached_file(name, Origin(DRAFTER, f"{general.repository}:{general.quantisation}"), write)
 
 
-def _cached_conversion(checkpoint: Checkpoint, depends_on: str, write: Callable[[Path], None]) -> Path:
+def _conversion_name(checkpoint: Checkpoint, depends_on: str) -> str:
     try:
         digest = _digest(f"{checkpoint.fingerprint()}\n{depends_on}")
     except OSError as error:
         raise Eagle3Error(f"Cannot read {checkpoint.argument}: {error}. Check its permissions.") from error
-    return _cached_file(default_file_name(checkpoint, f"{digest}-{quantisation_of(checkpoint)}"), write)
+    return default_file_name(checkpoint, f"{digest}-{quantisation_of(checkpoint)}")
 
 
 def _digest(identity: str) -> str:
     return hashlib.sha256(os.fsencode(f"{_CACHE_VERSION}\n{identity}")).hexdigest()[:12]
 
 
-def _cached_file(name: str, write: Callable[[Path], None]) -> Path:
+def is_damaged(path: Path) -> bool:
+    """Tells whether a cached GGUF is cut short or has a broken header. An unchanged file is not read."""
+    try:
+        if not is_as_recorded(path):
+            read_part(path)
+    except Eagle3Error:
+        return True
+    return False
+
+
+def _cached_file(name: str, origin: Origin, write: Callable[[Path], None]) -> Path:
     path = cache_folder() / name
     try:
-        if path.exists():
-            return path
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and is_damaged(path):
+            logger.warning("%s is damaged, so it is made again.", path)
+            path.unlink(missing_ok=True)
+        if not (is_cached := path.exists()):
+            path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Eagle3Error(
             f"Cannot cache {name} in {path.parent}: {error}. "
             "Set EAGLE3_GGUF_CACHE to a folder that you can write to."
         ) from error
     try:
-        write(path)
+        if not is_cached:
+            write(path)
     except CannotReplaceError:
         if not path.is_file():  # If it is a file, another process has made the same one and is running it.
             raise
+    record_origin(path, origin)
     return path

@@ -34,7 +34,9 @@ class KnownTarget:
             name = target.header.text("general.name")
             owner = self.target.partition("/")[0]
             return _plain(name) in map(_plain, (self.name, owner + self.name, *self.other_names))
-        return not target.local_files() and target.argument.partition(":")[0].lower() == self.target.lower()
+        if isinstance(target.place, Path) or target.subfolder:
+            return False
+        return target.place.id.lower() == self.target.lower()
 
 
 def _plain(name: str) -> str:

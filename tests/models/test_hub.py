@@ -1,12 +1,6 @@
 """Hugging Face ids are downloaded and converted once, here from a stand-in for the hub on loopback."""
 
-import hashlib
-import json
-import re
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -16,90 +10,8 @@ from eagle3_gguf.models.defaults import DEFAULT_MODEL
 from tests.support import tiny_blocks, tiny_models
 from tests.support.commands import assert_refused, run_cli
 from tests.support.gguf_files import arithmetic_of, edit_gguf, read_gguf
+from tests.support.hub import answer
 from tests.support.serving import start_server
-
-
-def commit_of(files):
-    return hashlib.sha1(b"".join(files.values())).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", headers=None, cut=False):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
-
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
-        repo, name = match.groups() if match else (None, None)
-        if repo not in hub.repos:
-            return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        files = hub.repos[repo]
-        if name is None:
-            info = {"id": repo, "sha": commit_of(files), "siblings": [{"rfilename": name} for name in files]}
-            return self.reply(200, json.dumps(info).encode())
-        if repo in hub.gated and self.headers.get("Authorization") != "Bearer hf_test":
-            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
-        body, status = files[name], 200
-        headers = {"X-Repo-Commit": commit_of(files), "ETag": hashlib.sha1(body).hexdigest()}
-        if hub.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-            body, status = body[int(wanted[1]) : int(wanted[2]) + 1], 206
-        if self.command == "GET":
-            hub.sent[name] = hub.sent.get(name, 0) + len(body)
-        self.reply(status, body, headers, cut=name in hub.cut)
-
-    do_HEAD = do_GET
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self, home):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.repos, self.gated, self.cut, self.sent, self.ranges = {}, set(), set(), {}, True
-        self.cache = home / "converted"
-        self.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
-            "HF_HOME": home,
-            "HF_HUB_CACHE": home / "hub",
-            "HF_HUB_OFFLINE": "0",
-            "HF_TOKEN": "",
-            "NO_PROXY": "127.0.0.1",
-            "EAGLE3_GGUF_CACHE": self.cache,
-        }
-
-    def handle_error(self, *_):
-        """Clients hang up once they have a header."""
-
-    def publish(self, repo, folder):
-        self.repos[repo] = {path.name: path.read_bytes() for path in folder.iterdir()}
-
-    def generate(self, *arguments, **env):
-        return run_cli("generate", "Hi", "-n", 8, "--temp", 0, "--json", *arguments, env=self.env | env)
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-@pytest.fixture
-def hub(tiny, tmp_path):
-    hub = Hub(tmp_path / "home")
-    hub.publish("org/target", tiny.folder)
-    hub.publish("org/drafter", tiny.good_folder)
-    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-    yield hub
-    hub.stop()
-
-
-def answer(done):
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def test_ids_are_converted_once_and_then_work_offline(hub):

@@ -1,5 +1,6 @@
 """Reads the files that users save and download, within stated limits."""
 
+import glob
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,14 @@ def describe_size(count: float) -> str:
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
     return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+
+
+def paths_matching(folder: Path, pattern: str) -> list[Path]:
+    """Returns the sorted matches of a glob pattern. A folder that is missing or unreadable has none."""
+    try:
+        return [folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True))]
+    except ValueError:  # The folder's name came from a file, and holds a NUL.
+        return []
 
 
 @contextmanager

@@ -8,10 +8,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.errors import Eagle3Error, HubError
 from eagle3_convert.files.inputs import read_json_object
+from eagle3_convert.readers import ollama
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import GgufHeader, read_header, split_names
+from eagle3_convert.readers.hub_names import HubName, has_tag, parse_hub_name
 from eagle3_convert.readers.sidecars import DRAFTER_MARKS, best_sidecar
 
 if TYPE_CHECKING:
@@ -19,8 +21,8 @@ if TYPE_CHECKING:
 
 ModelArgument = str | os.PathLike[str]
 
-_NAME_PART = r"\w([\w.-]*\w)?"
-_REPO_ID = re.compile(f"(?P<id>{_NAME_PART}/{_NAME_PART})(?P<subfolder>(/{_NAME_PART})*)/?", re.ASCII)
+# Such a name is looked for on the hub before Ollama is asked: it has no tag, or a quantisation as its tag.
+_SHORT_HUB_NAME = re.compile(r"[^/]+/[^/:]+(:(UD-)?(I?Q|B?F)[0-9]\w*)?", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|added_tokens|chat_template|tokenizer.*|.*\.index)\.json"
     r"|tokenizer\.model|mask_embedding\.pt|.*\.(safetensors|bin|jinja)"
@@ -33,7 +35,7 @@ _NEVER_MODELS = ("mmproj", "imatrix")
 class Gguf:
     """A GGUF file, on this machine or in a repository on the hub."""
 
-    argument: str  # what the user typed
+    argument: str  # what the user typed, or its short form if that was an address
     file: str  # a local path, or a name in the repository
     repository: "Repository | None" = None
     quantisation: str | None = None  # the argument's tag after a colon, in capitals
@@ -49,25 +51,26 @@ class Gguf:
     def fingerprint(self) -> str:
         """Returns text that changes whenever the file does."""
         hub = self.repository
-        return f"{hub.id}@{hub.commit}/{self.file}" if hub else _file_fingerprint(Path(self.file))
+        return hub.fingerprint(self.file) if hub else _file_fingerprint(Path(self.file))
 
     def fetch(self) -> Path:
         """Returns the local path of the first part, after downloading all parts if necessary."""
-        if self.repository is None:
-            return Path(self.file)
-        first, *_ = map(self.repository.download, split_names(self.file))
-        return first
+        return self.repository.fetch_gguf(self.file) if self.repository else Path(self.file)
 
     def bytes_to_download(self) -> int:
         """Returns the total size of the parts that are not on this machine yet."""
-        return self.repository.bytes_to_download(split_names(self.file)) if self.repository else 0
+        if self.repository is None or self.repository.local_gguf(self.file):
+            return 0
+        return self.repository.bytes_to_download(split_names(self.file))
 
     def sidecars(self, marks: Iterable[str] = DRAFTER_MARKS) -> list["Gguf"]:
         """Returns, for each mark, the file of the same repository that llama.cpp would draft with."""
         if (hub := self.repository) is None:
             return []
         files = (best_sidecar(hub.files, self.file, mark, self.quantisation) for mark in marks)
-        return [Gguf(f"{hub.id}/{file}", file, hub) for file in dict.fromkeys(files) if file]
+        return [
+            Gguf(str(HubName(hub.id, file, hub.revision)), file, hub) for file in dict.fromkeys(files) if file
+        ]
 
 
 @dataclass(frozen=True)
@@ -159,13 +162,26 @@ def locate(argument: "ModelArgument | Source", *, drafter: bool = False) -> Sour
         if path.endswith((".safetensors", ".json")):
             raise Eagle3Error(f"{text} is one file of a checkpoint. Pass its folder instead.")
         return Gguf(text, path)
-    found = _REPO_ID.fullmatch(name)
-    is_mistyped_path = found and found["subfolder"] and os.path.isdir(name.partition("/")[0])
-    if found and not is_mistyped_path and not name.lower().endswith(".gguf") and "--" not in name:
-        return _locate_repository(text, found["id"], found["subfolder"][1:], tag.upper() or None, drafter)
-    raise Eagle3Error(
-        f"Cannot find the model {text!r}. Pass a GGUF file, a checkpoint folder, or a Hugging Face id "
-        "such as org/name or org/name:Q4_K_M."
+    found = None if ollama.names_its_registry(text) else parse_hub_name(text)
+    is_mistyped_path = found and found.path and not found.has_host and os.path.isdir(text.partition("/")[0])
+    if found and not is_mistyped_path:
+        return _locate_by_name(text, found, drafter)
+    if in_ollama := ollama.find_model(text):
+        return _from_ollama(in_ollama)
+    raise _not_found(text)
+
+
+def _not_found(text: str) -> Eagle3Error:
+    cause = f"Cannot find the model {text!r}."
+    if "://" in text and not ollama.names_its_registry(text):
+        return Eagle3Error(
+            f"{cause} Only the address of a model on Hugging Face can be downloaded. Pass one such as "
+            "https://huggingface.co/org/name, or download the file and pass its path."
+        )
+    names = ", ".join(model.name for model in ollama.models()[:10])
+    return Eagle3Error(
+        f"{cause} Pass a GGUF file, a checkpoint folder, a Hugging Face id such as org/name or "
+        f"org/name:Q4_K_M, or a model that Ollama has already pulled{f', such as {names}' if names else ''}."
     )
 
 
@@ -199,20 +215,46 @@ def _only_subfolder(place: str, names: list[str]) -> str:
     return names[0]
 
 
-def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | None, drafter: bool) -> Source:
+def _locate_by_name(text: str, name: HubName, drafter: bool) -> Source:
+    """Returns the model of a name that could be the hub's or Ollama's. Each stands in for the other."""
+    in_ollama = ollama.find_model(text)
+    # Ollama keeps no drafters from the hub, so a repository's drafter is never the model of the same name.
+    if in_ollama and not drafter and not _SHORT_HUB_NAME.fullmatch(text):
+        return _from_ollama(in_ollama)
+    try:
+        return _locate_repository(str(name) if name.has_host else text, name, drafter)
+    except Eagle3Error as error:
+        if isinstance(error, HubError) and not name.path and not name.revision:
+            in_ollama = in_ollama or ollama.find_pulled_from_hub(name.id, name.tag)
+        if in_ollama is None:
+            raise
+    return _from_ollama(in_ollama)
+
+
+def _from_ollama(model: ollama.OllamaModel) -> Gguf:
+    # From here on the file goes by its path, which other programs also understand.
+    path = str(ollama.use(model))
+    return Gguf(path, path)
+
+
+def _locate_repository(argument: str, name: HubName, drafter: bool) -> Source:
     # The hub's client is slow to import, and local files don't need it.
     from eagle3_convert.readers.hub import Repository
 
-    repository = Repository.find(repo_id)
-    ggufs = _model_files(repository.files, drafter)
-    inside = [name.rpartition("/")[0] for name in repository.files if name.endswith("/config.json")]
-    if subfolder and subfolder not in inside:
-        raise repository.lacks(f"{repo_id} has no checkpoint in {subfolder}/. Check the name.")
-    if subfolder or (inside and not ggufs and not _has_weights_at_its_root(repository)):
+    repository = Repository.find(name.id, name.revision, "" if name.is_file else name.path)
+    if name.is_file:
+        return Gguf(argument, _named_file(repository, name.path), repository)
+    repo_id, subfolder, tag = name.id, name.path, name.tag
+    within = tuple(file for file in repository.files if file.startswith(f"{subfolder}/" if subfolder else ""))
+    ggufs = _model_files(within, drafter)
+    inside = [file.rpartition("/")[0] for file in repository.files if file.endswith("/config.json")]
+    if subfolder and subfolder not in inside and not ggufs:
+        raise repository.lacks(f"{repo_id} has no checkpoint in {subfolder}/, and no GGUF. Check the name.")
+    if subfolder in inside or (inside and not ggufs and not _has_weights_at_its_root(repository)):
         return Checkpoint(argument, repository, tag, f"{subfolder or _only_subfolder(repo_id, inside)}/")
     if tag and (file := _with_tag(ggufs, tag)):
         return Gguf(argument, file, repository, tag)
-    if "config.json" in repository.files and (repository.has(".safetensors", ".bin") or not ggufs):
+    if "config.json" in within and (repository.has(".safetensors", ".bin") or not ggufs):
         return Checkpoint(argument, repository, tag)
     if not ggufs:
         raise repository.lacks(f"{repo_id} has neither a config.json nor a GGUF model. Check the name.")
@@ -221,9 +263,18 @@ def _locate_repository(argument: str, repo_id: str, subfolder: str, tag: str | N
             f"{repo_id} has no {tag} file. Choose the tag of one of: {', '.join(ggufs[:30])}."
         )
     if drafter:
-        ggufs = [name for name in ggufs if _mark_rank(name) == _mark_rank(ggufs[0])]
+        ggufs = [file for file in ggufs if _mark_rank(file) == _mark_rank(ggufs[0])]
     preferred = (_with_tag(ggufs, tag) for tag in _DEFAULT_QUANTISATIONS)
     return Gguf(argument, next(filter(None, preferred), ggufs[0]), repository)
+
+
+def _named_file(repository: "Repository", path: str) -> str:
+    """Returns the first part of the GGUF that was named by any of its parts."""
+    if (first := split_names(path)[0]) in repository.files:
+        return first
+    ggufs = [file for file in repository.files if file.endswith(".gguf") and split_names(file)[0] == file]
+    remedy = f"Choose one of: {', '.join(ggufs[:30])}" if ggufs else "It holds no GGUF, so leave the file out"
+    raise repository.lacks(f"{repository.id} has no file {path}. {remedy}.")
 
 
 def _has_weights_at_its_root(repository: "Repository") -> bool:
@@ -236,9 +287,14 @@ def _model_files(files: tuple[str, ...], drafter: bool) -> list[str]:
     Drafters come in the order in which llama.cpp prefers their kinds.
     """
     first_parts = [name for name in files if name.endswith(".gguf") and split_names(name)[0] == name]
-    models = [name for name in first_parts if _mark_rank(name, _NEVER_MODELS) == len(_NEVER_MODELS)]
+    models = list(filter(may_be_a_model, first_parts))
     wanted = [name for name in models if (_mark_rank(name) < len(DRAFTER_MARKS)) == drafter]
     return sorted(wanted, key=_mark_rank) or models
+
+
+def may_be_a_model(file: str) -> bool:
+    """Tells whether a GGUF's name is not that of a vision projector or an importance matrix."""
+    return _mark_rank(file, _NEVER_MODELS) == len(_NEVER_MODELS)
 
 
 def _mark_rank(file: str, marks: tuple[str, ...] = DRAFTER_MARKS) -> int:
@@ -248,6 +304,4 @@ def _mark_rank(file: str, marks: tuple[str, ...] = DRAFTER_MARKS) -> int:
 
 
 def _with_tag(files: list[str], tag: str) -> str | None:
-    # Only whole words match: F16 must not match BF16, nor Q4_K match Q4_K_M.
-    pattern = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
-    return next(filter(pattern.search, files), None)
+    return next((file for file in files if has_tag(file, tag)), None)
