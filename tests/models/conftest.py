@@ -1,8 +1,7 @@
 """These fixtures give a test a stand-in for the hub, and caches and stores of its own."""
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants, hf_api
 
 from tests.support.gguf_files import edit_gguf
 from tests.support.hub import Hub
@@ -31,7 +30,7 @@ def here(hub, versions, monkeypatch):
     for variable, value in hub.env.items():
         monkeypatch.setenv(variable, str(value))
     endpoint = hub.env["HF_ENDPOINT"]
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
     for name, value in {
         "ENDPOINT": endpoint,
         "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
@@ -43,4 +42,6 @@ def here(hub, versions, monkeypatch):
         monkeypatch.setattr(constants, name, value)
     hub.repos["org/t-GGUF"] = {"t-Q4_K_M.gguf": versions[0], "t-Q8_0.gguf": versions[1]}
     hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    return hub
+    close_session()  # A session keeps the proxy settings that it started with.
+    yield hub
+    close_session()

@@ -41,12 +41,12 @@ def test_what_people_paste(here, versions):
         ("org/target/t.gguf", "holds no GGUF"),
         ("org/t-GGUF@v9", "no branch, tag or commit named v9"),
         ("hf.co/org/absent", "^org/absent is neither"),
-        ("https://example.invalid/m.gguf", "Only the address of a model on Hugging Face"),
+        ("http://localhost:PORT/m.gguf", "Only the address of a model on Hugging Face"),
     ],
 )
 def test_a_name_that_leads_nowhere(here, name, message):
     with pytest.raises(Eagle3Error, match=message):
-        locate(name)
+        locate(name.replace("PORT", str(here.server_port)))
 
 
 def test_a_local_path_wins_and_a_mistyped_one_is_not_sent_to_the_hub(here, versions, tmp_path, monkeypatch):
