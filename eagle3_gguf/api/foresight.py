@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from eagle3_convert.files.text import valid_text
 from eagle3_gguf.api.openai.requests import ChatRequest, GenerationRequest, Message
 from eagle3_gguf.decoding.sequence import TokenSequence, common_prefix_length
 from eagle3_gguf.text.prompter import Prompter
@@ -22,12 +23,12 @@ def add_foresight(
 ) -> None:
     """Sets the sequences' `hints` and `turn_boundaries`. `prompt` is the rendered text of a chat."""
     limit = min(_CHARACTERS_PER_TOKEN * prompter.context_size, _MAX_HINT_CHARACTERS)
-    predicted = prompter.split(_encodable(request.prediction.text[:limit])) if request.prediction else []
+    predicted = prompter.split(valid_text(request.prediction.text[:limit])) if request.prediction else []
     spellings: list[int] = []
     boundaries: list[int] = []
     if isinstance(request, ChatRequest) and prompt is not None:
         if request.tools:
-            spellings = prompter.split(_encodable(_joined(_call_spellings(request), limit)))
+            spellings = prompter.split(valid_text(_joined(_call_spellings(request), limit)))
         if sequences[0].is_recurrent and request.cache_prompt:
             boundaries = [
                 common_prefix_length(prompter.tokenize_rendered(prompt[:offset]), sequences[0].tokens)
@@ -36,11 +37,6 @@ def add_foresight(
     for sequence in sequences:
         sequence.hints = spellings + sequence.tokens[-_PROMPT_END:] + predicted if predicted else spellings
         sequence.turn_boundaries = boundaries
-
-
-def _encodable(text: str) -> str:
-    """Replaces lone surrogates, which JSON can hold and a tokenizer cannot."""
-    return text.encode(errors="replace").decode()
 
 
 def _joined(texts: Iterator[str], limit: int) -> str:

@@ -69,6 +69,17 @@ def _parse_taps(text: str | None) -> list[int] | None:
     return [int(part) if part.isdecimal() and len(part) < 9 else -1 for part in parts]
 
 
+def _llama_server_model(target: Gguf) -> list[str]:
+    """Returns the flags that give llama-server a GGUF. It has none for a revision on the hub."""
+    if target.repository is None:
+        return ["-m", target.argument]
+    if target.repository.revision:
+        return ["-m", "TARGET.gguf"]
+    if target.argument.partition(":")[0] == target.repository.id:
+        return ["-hf", target.argument]
+    return ["-hf", target.repository.id, "--hf-file", target.file]
+
+
 def _suggested_commands(converted: conversion.Converted) -> list[list[str]]:
     """Returns the commands that run the new file, including llama-server's if that can run it."""
     output, target = os.fspath(converted.output), converted.target
@@ -93,10 +104,7 @@ def _suggested_commands(converted: conversion.Converted) -> list[list[str]]:
         return [generating]
     drafting = ["-md", output, "--spec-type", spec_type]
     if isinstance(target, Gguf):
-        return [
-            generating,
-            ["llama-server", "-hf" if target.repository else "-m", target.argument, *drafting],
-        ]
+        return [generating, ["llama-server", *_llama_server_model(target), *drafting]]
     if needs_gguf:
         return [generating, ["llama-server", "-m", "TARGET.gguf", *drafting]]
     # llama-server reads only GGUF.

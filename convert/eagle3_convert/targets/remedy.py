@@ -16,6 +16,7 @@ def pass_a_gguf(checkpoint: Checkpoint) -> str:
     else:
         # The script's --remote would need no download, but it leaves out chat_template.jinja.
         only = ["--include", f"{checkpoint.subfolder}*"] if checkpoint.subfolder else []
+        only += ["--revision", checkpoint.place.revision] if checkpoint.place.revision else []
         commands.append(["hf", "download", checkpoint.place.id, *only, "--local-dir", checkpoint.name])
         folder = f"{checkpoint.name}/{checkpoint.subfolder}".rstrip("/")
     output = ["--outtype", "q8_0", "--outfile", f"./{checkpoint.name}-Q8_0.gguf"]

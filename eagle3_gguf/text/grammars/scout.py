@@ -2,6 +2,7 @@
 
 import llguidance
 
+from eagle3_convert.files.text import split_at_stray_bytes
 from eagle3_gguf.drafters.grammar import Forced
 from eagle3_gguf.llama.model import LlamaModel
 
@@ -49,7 +50,8 @@ class Scout:
             return None
         data = self._native.compute_ff_bytes()
         self._gave_up = len(data) > _MAX_FORCED_BYTES
-        if not (text := data[:_TOKENIZED_BYTES].decode(errors="ignore")):
+        text = split_at_stray_bytes(data[:_TOKENIZED_BYTES])[0]
+        if not (text and isinstance(text, str)):
             return None
         # The model's tokenizer knows the usual spelling, but some tokenizers put a space before a text.
         for tokens in (self._model.tokenize(text, add_special=False), self._tokenizer.greedy_tokenize(text)):
