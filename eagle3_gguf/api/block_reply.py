@@ -32,13 +32,17 @@ class Block:
         return parsed if isinstance(parsed, dict) else {}
 
 
+def named_events(chunks: Iterable[Json]) -> bytes:
+    """Returns the chunks as server-sent events, each of which is named after its type."""
+    return b"".join([b"event: %s\ndata: %s\n\n" % (each["type"].encode(), to_json(each)) for each in chunks])
+
+
 class BlockReply(BaseReply):
     """Regroups the one answer of a chat reply into blocks. A subclass gives each step its events."""
 
     def __init__(self, chat: ChatReply, name: str) -> None:
         super().__init__(chat.sequences, streams=chat.streams)
         self._chat, self._name, self._sequence = chat, name, chat.sequences[0]
-        self._id = secrets.token_hex(16)
         self._blocks: list[Block] = []
 
     @abstractmethod
@@ -75,6 +79,4 @@ class BlockReply(BaseReply):
         return self._finished()
 
     def framed(self, chunks: Iterable[Json]) -> bytes:
-        return b"".join(
-            [b"event: %s\ndata: %s\n\n" % (chunk["type"].encode(), to_json(chunk)) for chunk in chunks]
-        )
+        return named_events(chunks)

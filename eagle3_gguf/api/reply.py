@@ -19,7 +19,6 @@ class BaseReply(ABC):
     then either the `closing_chunks` and `STREAM_END`, or the `failure_chunks`.
     """
 
-    KEEP_ALIVE: ClassVar[bytes] = b":\n\n"  # This is an empty comment.
     STREAM_END: ClassVar[bytes] = b""
 
     def __init__(self, sequences: list[TokenSequence], *, streams: bool, per_prompt: int = 1) -> None:
@@ -38,6 +37,10 @@ class BaseReply(ABC):
 
     def closing_chunks(self) -> list[Json]:
         return []
+
+    def keep_alive(self) -> bytes:
+        """Returns what a stream sends after a second of silence. By default that is an empty comment."""
+        return b":\n\n"
 
     def failure_chunks(self, body: Json) -> list[Json]:
         """Returns the chunks that end a failed stream. `body` is what an error response would hold."""

@@ -25,12 +25,20 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.llama.template_sandbox import TemplateLimitError
 from eagle3_gguf.text.answer_parser import AnswerParser
 from eagle3_gguf.text.grammars.matcher import Matcher, Vocabulary
-from eagle3_gguf.text.prompter import Prompter
+from eagle3_gguf.text.prompter import Prompter, PromptTooLongError
 
 _MAX_BIAS = 1e6  # This makes a token certain, and is still far from overflowing a float32.
 _MAX_BIAS_KEY_CHARACTERS = 256
 
 _Settings = TypeVar("_Settings", Sampling, ExtraSampling)
+
+
+class TooManyTokensError(PromptTooLongError):
+    """A prompt has `tokens` tokens, where at most `most` would leave room for an answer."""
+
+    def __init__(self, message: str, tokens: int, most: int) -> None:
+        super().__init__(message)
+        self.tokens, self.most = tokens, most
 
 
 @dataclass(frozen=True)
@@ -138,19 +146,24 @@ class Service:
         stop = list(filter(None, self.defaults.stop if stop is None else stop))
         matcher, bias = self._matcher(request, chat), self._bias(request)
         processors = replace(processors, bias=bias, shown=self._markers if matcher else processors.shown)
-        sequences = [
-            self._prompter.start(
-                tokens,
-                replace(sampling, seed=None if seed is None or seed == -1 else (seed + index) % MAX_SEED),
-                max_tokens,
-                stop,
-                cache_prompt=request.cache_prompt,
-                fine=extra_sampling,
-                steering=replace(processors, constraint=matcher.copy() if matcher else None),
-            )
-            for tokens in prompts
-            for index in range(request.n)
-        ]
+        try:
+            sequences = [
+                self._prompter.start(
+                    tokens,
+                    replace(sampling, seed=None if seed is None or seed == -1 else (seed + index) % MAX_SEED),
+                    max_tokens,
+                    stop,
+                    cache_prompt=request.cache_prompt,
+                    fine=extra_sampling,
+                    steering=replace(processors, constraint=matcher.copy() if matcher else None),
+                )
+                for tokens in prompts
+                for index in range(request.n)
+            ]
+        except PromptTooLongError as error:
+            most = self._prompter.context_size - 1
+            length = next(len(each) for each in prompts if len(each) > most)
+            raise TooManyTokensError(str(error), length, most) from None
         add_foresight(sequences, request, chat.prompt if chat else None, self._prompter)
         return sequences
 

@@ -135,7 +135,7 @@ class AdmissionControl:
             )
             if data or time.monotonic() - sent > KEEP_ALIVE_SECONDS / 2:
                 await send(
-                    {"type": "http.response.body", "body": data or reply.KEEP_ALIVE, "more_body": True}
+                    {"type": "http.response.body", "body": data or reply.keep_alive(), "more_body": True}
                 )
                 sent = time.monotonic()
         if error := handle.job.error:

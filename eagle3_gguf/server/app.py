@@ -15,9 +15,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.api.openai.requests import (
-    explain,
-)
+from eagle3_gguf.api.openai.requests import explain
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.server.access import Access, Gate

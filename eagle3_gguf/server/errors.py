@@ -3,11 +3,12 @@
 from typing import Any
 
 from pydantic import BaseModel
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.text import valid_text
 from eagle3_gguf.api.openai.requests import RequestError
+from eagle3_gguf.api.service import TooManyTokensError
 from eagle3_gguf.text.prompter import PromptTooLongError
 
 _RETRY = {"Retry-After": "1"}
@@ -22,8 +23,15 @@ _KINDS: dict[int, tuple[str, dict[str, str]]] = {
 }
 # Anthropic's types are the same, except for these.
 _ANTHROPIC_KINDS = {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-# Agents shorten their history when they find Anthropic's phrase or llama-server's, so this has both.
-_OVERFLOW = "The prompt is too long: it exceeds the available context size."
+
+
+def _overflow_message(error: PromptTooLongError) -> str:
+    """Returns a message with Anthropic's phrase and llama-server's, at which agents shorten their history.
+
+    Claude Code reads the two numbers to decide how much to drop.
+    """
+    sizes = f": {error.tokens} tokens > {error.most} maximum" if isinstance(error, TooManyTokensError) else ""
+    return f"The prompt is too long{sizes}. It exceeds the available context size. {error}"
 
 
 class Detail(BaseModel):
@@ -56,7 +64,7 @@ class HttpError(Exception):
         if not isinstance(error, Eagle3Error):
             return cls(500, f"The server failed ({type(error).__name__}). Its log says where. Try again.")
         if isinstance(error, PromptTooLongError):
-            return cls(400, f"{_OVERFLOW} {error}", code="context_length_exceeded")
+            return cls(400, _overflow_message(error), code="context_length_exceeded")
         return cls(400, str(error), param=error.param if isinstance(error, RequestError) else None)
 
     def body(self, path: str = "") -> dict[str, Any]:
@@ -66,5 +74,16 @@ class HttpError(Exception):
             return {"type": "error", "error": {"type": kind, "message": self._detail.message}}
         return ErrorBody(error=self._detail).model_dump()
 
-    def response(self, path: str = "") -> JSONResponse:
+    def response(self, path: str = "") -> Response:
         return JSONResponse(self.body(path), self.status, self._headers)
+
+
+class StreamedError(HttpError):
+    """An error that is sent as a whole stream of `events`, for a client that would not understand a 400."""
+
+    def __init__(self, events: bytes) -> None:
+        super().__init__(200, "The error is in the stream.")
+        self._events = events
+
+    def response(self, path: str = "") -> Response:
+        return Response(self._events, media_type="text/event-stream")

@@ -1,6 +1,9 @@
 """Gives a chat reply as a message of Anthropic's, whole or as a stream of events."""
 
+import secrets
+
 from eagle3_gguf.api.block_reply import Block, BlockReply
+from eagle3_gguf.api.openai.replies import ChatReply
 from eagle3_gguf.api.reply import Json
 
 # Nothing checks a signature, but clients send a block of thinking back as such only if it has one.
@@ -28,7 +31,12 @@ def _delta(block: Block, kind: str, field: str, text: str) -> Json:
 class MessageReply(BlockReply):
     """The reply to a request to `/v1/messages`."""
 
-    KEEP_ALIVE = b'event: ping\ndata: {"type":"ping"}\n\n'
+    def __init__(self, chat: ChatReply, name: str, context_size: int) -> None:
+        super().__init__(chat, name)
+        self._id, self._context_size = f"msg_{secrets.token_hex(16)}", context_size
+
+    def keep_alive(self) -> bytes:
+        return self.framed([{"type": "ping"}])
 
     def _opened(self, block: Block) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": _content_block(block)}]
@@ -45,7 +53,8 @@ class MessageReply(BlockReply):
     def _ending(self) -> Json:
         stop_string = self._sequence.stop_string
         if self._sequence.finish_reason == "length":
-            reason = "max_tokens"
+            is_full = len(self._sequence.tokens) >= self._context_size
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         elif stop_string:
             reason = "stop_sequence"
         else:
@@ -67,7 +76,7 @@ class MessageReply(BlockReply):
 
     def _empty_message(self) -> Json:
         return {
-            "id": f"msg_{self._id}",
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._name,

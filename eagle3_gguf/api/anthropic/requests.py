@@ -27,6 +27,31 @@ from eagle3_gguf.api.translation import (
 
 # Claude Code starts its system prompt with this stamp, which varies and so would defeat the prompt cache.
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: \w+=[^;\n]*;)*\s*")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+
+
+class ClientTool(TypedPart):
+    """A tool. Only the type `custom` has a schema, so the others are left out."""
+
+    NEEDS: ClassVar = {"custom": ("name", "input_schema")}
+
+    type: str = Field("custom", max_length=64)
+    name: str = ""
+    description: str = ""
+    input_schema: Object = {}
+
+
+class ChangedTool(TypedPart):
+    """The tool that a system message adds or removes. It is either named or defined."""
+
+    NEEDS: ClassVar = {"tool_reference": ("name",), "tool_definition": ("definition",)}
+
+    name: str = ""
+    definition: ClientTool | None = None
+
+    @property
+    def tool_name(self) -> str:
+        return self.definition.name if self.definition else self.name
 
 
 class ResultBlock(TypedPart):
@@ -61,7 +86,12 @@ class ResultBlock(TypedPart):
 class ContentBlock(ResultBlock):
     """A block of a message."""
 
-    NEEDS: ClassVar = ResultBlock.NEEDS | {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+    NEEDS: ClassVar = ResultBlock.NEEDS | {
+        "tool_use": ("id", "name"),
+        "tool_result": ("tool_use_id",),
+        "tool_addition": ("tool",),
+        "tool_removal": ("tool",),
+    }
 
     thinking: str = ""
     id: str = ""
@@ -69,6 +99,7 @@ class ContentBlock(ResultBlock):
     input: Object = {}
     tool_use_id: str = ""
     is_error: bool = False
+    tool: ChangedTool | None = None
 
     def as_tool_message(self) -> Object:
         if isinstance(self.content, str):
@@ -96,22 +127,12 @@ class Turn(RequestModel):
                 calls.append(tool_call(block.id, block.name, block.input))
             elif block.type in ("thinking", "redacted_thinking"):
                 thoughts.append(block.thinking)
-            else:
+            elif block.type not in _TOOL_CHANGES:
                 texts.append(block.as_text())
         rest = {"role": self.role, "content": text_parts(texts), "tool_calls": calls}
         rest["reasoning_content"] = "".join(thoughts) or None
-        return [*results, rest] if not results or any(texts) or calls else results
-
-
-class ClientTool(TypedPart):
-    """A tool. Only the type `custom` has a schema, so the others are left out."""
-
-    NEEDS: ClassVar = {"custom": ("name", "input_schema")}
-
-    type: str = Field("custom", max_length=64)
-    name: str = ""
-    description: str = ""
-    input_schema: Object = {}
+        may_be_empty = not results and self.role != "system"
+        return [*results, rest] if may_be_empty or any(texts) or calls else results
 
 
 class ToolUseChoice(TypedPart):
@@ -153,23 +174,31 @@ class MessagesRequest(TranslatedRequest):
     output_format: Object | None = None  # This is the older place of `output_config.format`.
     chat_template_kwargs: Object = {}
 
+    def _offered(self) -> list[ClientTool]:
+        """Returns the tools that the model can call, after the changes that system messages have made."""
+        defined, is_removed = {}, {}
+        for turn in self.messages:
+            for block in () if isinstance(turn.content, str) else turn.content:
+                if block.tool and block.type in _TOOL_CHANGES:
+                    is_removed[block.tool.tool_name] = block.type == "tool_removal"
+                    if new := block.tool.definition:
+                        defined[new.name] = new
+        tools = [*(tool for tool in self.tools if tool.name not in defined), *defined.values()]
+        for kind in {tool.type for tool in tools} - {"custom"}:
+            log_left_out(kind)
+        return [tool for tool in tools if tool.type == "custom" and not is_removed.get(tool.name)]
+
     def as_chat(self) -> ChatRequest:
         texts = [self.system] if isinstance(self.system, str) else [each.as_text() for each in self.system]
         system = text_parts([_BILLING_STAMP.sub("", text) for text in texts])
         messages = [{"role": "system", "content": system}] if system else []
-        for kind in {tool.type for tool in self.tools} - {"custom"}:
-            log_left_out(kind)
         serial, mode = self.tool_choice.disable_parallel_tool_use, self.thinking.type
         switch = {"enable_thinking": True} if mode == "enabled" else {}
         return self._as_chat(
             messages=messages + [message for turn in self.messages for message in turn.as_messages()],
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            tools=[
-                function_tool(tool.name, tool.description, tool.input_schema)
-                for tool in self.tools
-                if tool.type == "custom"
-            ],
+            tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in self._offered()],
             tool_choice=self.tool_choice.as_chat_choice(),
             parallel_tool_calls=None if serial is None else not serial,
             response_format=self.output_config.format or self.output_format,

@@ -1,6 +1,5 @@
 """Gives a chat reply as a response of OpenAI's, whole or as a stream of events."""
 
-import time
 from collections.abc import Callable
 from itertools import count
 
@@ -8,6 +7,7 @@ from eagle3_gguf.api.block_reply import Block, BlockReply
 from eagle3_gguf.api.openai.replies import ChatReply
 from eagle3_gguf.api.openai.usage import timings, usage
 from eagle3_gguf.api.reply import Json
+from eagle3_gguf.api.responses.envelope import Envelope
 from eagle3_gguf.api.responses.requests import ResponsesRequest
 from eagle3_gguf.api.responses.tools import CUSTOM_INPUT
 
@@ -18,6 +18,7 @@ _ITEM_TYPES = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
+_SILENCES_PER_EVENT = 10
 
 
 def _part(block: Block) -> Json:
@@ -34,7 +35,7 @@ class ResponseReply(BlockReply):
     ) -> None:
         super().__init__(chat, name)
         self._request, self._tokenize = request, tokenize
-        self._created, self._numbers = int(time.time()), count()
+        self._envelope, self._silences = Envelope(request, name), count()
         self._items: list[Json] = []  # One is added whenever a block closes.
 
     def _type(self, block: Block) -> str:
@@ -62,64 +63,46 @@ class ResponseReply(BlockReply):
             item |= {"namespace": offered.namespace, "name": offered.tool.name}
         return item
 
-    def _event(self, kind: str, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-
     def _event_in(self, block: Block, kind: str, **fields: object) -> Json:
         """Returns an event about the inside of a block's item."""
         if block.kind != "call":
             fields["content_index"] = 0
         if kind.startswith("output_text"):
             fields["logprobs"] = []
-        return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+        return self._envelope.event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
+
+    def _delta(self, block: Block, text: str) -> Json:
+        return self._event_in(block, f"{_ITEM_TYPES[self._type(block)][1]}.delta", delta=text)
 
     def _opened(self, block: Block) -> list[Json]:
         item = self._item(block, "in_progress")
-        events = [self._event("output_item.added", output_index=block.index, item=item)]
+        events = [self._envelope.event("output_item.added", output_index=block.index, item=item)]
         if block.kind != "call":
             events.append(self._event_in(block, "content_part.added", part=_part(block)))
         return events
 
     def _grown(self, block: Block, text: str) -> list[Json]:
-        if (kind := self._type(block)) == "custom_tool_call":
+        if self._type(block) == "custom_tool_call":
             return []  # Its input is inside JSON, and is sent once that has been parsed.
-        return [self._event_in(block, f"{_ITEM_TYPES[kind][1]}.delta", delta=text)]
+        return [self._delta(block, text)]
 
     def _closed(self, block: Block) -> list[Json]:
         kind, text, events = self._type(block), self._text(block), []
         _, name, field = _ITEM_TYPES[kind]
         if kind == "custom_tool_call":
-            events.append(self._event_in(block, f"{name}.delta", delta=text))
-        events.append(self._event_in(block, f"{name}.done", **{field: text}))
+            events.append(self._delta(block, text))
+        named = {"name": self._item(block, "completed")["name"]} if kind == "function_call" else {}
+        events.append(self._event_in(block, f"{name}.done", **{field: text}, **named))
         if block.kind != "call":
             events.append(self._event_in(block, "content_part.done", part=_part(block)))
         self._items.append(self._item(block, self._status() if block is self._blocks[-1] else "completed"))
-        return [*events, self._event("output_item.done", output_index=block.index, item=self._items[-1])]
+        return [
+            *events,
+            self._envelope.event("output_item.done", output_index=block.index, item=self._items[-1]),
+        ]
 
     def _status(self) -> str:
         return "incomplete" if self._sequence.finish_reason == "length" else "completed"
-
-    def _response(self, status: str) -> Json:
-        request = self._request
-        echoed = request.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
-        return {
-            "id": f"resp_{self._id}",
-            "object": "response",
-            "created_at": self._created,
-            "model": self._name,
-            "status": status,
-            "output": list(self._items),
-            "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "usage": None,
-            "store": False,
-            "instructions": request.instructions,
-            "max_output_tokens": request.max_output_tokens,
-            "metadata": request.metadata,
-            "parallel_tool_calls": request.parallel_tool_calls is not False,
-            "tool_choice": echoed.get("tool_choice", "auto"),
-            "tools": echoed.get("tools", []),
-        }
 
     def _finished(self) -> Json:
         counts = usage(self.sequences, 1)
@@ -132,19 +115,24 @@ class ResponseReply(BlockReply):
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": counts["total_tokens"],
         }
-        return self._response(self._status()) | {"usage": totals, "timings": timings(self._sequence)}
+        response = self._envelope.response(self._status(), self._items)
+        return response | {"usage": totals, "timings": timings(self._sequence)}
 
     def opening_chunks(self) -> list[Json]:
-        response = self._response("in_progress")
-        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+        return self._envelope.opening()
+
+    def keep_alive(self) -> bytes:
+        """Returns an event that changes nothing. Codex gives up after five minutes of only comments."""
+        if len(self._items) < len(self._blocks):
+            return self.framed([self._delta(self._blocks[-1], "")])
+        # This event repeats the tools and the instructions, so it is sent less often.
+        if next(self._silences) % _SILENCES_PER_EVENT:
+            return super().keep_alive()
+        response = self._envelope.response("in_progress", self._items)
+        return self.framed([self._envelope.event("in_progress", response=response)])
 
     def closing_chunks(self) -> list[Json]:
-        return [self._event(self._status(), response=self._finished())]
+        return [self._envelope.event(self._status(), response=self._finished())]
 
     def failure_chunks(self, body: Json) -> list[Json]:
-        """Returns an `error` event, at which OpenAI's SDK raises, and then `response.failed` for Codex."""
-        error = body["error"]
-        code = "invalid_prompt" if error["type"] == "invalid_request_error" else "server_error"
-        response = self._response("failed") | {"error": {"code": code, "message": error["message"]}}
-        announcement = {**error, **body, "type": "error", "sequence_number": next(self._numbers)}
-        return [announcement, self._event("failed", response=response)]
+        return self._envelope.failure(body, self._items)

@@ -38,14 +38,15 @@ class ItemPart(RequestModel):
 
     type: Literal[
         "input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal",
-        "input_image", "input_file", "input_audio",
+        "encrypted_content", "input_image", "input_file", "input_audio",
     ]  # fmt: skip
     text: str = ""
     refusal: str = ""
+    encrypted_content: str = ""  # Codex puts a subagent's task here, just as our model wrote it.
 
     def as_text(self, *, in_result: bool) -> str:
-        if self.type.endswith(("text", "refusal")):
-            return self.text or self.refusal
+        if self.type.endswith(("text", "refusal", "content")):
+            return self.text or self.refusal or self.encrypted_content
         if not in_result:
             raise RequestError(MEDIA_REFUSAL, "input")
         return MEDIA_NOTE
@@ -55,17 +56,23 @@ def _texts(content: str | list[ItemPart], *, in_result: bool = False) -> list[st
     return [content] if isinstance(content, str) else [part.as_text(in_result=in_result) for part in content]
 
 
+class ReasoningOptions(RequestModel):
+    effort: str | None = None
+
+
 class InputItem(TypedPart):
-    """A message, some reasoning, a call, a call's result, or more tools."""
+    """A message, some reasoning, a call, a call's result, more tools, or a new reasoning effort."""
 
     NEEDS: ClassVar = {
         "message": ("role", "content"),
+        "agent_message": ("content",),
         "reasoning": (),
         "function_call": ("call_id", "name"),
         "custom_tool_call": ("call_id", "name"),
-        "function_call_output": ("call_id", "output"),
+        "function_call_output": ("output",),  # It may answer no call.
         "custom_tool_call_output": ("call_id", "output"),
         "additional_tools": ("tools",),
+        "configuration_update": (),
     }
 
     type: str = "message"
@@ -79,6 +86,7 @@ class InputItem(TypedPart):
     input: str = ""
     output: str | BoundedList[ItemPart] = ""
     tools: BoundedList[ToolOrNamespace] = []
+    reasoning: ReasoningOptions = ReasoningOptions()
 
     @model_validator(mode="before")
     @classmethod
@@ -94,7 +102,10 @@ class InputItem(TypedPart):
         """Adds the item to a chat. Reasoning, text and calls that follow each other make one message."""
         if self.type.endswith("_output"):
             text = "\n".join(_texts(self.output, in_result=True))
-            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": text})
+            source = {"tool_call_id": self.call_id} if self.call_id else {"name": self.name or None}
+            messages.append({"role": "tool", "content": text, **source})
+        elif self.type == "agent_message":  # It comes from another agent, so it is no answer of this one's.
+            messages.append({"role": "user", "content": text_parts(_texts(self.content))})
         elif self.type == "message" and self.role != "assistant":
             messages.append({"role": self.role, "content": text_parts(_texts(self.content))})
         elif self.type == "message":
@@ -115,10 +126,6 @@ def _answer_in(messages: list[Object]) -> Object:
     return messages[-1]
 
 
-class ReasoningOptions(RequestModel):
-    effort: str | None = None
-
-
 class TextOptions(RequestModel):
     format: Object | None = None
 
@@ -129,6 +136,8 @@ class ResponsesRequest(TranslatedRequest):
     )
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
+    temperature: float | None = None
+    top_p: float | None = None
     tools: BoundedList[ToolOrNamespace] = []
     tool_choice: Literal["none", "auto", "required"] | ToolSelection = "auto"
     parallel_tool_calls: bool | None = None
@@ -148,10 +157,17 @@ class ResponsesRequest(TranslatedRequest):
                     raise ValueError(f"{name} is not supported on this route. Leave it out.")
         return data
 
+    @property
+    def _items(self) -> list[InputItem]:
+        return [] if isinstance(self.input, str) else self.input
+
     @cached_property
     def offered(self) -> dict[str, OfferedTool]:
-        items = [] if isinstance(self.input, str) else self.input
-        return offered_tools([*self.tools, *(tool for item in items for tool in item.tools)])
+        """The tools, by name. One that an item adds replaces an earlier one of the same name."""
+        offered = offered_tools(self.tools)
+        for item in self._items:
+            offered |= offered_tools(item.tools)
+        return offered
 
     def _messages(self) -> list[Object]:
         messages: list[Object] = (
@@ -183,11 +199,14 @@ class ResponsesRequest(TranslatedRequest):
         return {"tools": [self.offered[name].as_function() for name in names], "tool_choice": choice}
 
     def as_chat(self) -> ChatRequest:
+        efforts = [self.reasoning.effort, *(item.reasoning.effort for item in self._items)]
         return self._as_chat(
             messages=self._messages(),
             max_completion_tokens=self.max_output_tokens,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning.effort,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            reasoning_effort=next(filter(None, reversed(efforts)), None),
             response_format=self.text.format,
             **self._tool_fields(),
         )

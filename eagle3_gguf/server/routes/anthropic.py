@@ -17,7 +17,9 @@ def anthropic_routes(engine: Engine, service: Service, admission: AdmissionContr
 
     @router.post("/messages", responses=MAY_STREAM)
     async def messages(request: MessagesRequest) -> Response:
-        return admission.response(lambda: MessageReply(service.chat(request.as_chat()), service.name))
+        return admission.response(
+            lambda: MessageReply(service.chat(request.as_chat()), service.name, engine.ctx_size)
+        )
 
     @router.post("/messages/count_tokens")
     def count_message_tokens(request: MessagesRequest) -> Json:

@@ -2,23 +2,37 @@
 
 from functools import partial
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from eagle3_gguf.api.block_reply import named_events
 from eagle3_gguf.api.openai.requests import ChatRequest, CompletionRequest
 from eagle3_gguf.api.reply import Json
+from eagle3_gguf.api.responses.envelope import Envelope
 from eagle3_gguf.api.responses.replies import ResponseReply
 from eagle3_gguf.api.responses.requests import ResponsesRequest
 from eagle3_gguf.api.service import Service
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.server.admission import MAY_STREAM, AdmissionControl
-from eagle3_gguf.server.errors import HttpError
+from eagle3_gguf.server.errors import HttpError, StreamedError
 from eagle3_gguf.server.model_info import model_card
 from eagle3_gguf.server.routes.tokens import count_tokens
+from eagle3_gguf.text.prompter import PromptTooLongError
 
 
 def openai_routes(engine: Engine, service: Service, admission: AdmissionControl) -> APIRouter:
     router, card = APIRouter(), model_card(engine, service)
+
+    def prepare_response(request: ResponsesRequest, *, is_codex: bool) -> ResponseReply:
+        try:
+            chat = service.chat(request.as_chat())
+        except PromptTooLongError as error:
+            if not (is_codex and request.stream):
+                raise
+            # Codex shortens its history only if it learns of an overflow from `response.failed`.
+            envelope, body = Envelope(request, service.name), HttpError.of(error).body()
+            raise StreamedError(named_events(envelope.opening() + envelope.failure(body, []))) from None
+        return ResponseReply(chat, service.name, request, engine.prompter.split)
 
     @router.post("/chat/completions", responses=MAY_STREAM)
     async def chat_completions(request: ChatRequest) -> Response:
@@ -29,12 +43,8 @@ def openai_routes(engine: Engine, service: Service, admission: AdmissionControl)
         return admission.response(partial(service.complete, request))
 
     @router.post("/responses", responses=MAY_STREAM)
-    async def responses(request: ResponsesRequest) -> Response:
-        return admission.response(
-            lambda: ResponseReply(
-                service.chat(request.as_chat()), service.name, request, engine.prompter.split
-            )
-        )
+    async def responses(request: ResponsesRequest, http: Request) -> Response:
+        return admission.response(partial(prepare_response, request, is_codex="originator" in http.headers))
 
     @router.post("/responses/input_tokens")
     def input_tokens(request: ResponsesRequest) -> Json:

@@ -1,6 +1,5 @@
 """The routes that say how the server is doing."""
 
-
 from fastapi import APIRouter
 from starlette.responses import Response
 

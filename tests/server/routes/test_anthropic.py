@@ -150,10 +150,35 @@ def test_claude_codes_requests_lose_no_text_and_share_a_prompt(scripted, anthrop
     assert "web_search" not in prompt
 
 
+def test_system_messages_add_and_remove_tools(scripted, anthropic_sdk):
+    def change(kind, name):
+        return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+    defined = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": WEATHER}}
+    changes = [change("removal", "gone"), change("removal", "back"), change("addition", "back"), defined]
+    tools = [{"name": name, "input_schema": {}} for name in ("weather", "gone", "back")]
+    messages = [*asking()["messages"], {"role": "system", "content": changes}]
+    scripted.will_write()
+    anthropic_sdk.beta.messages.create(**asking(messages=messages, tools=tools))
+    (request,) = scripted.requests
+    offered = {tool.function.name: tool.function.description for tool in request.tools}
+    assert offered == {"back": "", "weather": "Forecasts."}
+    assert [message.role for message in request.messages] == ["user"]
+
+
+def test_claude_code_learns_that_the_context_is_full_and_by_how_much(server):
+    def send(length):
+        return server.call("/v1/messages", asking("x" * length))[1]
+
+    overhead = server.call("/v1/messages/count_tokens", asking("x"))[1]["input_tokens"] - 1
+    assert send(1023 - overhead)["stop_reason"] == "model_context_window_exceeded"
+    assert "prompt is too long: 1024 tokens > 1023 maximum" in send(1024 - overhead)["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("body", "headers", "status", "phrase"),
     [
-        (asking("x" * 5000), {}, 400, "prompt is too long: it exceeds the available context size"),
+        (asking("x" * 5000), {}, 400, "exceeds the available context size"),
         (asking([IMAGE]), {}, 400, "Images"),
         (asking([{"type": "tool_result"}]), {}, 400, "has no tool_use_id"),
         (asking([{"type": "container_upload"}]), {}, 400, "container_upload are not supported"),

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from eagle3_gguf.server import admission
 from tests.support.generation import greedy
 from tests.support.prompts import saying
 from tests.support.scripted_server import CITY, call_text
@@ -152,13 +153,57 @@ def test_a_failure_in_mid_stream_reaches_the_sdk_and_codex(client, server):
     assert "No token can come next" in last.response.error.message
 
 
+def test_only_codex_learns_of_an_overflow_from_the_stream(server):
+    body = {"input": "x" * 2000, "stream": True}
+    assert server.call("/v1/responses", body)[0] == 400
+    status, stream = server.call("/v1/responses", body, {"originator": "codex_exec"})
+    last = json.loads(stream.rpartition("data: ")[2])
+    assert (status, last["type"]) == (200, "response.failed")
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
+    assert "exceeds the available context size" in last["response"]["error"]["message"]
+
+
+def test_a_silent_stream_is_kept_alive_with_events_that_change_nothing(scripted, openai_sdk, monkeypatch):
+    monkeypatch.setattr(admission, "KEEP_ALIVE_SECONDS", 0)
+    scripted.will_write(call_text("apply_patch", input="x" * 300))
+    events = checked_events(openai_sdk, input="Hi", tools=[PATCH])
+    assert [event.type for event in events].count("response.in_progress") > 1
+    assert any(event.type.endswith("input.delta") and not event.delta for event in events)
+    assert events[-1].response.output[0].input == "x" * 300
+
+
+def test_an_output_that_answers_no_call_reaches_the_model(scripted, openai_sdk):
+    output = {"type": "function_call_output", "name": "timer", "output": "Time is up."}
+    scripted.will_write()
+    openai_sdk.responses.create(model="any", input=[{"role": "user", "content": "Hi"}, output])
+    assert "Time is up." in scripted.prompt()
+
+
+def test_later_items_bring_a_subagents_task_a_new_effort_and_a_changed_tool(scripted, openai_sdk):
+    task = [
+        {"type": "input_text", "text": "Task:"},
+        {"type": "encrypted_content", "encrypted_content": "Count."},
+    ]
+    items = [
+        {"type": "configuration_update", "reasoning": {"effort": "high"}},
+        {"type": "additional_tools", "role": "developer", "tools": [WEATHER | {"description": "Newer."}]},
+        {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": task},
+    ]
+    scripted.will_write()
+    openai_sdk.responses.create(model="any", input=items, tools=[WEATHER], reasoning={"effort": "low"})
+    (request,) = scripted.requests
+    assert (request.reasoning_effort, [message.role for message in request.messages]) == ("high", ["user"])
+    assert all(text in scripted.prompt() for text in ("Task:", "Count.", "Newer."))
+    assert "Forecasts." not in scripted.prompt()
+
+
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
         ({"previous_response_id": "resp_1"}, "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
         ({"input": [{"type": "computer_call"}]}, "computer_call are not supported"),
-        ({"input": [{"type": "function_call_output", "output": "1"}]}, "has no call_id"),
+        ({"input": [{"type": "function_call", "name": "f"}]}, "has no call_id"),
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "Images"),
         ({"input": []}, "input has no message"),
         ({"input": "x" * 5000}, "exceeds the available context size"),
