@@ -129,7 +129,7 @@ class Turn(RequestModel):
                 thoughts.append(block.thinking)
             elif block.type not in _TOOL_CHANGES:
                 texts.append(block.as_text())
-        rest = {"role": self.role, "content": text_parts(texts), "tool_calls": calls}
+        rest: Object = {"role": self.role, "content": text_parts(texts), "tool_calls": calls}
         rest["reasoning_content"] = "".join(thoughts) or None
         may_be_empty = not results and self.role != "system"
         return [*results, rest] if may_be_empty or any(texts) or calls else results
@@ -152,7 +152,7 @@ class Thinking(RequestModel):
     """Types other than `enabled` and `disabled` leave the choice to the server and the chat template."""
 
     type: str = "adaptive"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class OutputConfig(RequestModel):

@@ -46,10 +46,13 @@ def openai_routes(engine: Engine, service: Service, admission: AdmissionControl)
     async def responses(request: ResponsesRequest, http: Request) -> Response:
         return admission.response(partial(prepare_response, request, is_codex="originator" in http.headers))
 
+    @router.post("/chat/completions/input_tokens")
+    def chat_input_tokens(request: ChatRequest) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": count_tokens(engine, service, request)}
+
     @router.post("/responses/input_tokens")
     def input_tokens(request: ResponsesRequest) -> Json:
-        count = count_tokens(engine, service, request.as_chat())
-        return {"object": "response.input_tokens", "input_tokens": count}
+        return chat_input_tokens(request.as_chat())
 
     @router.get("/models")
     async def models() -> Json:

@@ -126,6 +126,8 @@ def test_a_mistake_gets_a_400_that_names_it(server, path, body, phrase):
 def test_the_applied_template_is_the_chats_prompt(server, plain):
     prompt = server.call("/apply-template", chat_of())[1]["prompt"]
     assert plain.tokenize(prompt, raw=True) == plain.tokenize("Hi")
+    counted = server.call("/v1/chat/completions/input_tokens", chat_of())[1]
+    assert counted["input_tokens"] == len(plain.tokenize("Hi"))
 
 
 def test_an_unknown_route_is_logged_on_one_line_without_its_query(server):
