@@ -57,7 +57,8 @@ class ResponseReply(BlockReply):
         item: Json = {"type": kind, "id": self._item_id(block), "status": status}
         if block.kind != "call":
             item["content"] = [_part(block)] if block.text else []
-            return item | ({"role": "assistant"} if kind == "message" else {"summary": []})
+            rest: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            return item | rest
         item |= {"call_id": f"call_{block.id}", "name": block.name, _ITEM_TYPES[kind][2]: self._text(block)}
         if (offered := self._request.offered.get(block.name)) and offered.namespace:
             item |= {"namespace": offered.namespace, "name": offered.tool.name}
