@@ -7,9 +7,20 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.results import Piece, Result, Stats
 
 if TYPE_CHECKING:
+    from eagle3_gguf.drop_in import Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
     from eagle3_gguf.engine import Engine
 
-__all__ = ["Eagle3Error", "Engine", "Piece", "Result", "Stats"]
+__all__ = [
+    "Eagle3Error",
+    "Engine",
+    "Llama",
+    "LlamaGrammar",
+    "LogitsProcessorList",
+    "Piece",
+    "Result",
+    "Stats",
+    "StoppingCriteriaList",
+]
 
 _moved.install(__name__)
 
@@ -20,4 +31,8 @@ def __getattr__(name: str) -> object:
         from eagle3_gguf.engine import Engine
 
         return Engine
+    if name in __all__:
+        from eagle3_gguf import drop_in
+
+        return getattr(drop_in, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,26 +1,29 @@
 """Defines `Engine`, which is the Python interface."""
 
 import logging
-import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
-from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import read_text
 from eagle3_convert.readers.sources import ModelArgument
 from eagle3_gguf.api.llama_cpp_python.methods import LlamaCppPythonMethods
 from eagle3_gguf.config.device_flags import ListArgument
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.sampling import Sampling
 from eagle3_gguf.config.stored_sampling import stored_sampling
+from eagle3_gguf.decoding.logits_processors import LogitsProcessors
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
+from eagle3_gguf.llama.chat_template import continues
 from eagle3_gguf.loading.load import load
+from eagle3_gguf.process.forks import check_fork, is_refused_child, watched_lock
+from eagle3_gguf.process.llama_forks import note_engine
 from eagle3_gguf.results import Piece, Result
 from eagle3_gguf.text.prompter import Prompt, Prompter
+from eagle3_gguf.text.reasoning_separator import ReasoningSeparator
+from eagle3_gguf.text.template_file import read_template
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +70,11 @@ class Engine(LlamaCppPythonMethods):
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         config = EngineConfig.parse(**arguments)
-        template = None if chat_template_file is None else _read_template(Path(chat_template_file))
-        with ExitStack() as stack:
+        template = None if chat_template_file is None else read_template(Path(chat_template_file))
+        check_fork()
+        self._lock = watched_lock()
+        with self._lock, ExitStack() as stack:
+            note_engine(config.threads, has_workers=bool(config.devices.workers))
             loaded = load(config, stack)
             self._resources = stack.pop_all()
         target, drafter = loaded.pair.target, loaded.pair.drafter
@@ -89,7 +95,7 @@ class Engine(LlamaCppPythonMethods):
         target.chat_template = self.prompter.template.source
 
         self._scheduler, self._saved_costs = loaded.scheduler, loaded.costs
-        self._lock = threading.RLock()
+        self._separator = ReasoningSeparator(self.prompter)
         self._record = RoundCounters()  # This counts the drafter's first guesses over all answers.
         self._warned, self._has_taps = False, bool(loaded.pair.taps)
 
@@ -108,6 +114,8 @@ class Engine(LlamaCppPythonMethods):
 
     def close(self) -> None:
         """Frees the models. The engine cannot be used afterwards."""
+        if is_refused_child():  # The models are its parent's to free.
+            return
         with self._lock, self.prompter.lock:
             self._resources.close()
 
@@ -115,9 +123,16 @@ class Engine(LlamaCppPythonMethods):
         """Returns the sampling defaults that the target's GGUF stores, as keywords for `generate`."""
         return stored_sampling(self._pair.target.header, Sampling)
 
-    def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Returns the tokens that `generate` would start from."""
-        return self.prompter.tokenize(prompt, system=system, raw=raw)
+        return self.prompter.tokenize(prompt, system=system, raw=raw, variables=chat_template_kwargs)
 
     def generate(
         self,
@@ -142,16 +157,19 @@ class Engine(LlamaCppPythonMethods):
         dry_allowed_length: int = Sampling.dry_allowed_length,
         dry_penalty_last_n: int = Sampling.dry_penalty_last_n,
         dry_sequence_breakers: Sequence[str] = Sampling.dry_sequence_breakers,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        separate_reasoning: bool = False,
     ) -> Result:
         """Answers `prompt`, which is a user's message (or the whole text, if `raw`), messages, or token ids.
 
         With `cache_prompt`, a prefix that it has in common with the engine's last text is not prefilled
-        again.
+        again. `chat_template_kwargs` are variables for the chat template. With `separate_reasoning`, the
+        model's reasoning goes to the result's `reasoning`, and `text` has only the answer.
         """
-        sampling = Sampling.among(locals())
-        tokens = self.tokenize(prompt, system=system, raw=raw)
-        sequence = self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt)
-        return cast(Result, self._run_to_end(sequence)[-1].result)
+        pieces = self._answer(dict(locals()))
+        with self._lock:  # Threads take turns by the answer, not by the round.
+            *_, last = pieces
+        return cast(Result, last.result)
 
     def stream(
         self,
@@ -176,14 +194,42 @@ class Engine(LlamaCppPythonMethods):
         dry_allowed_length: int = Sampling.dry_allowed_length,
         dry_penalty_last_n: int = Sampling.dry_penalty_last_n,
         dry_sequence_breakers: Sequence[str] = Sampling.dry_sequence_breakers,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        separate_reasoning: bool = False,
     ) -> Generator[Piece, None, None]:
         """Answers like `generate`, but yields a piece for each round. The last piece carries the result."""
-        sampling = Sampling.among(locals())
-        tokens = self.tokenize(prompt, system=system, raw=raw)
-        return self._run(self.prompter.start(tokens, sampling, max_tokens, stop, cache_prompt=cache_prompt))
+        return self._answer(dict(locals()))
+
+    def _answer(self, given: dict[str, Any]) -> Generator[Piece, None, None]:
+        """Checks the arguments of `stream`, and returns a generator that has not started."""
+        sampling, prompt, separates = Sampling.among(given), given["prompt"], given["separate_reasoning"]
+        if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):
+            prompt = list(prompt)
+        tokens = self.tokenize(
+            prompt,
+            system=given["system"],
+            raw=given["raw"],
+            chat_template_kwargs=given["chat_template_kwargs"],
+        )
+        markers = self._separator.markers if separates else None
+        sequence = self.prompter.start(
+            tokens,
+            sampling,
+            given["max_tokens"],
+            given["stop"],
+            cache_prompt=given["cache_prompt"],
+            steering=LogitsProcessors(shown=markers) if markers else None,
+        )
+        if not separates:
+            return self._run(sequence)
+        is_continued = isinstance(prompt, list) and isinstance(prompt[-1], Mapping) and continues(prompt)
+        return self._separator.separate(
+            self._run(sequence), tokens, prompt[-1]["content"] if is_continued else ""
+        )
 
     def advance(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
         """Runs one pass for the first few of some unfinished sequences from `prompter`, and returns those."""
+        check_fork()
         with self._lock:
             served = self._scheduler.step(waiting)
             for sequence in served:
@@ -221,9 +267,3 @@ class Engine(LlamaCppPythonMethods):
                 self._record.guesses,
                 "its taps, RoPE base or norms are wrong; " if self._has_taps else "",
             )
-
-
-def _read_template(path: Path) -> str:
-    if not (source := read_text(path)).strip():
-        raise Eagle3Error(f"The chat template {path} is empty. Pass a file with a Jinja template.")
-    return source

@@ -34,6 +34,7 @@ class Result:
     finish_reason: FinishReason
     prompt_tokens: int
     stats: Stats
+    reasoning: str = ""  # With `separate_reasoning`, it is here and not in `text`.
 
 
 @dataclass(frozen=True)
@@ -54,3 +55,4 @@ class Piece:
     result: Result | None = None  # on the last piece
     drafted_characters: int = 0  # how much of the text, from its start, came from accepted drafts
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
+    reasoning: str = ""  # With `separate_reasoning`, it is here and not in `text`.

@@ -18,7 +18,9 @@ from eagle3_gguf.models.writing import default_file_name
 
 
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint folder or Hugging Face id.", show_default=False)],
+    source: Annotated[
+        str, Argument(help="A checkpoint folder or Hugging Face id, bare or after -hf.", show_default=False)
+    ],
     target: Annotated[
         str | None,
         Option(

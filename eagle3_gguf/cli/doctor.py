@@ -18,7 +18,9 @@ def doctor(
     model: Annotated[
         str | None,
         Option(
-            *options.MODEL_FLAG, metavar="MODEL", help="Also show the memory that this target would take."
+            *options.MODEL_FLAG,
+            metavar="MODEL",
+            help="Also show the memory that this target would take. -hf is the same.",
         ),
     ] = None,
     draft: options.Draft = None,

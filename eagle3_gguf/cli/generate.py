@@ -2,31 +2,35 @@
 
 import json
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, style
+from typer import Argument, Option
 
 import eagle3_gguf
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import read_stream, read_text
 from eagle3_gguf.cli import options
 from eagle3_gguf.cli.flag_groups import with_flag_groups
+from eagle3_gguf.cli.plain_answer import print_answer
+from eagle3_gguf.cli.prompt_input import read_prompt
 from eagle3_gguf.cli.sampling_options import SamplingOptions
 from eagle3_gguf.cli.summary import summary
-from eagle3_gguf.results import Piece
+from eagle3_gguf.cli.template_options import ReasoningOptions, warn_of_no_switch
 
 
 @with_flag_groups
 def generate(
     *,
     prompt: Annotated[
-        str | None, Argument(help="The prompt. Without it or -f, standard input is read.")
+        str | None, Argument(help="The prompt. Text on standard input goes in front of it, or stands alone.")
+    ] = None,
+    prompt_flag: Annotated[
+        str | None, Option("-p", "--prompt", metavar="TEXT", help="The prompt, as a flag.")
     ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from this file.")] = None,
     engine_options: options.EngineOptions,
+    template: ReasoningOptions,
     sampling: SamplingOptions,
     system: options.System = None,
     raw: Annotated[
@@ -37,44 +41,19 @@ def generate(
         bool, Option("--show-drafts", help="Colour the accepted draft tokens, even in a pipe.")
     ] = False,
 ) -> None:
-    """Answer one prompt. The text streams to standard output."""
+    """Answer one prompt. The answer streams to standard output, and any reasoning to standard error."""
     if show_drafts and as_json:
         raise Eagle3Error("--show-drafts colours the text, which --json replaces. Drop one of them.")
-    text = _read_prompt(prompt, file)
+    if (variables := template.variables()) and raw:
+        raise Eagle3Error(
+            "--reasoning and --chat-template-kwargs need the chat template, which --raw turns off. Drop one."
+        )
+    text = read_prompt(prompt, prompt_flag, file)
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
+        warn_of_no_switch(engine, variables)
         request = {"system": system, "raw": raw, **sampling.generate_arguments(engine)}
+        request |= {} if raw else template.generate_arguments()
         if as_json:
             print(json.dumps(asdict(engine.generate(text, **request))), flush=True)
-        else:
-            _print_answer(engine.stream(text, **request), engine.ctx_size, show_drafts)
-
-
-def _read_prompt(prompt: str | None, file: Path | None) -> str:
-    """Returns the prompt from the argument, the file or standard input, and refuses an empty one."""
-    if prompt is not None and file is not None:
-        raise Eagle3Error("There are two prompts. Give either PROMPT or -f, not both.")
-    # As in llama.cpp, the newline that ends a file is not part of the prompt.
-    if file is not None:
-        prompt = read_text(file).removesuffix("\n")
-    elif prompt is None and sys.stdin is not None and not sys.stdin.isatty():
-        prompt = read_stream(sys.stdin.buffer, "Standard input").removesuffix("\n")
-    if not prompt:
-        raise Eagle3Error(
-            "The prompt is empty. Give it as an argument, in a file with -f, or on standard input."
-        )
-    return prompt
-
-
-def _print_answer(pieces: Iterable[Piece], ctx_size: int, show_drafts: bool) -> None:
-    """Streams the text to standard output, and then prints its summary to standard error."""
-    result = None
-    try:
-        for piece in pieces:
-            split = piece.drafted_characters if show_drafts else 0
-            drafted = style(piece.text[:split], fg="green") if split else ""
-            print(drafted + piece.text[split:], end="", flush=True)
-            result = piece.result
-    finally:
-        print(flush=True)
-    if result is not None:
-        print(summary(result, ctx_size), file=sys.stderr)
+        elif result := print_answer(engine.stream(text, **request), show_drafts=show_drafts):
+            print(summary(result, engine.ctx_size), file=sys.stderr)

@@ -24,7 +24,10 @@ _LABELS = {
 
 def inspect(
     source: Annotated[
-        str, Argument(help="A GGUF, a checkpoint folder or a Hugging Face id.", show_default=False)
+        str,
+        Argument(
+            help="A GGUF, a checkpoint folder or a Hugging Face id, bare or after -hf.", show_default=False
+        ),
     ],
     target: Annotated[
         str | None,

@@ -76,9 +76,5 @@ class LlamaServerCommand(CommandWithSwitches):
     """A command that also accepts those of llama-server's flags that it can safely ignore."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {
-            flag: not getattr(parameter, "is_flag", False)
-            for parameter in self.get_params(ctx)
-            for flag in parameter.opts
-        }
-        return super().parse_args(ctx, drop_llama_server_flags(complete_switches(args), takes_value))
+        kept = drop_llama_server_flags(complete_switches(args), self.takes_value(ctx))
+        return super().parse_args(ctx, kept)

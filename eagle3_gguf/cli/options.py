@@ -21,7 +21,7 @@ _CACHE_TYPES = f"{', '.join(CACHE_TYPES)}. [default: {DEFAULT_CACHE_TYPE}]"
 MODEL_FLAG = ("-m", "--model")
 CTX_SIZE_FLAG = ("-c", "--ctx-size")
 GPU_LAYERS_FLAG = ("-ngl", "--n-gpu-layers", "--gpu-layers")
-N_PREDICT_FLAG = ("-n", "--n-predict")
+N_PREDICT_FLAG = ("-n", "--n-predict", "--max-tokens")
 PARALLEL_FLAG = ("-np", "--parallel")
 SEED_FLAG = ("-s", "--seed")
 
@@ -36,7 +36,11 @@ def parse_gpu_layers(value: str) -> int | None:
 
 Model = Annotated[
     str | None,
-    Option(*MODEL_FLAG, metavar="MODEL", help=f"The target: {_MODEL_KINDS}. [default: {DEFAULT_MODEL}]"),
+    Option(
+        *MODEL_FLAG,
+        metavar="MODEL",
+        help=f"The target: {_MODEL_KINDS}. -hf is the same. [default: {DEFAULT_MODEL}]",
+    ),
 ]
 Draft = Annotated[
     str | None,

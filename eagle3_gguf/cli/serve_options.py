@@ -3,13 +3,14 @@
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.files.inputs import MIB, parse_json_object, read_text
+from eagle3_convert.files.inputs import MIB, read_text
 from eagle3_gguf.cli.options import PARALLEL_FLAG, EngineOptions
+from eagle3_gguf.cli.template_options import ReasoningOptions
 from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.drafters.spec_types import NO_SPECULATION, SpecType, parse_spec_types
 from eagle3_gguf.loading.requested_types import (
@@ -113,7 +114,9 @@ class AccessOptions:
             help="Clients must send one of these keys, which commas separate.",
         ),
     ] = None
-    api_key_file: Annotated[Path | None, Option(help="A file of more keys, one on each line.")] = None
+    api_key_file: Annotated[
+        Path | None, Option(help="A file of more keys, which lines or commas separate.")
+    ] = None
     cors_origins: Annotated[
         list[str] | None,
         Option(metavar="ORIGINS", help="Web pages that may call the server, such as http://localhost:3000."),
@@ -139,33 +142,18 @@ def _split_commas(values: list[str] | None) -> list[str]:
 
 def _read_keys(path: Path) -> list[str]:
     lines = [line.strip() for line in read_text(path, MIB).splitlines()]
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+    if not (keys := list(filter(None, _split_commas([line for line in lines if not line.startswith("#")])))):
         raise Eagle3Error(f"{path} has no keys. Put one on each line.")
     return keys
 
 
 @dataclass(frozen=True, kw_only=True)
-class TemplateOptions:
-    """The flags for the chat template's variables and for reasoning."""
+class TemplateOptions(ReasoningOptions):
+    """The flags for the chat template's variables and for reasoning, with its budget."""
 
-    chat_template_kwargs: Annotated[str, Option(metavar="JSON", help="Variables for the chat template.")] = (
-        "{}"
-    )
-    reasoning: Annotated[
-        Literal["on", "off", "auto"],
-        Option("-rea", "--reasoning", help="Sets the chat template's enable_thinking."),
-    ] = "auto"
-    reasoning_format: Annotated[
-        Literal["auto", "deepseek", "none"], Option(help="none leaves reasoning in the content.")
-    ] = "auto"
     reasoning_budget: Annotated[
         int, Option(min=-1, help="The most tokens of reasoning; 0 ends it at once, and -1 is no limit.")
     ] = -1
     reasoning_budget_message: Annotated[
         str, Option(help="Text that is added to reasoning whose budget is spent, before it is ended.")
     ] = ""
-
-    def variables(self) -> dict[str, Any]:
-        """Returns the template's variables. --chat-template-kwargs overrides --reasoning."""
-        thinking = {} if self.reasoning == "auto" else {"enable_thinking": self.reasoning == "on"}
-        return thinking | parse_json_object(self.chat_template_kwargs, "--chat-template-kwargs")

@@ -1,9 +1,14 @@
-"""Lets llama.cpp's on/off flags be given without a value, as its older releases allowed."""
+"""The base of every command, which reads flags as llama.cpp spells them.
+
+Its on/off flags may be given without a value, as its older releases allowed.
+"""
 
 from itertools import pairwise
 from typing import Any
 
 from typer.core import TyperCommand
+
+from eagle3_gguf.cli.flag_spelling import SpellingError, respell
 
 _SWITCHES = ("-fa", "--flash-attn", "-fit", "--fit")
 
@@ -23,8 +28,24 @@ def _is_flag(argument: str) -> bool:
 
 
 class CommandWithSwitches(TyperCommand):
-    """A command that reads a switch with no value as on, anywhere before a `--`."""
+    """A command that reads a switch with no value as on, anywhere before a `--`.
+
+    It also takes -hf, and refuses a mistyped flag.
+    """
+
+    def takes_value(self, ctx: Any) -> dict[str, bool]:
+        """Returns, for each of the command's flags, whether a value follows it."""
+        return {
+            flag: not getattr(parameter, "is_flag", False)
+            for parameter in self.get_params(ctx)
+            for flag in (*parameter.opts, *parameter.secondary_opts)
+            if flag.startswith("-")
+        }
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
-        return super().parse_args(ctx, complete_switches(args[:end]) + args[end:])
+        try:
+            args = respell(complete_switches(args[:end]) + args[end:], self.takes_value(ctx))
+        except SpellingError as error:
+            ctx.fail(str(error))
+        return super().parse_args(ctx, args)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.process.forks import is_refused_child
 from eagle3_gguf.process.llama_log import logging_call
 
 _Self = TypeVar("_Self", bound="Handle")
@@ -28,8 +29,9 @@ class _Allocation:
         if pointer is not None:
             for owner in self._owners:
                 owner._borrowers.remove(self)
-            with logging_call():
-                self._free(pointer)
+            if not is_refused_child():  # It could hang, or free its parent's memory on a device.
+                with logging_call():
+                    self._free(pointer)
 
 
 class Handle:

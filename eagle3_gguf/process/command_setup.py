@@ -14,8 +14,18 @@ class _Formatter(logging.Formatter):
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
+def _fill_closed_streams() -> None:
+    """Opens the null device for each standard stream that is closed, so that no file gets its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = open(os.devnull, mode, encoding="utf-8", errors="replace")  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+
+
 def set_up_output() -> None:
     """Sends our log to standard error, quietens the hub's client, and makes standard output UTF-8."""
+    _fill_closed_streams()
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     for package in ("eagle3_gguf", "eagle3_convert"):

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.process.forks import watched_lock
 
 MAX_RUN = 200_000
 _SAFE_RUN = 200  # A run of this length is safe on the smallest stack that a thread gets.
 _STACK_BYTES = 256 << 20  # Only the part that is used becomes resident.
 
 _Result = TypeVar("_Result")
-_lock = threading.Lock()
+_lock = watched_lock()
 
 
 def call_with_stack_for(text: str, tokenize: Callable[[], _Result]) -> _Result:

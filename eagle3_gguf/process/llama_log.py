@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from eagle3_convert.files.text import lossy_text
+from eagle3_gguf.process.forks import watched_lock
 from eagle3_gguf.process.library import ERROR_LEVEL, first_lines, lib, silence_log
 from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
 
@@ -17,7 +18,7 @@ logger = logging.getLogger("eagle3_gguf.llama.library")
 _errors: deque[str] = deque(maxlen=16)
 _recording = threading.local()
 _listeners = 0
-_listeners_lock = threading.RLock()
+_listeners_lock = watched_lock()
 
 
 def _log(level: int, text: bytes, _: object) -> None:

@@ -1,7 +1,6 @@
 """Turns text and messages into tokens, and tokens into a sequence that is ready to run."""
 
-import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
@@ -13,6 +12,7 @@ from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.decoding.stopping import StoppingText
 from eagle3_gguf.llama.chat_template import TemplateMessage, template_of
 from eagle3_gguf.llama.model import LlamaModel
+from eagle3_gguf.process.forks import check_fork, watched_lock
 
 Prompt = str | Iterable[TemplateMessage] | Iterable[int]
 
@@ -33,15 +33,22 @@ class Prompter:
 
     def __init__(self, model: LlamaModel, context_size: int, template: str | None = None) -> None:
         self.model, self.context_size = model, context_size
-        self.lock = threading.RLock()  # The model is not closed while this is held.
+        self.lock = watched_lock()  # The model is not closed while this is held.
         self.template = template_of(model, template)
         self.bos, self.eos = self.template.bos, self.template.eos
 
-    def tokenize(self, prompt: Prompt, *, system: str | None = None, raw: bool = False) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, *, system: str | None = None, raw: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:  # fmt: skip
         """Returns the tokens of a user's message, of a list of messages, or of token ids.
 
-        With `raw`, text is tokenized as it is, with no chat template.
+        With `raw`, text is tokenized as it is, with no chat template. `variables` are for the template.
         """
+        if variables is not None and not isinstance(variables, Mapping):
+            raise Eagle3Error(f"chat_template_kwargs is {type(variables).__name__}. Give a dict.")
+        if raw and variables:
+            raise Eagle3Error("chat_template_kwargs needs the chat template, which raw turns off. Drop one.")
         if raw and system is not None:
             raise Eagle3Error("--system needs the chat template, which --raw turns off. Drop one of them.")
         if isinstance(prompt, str) and raw:
@@ -50,13 +57,15 @@ class Prompter:
             raise Eagle3Error(f"The prompt is {type(prompt).__name__}. Give text, messages or token ids.")
         items: list[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if items and all(hasattr(item, "__index__") for item in items):
-            if system is not None:
-                raise Eagle3Error("Token ids are used as they are. Give them with no system text.")
+            if system is not None or variables:
+                raise Eagle3Error(
+                    "Token ids are used as they are. Give them with no system text or chat_template_kwargs."
+                )
             return self.checked_ids(items)
         if raw:
             raise Eagle3Error("Messages need the chat template, which raw=True turns off. Give text instead.")
         turns = [{"role": "system", "content": system}, *items] if system is not None else items
-        return self.tokenize_rendered(self.template.render(turns))
+        return self.tokenize_rendered(self.template.render(turns, variables))
 
     def checked_ids(self, tokens: Iterable[int]) -> list[int]:
         """Returns the ids as a list, and refuses any that is outside the vocabulary."""
@@ -77,6 +86,7 @@ class Prompter:
 
     def split(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
         """Returns the tokens of any text, whether or not they would fit in the context."""
+        check_fork()
         with self.lock:
             return self.model.tokenize(text, add_special=add_special, parse_special=parse_special)
 
@@ -108,6 +118,7 @@ class Prompter:
             raise self._too_long(f"{len(tokens)} tokens")
         if max_tokens is not None and max_tokens >= 0:
             limit = min(limit, len(tokens) + max_tokens)
+        check_fork()
         with self.lock:
             return TokenSequence(
                 self.model,

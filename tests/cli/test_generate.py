@@ -7,9 +7,14 @@ import signal
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
+from eagle3_gguf import Eagle3Error
+from eagle3_gguf.cli.main import app
+from eagle3_gguf.cli.prompt_input import read_prompt
 from tests.support import tiny_models
-from tests.support.commands import COMMAND
+from tests.support.commands import COMMAND, run_cli
+from tests.support.scripted_answers import THINKING_TEMPLATE, script_answers
 from tests.support.systems import WINDOWS, needs_posix, sends_signals
 
 
@@ -110,3 +115,54 @@ def test_a_closed_pipe_stops_generation_quietly(endless):
     endless.stdout.close()
     assert b"Error" not in endless.stderr.read()
     assert endless.wait(60) == 1
+
+
+def test_piped_text_goes_in_front_of_the_prompt(tiny, plain, tmp_path):
+    expected = plain.generate("A text.\n\nWhy?", temperature=0, max_tokens=4)
+    flags = ["-hf", tiny.target, "--no-draft", "-t", 1, "--max-tokens", 4, "--temp", 0, "--json"]
+    (tmp_path / "question").write_text("Why?\n")
+    for prompt in (["Why?"], ["-p", "Why?"], ["-f", tmp_path / "question"]):
+        reply = json.loads(run_cli("generate", *flags, *prompt, stdin=b"A text.\n").stdout)
+        assert (reply["prompt_tokens"], reply["tokens"]) == (expected.prompt_tokens, expected.tokens)
+
+
+def test_a_file_that_is_also_standard_input_is_read_once(tmp_path, monkeypatch):
+    (path := tmp_path / "prompt").write_text("Why?\n")
+    with path.open() as stream:
+        monkeypatch.setattr("sys.stdin", stream)
+        assert read_prompt(None, None, path) == "Why?"
+        assert read_prompt("", None, None) == "Why?"
+
+
+@needs_posix("shell that closes a stream")
+@pytest.mark.parametrize("redirection", ["2>&-", "<&- 2>&-"])
+def test_the_answer_comes_though_other_streams_are_closed(generate, plain, redirection):
+    done = generate(
+        "Hi", "--temp", 0, "--chain", 2, command=["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND]
+    )
+    assert (done.returncode, done.stdout) == (
+        0,
+        plain.generate("Hi", temperature=0, max_tokens=30).text + "\n",
+    )
+
+
+def test_reasoning_goes_to_stderr_and_can_be_switched_off(tiny, tmp_path, monkeypatch, caplog):
+    def run(*flags):
+        words = ["generate", "Sum?", "-m", str(tiny.target), "--no-draft", "-t", "1", *flags]
+        return CliRunner().invoke(app, words, catch_exceptions=False)
+
+    (tmp_path / "t.jinja").write_text(THINKING_TEMPLATE)
+    template, written = ["--chat-template-file", str(tmp_path / "t.jinja")], "<think>Hm.</think>\nFour."
+    prompts = script_answers(monkeypatch, *[written] * 6)
+    done = run(*template)
+    assert (done.stdout, done.stderr.partition("\n\n")[0]) == ("Four.\n", "Reasoning:\nHm.")
+    reply = json.loads(run(*template, "--json").stdout)
+    assert (reply["reasoning"], reply["text"]) == ("Hm.", "Four.")
+    assert run(*template, "--reasoning-format", "none").stdout == run("--raw").stdout == written + "\n"
+    run(*template, "--reasoning", "off")
+    assert [prompt.endswith("</think>") for prompt in prompts] == [False] * 4 + [True]
+    assert "cannot be switched" not in caplog.text
+    run("--reasoning", "off")
+    assert "cannot be switched" in caplog.text
+    with pytest.raises(Eagle3Error, match="--raw"):
+        run("--raw", "--reasoning", "off")

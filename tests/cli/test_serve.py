@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from eagle3_gguf.cli.serve_options import AccessOptions
 from tests.support.commands import assert_refused, run_cli
 
 
@@ -28,3 +29,8 @@ def test_bad_flags_are_refused_by_name(flags, phrase):
 def test_a_taken_port_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(run_cli("serve", "--port", taken.getsockname()[1]), "in use", "--port")
+
+
+def test_commas_and_lines_separate_the_keys_of_a_file(tmp_path):
+    (tmp_path / "keys").write_text("# mine, and yours\nsk-a,sk-b\n sk-c , sk-d,\n")
+    assert AccessOptions(api_key_file=tmp_path / "keys").api_keys() == ["sk-a", "sk-b", "sk-c", "sk-d"]

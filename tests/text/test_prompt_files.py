@@ -146,3 +146,11 @@ def test_prompts_are_the_same_however_the_file_is_saved(tmp_path):
         )
         (tmp_path / name).write_bytes(mark + text.encode(encoding))
         assert [(case.task, case.prompt) for case in read_prompts(tmp_path / name)] == expected, (name, text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_byte_order_mark_is_refused_by_name(tmp_path, encoding):
+    for text in ("Hello", "Héllo\n"):
+        (tmp_path / "p.txt").write_bytes(text.encode(encoding))
+        with pytest.raises(Eagle3Error, match="UTF-16 with no byte-order mark"):
+            read_prompts(tmp_path / "p.txt")

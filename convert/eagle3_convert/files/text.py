@@ -12,15 +12,21 @@ def decode_text(data: bytes, name: object) -> str:
     try:
         text = data.decode("utf-16" if is_utf_16 else "utf-8-sig")
     except UnicodeDecodeError as error:
+        if not is_utf_16 and b"\0" in data:
+            raise _holds_nul(name) from error
         raise Eagle3Error(
             f"{name} is not {'UTF-16' if is_utf_16 else 'UTF-8'} text (byte {error.start}). Save it as UTF-8."
         ) from error
     if "\0" in text:
-        raise Eagle3Error(
-            f"{name} holds NUL characters, so it is binary, UTF-32, or UTF-16 with no byte-order mark. "
-            "Save it as UTF-8."
-        )
+        raise _holds_nul(name)
     return text
+
+
+def _holds_nul(name: object) -> Eagle3Error:
+    return Eagle3Error(
+        f"{name} holds NUL characters, so it is binary, UTF-32, or UTF-16 with no byte-order mark. "
+        "Save it as UTF-8."
+    )
 
 
 def without_byte_order_mark(data: bytes) -> bytes:

@@ -1,1 +1,1 @@
-"""The methods of llama-cpp-python's `Llama`, translated onto the service."""
+"""Translates the constructor and the methods of llama-cpp-python's `Llama`."""

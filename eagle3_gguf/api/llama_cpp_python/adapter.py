@@ -82,11 +82,31 @@ class Adapter:
         reply = self._service.chat(request, _chain_processors(arguments["logits_processor"]))
         return self._answer(reply, bool(arguments["functions"]) or isinstance(request.tool_choice, NamedTool))
 
+    def tokens(self, arguments: Json) -> Iterator[int]:
+        """Yields the tokens of a completion that has no limit, given the arguments of `Llama.generate`."""
+        request = _request(
+            CompletionRequest, arguments | {"max_tokens": None, "logprobs": None, "logit_bias": None}
+        )
+        criteria, halted = arguments["stopping_criteria"], False
+
+        def should_halt(*state: Any) -> bool:
+            nonlocal halted
+            return (halted := bool(criteria(*state)))
+
+        edit_logits = _chain_processors(arguments["logits_processor"])
+        (sequence,) = self._service.complete(
+            request, edit_logits, should_halt if criteria else None
+        ).sequences
+        for piece in self._run(sequence):
+            # Halting ends the sequence with an EOS that the model did not write.
+            yield from piece.tokens[:-1] if halted else piece.tokens
+
     def _answer(self, reply: Reply, with_function_call: bool = False) -> Json | Iterator[Json]:
         (sequence,) = reply.sequences
         if reply.request.stream:
             chunks = (chunk for piece in self._run(sequence) for chunk in reply.chunks(0, [piece]))
-            return (_in_llama_cpp_shape(chunk, reply.request.model, with_function_call) for chunk in chunks)
+            shaped = (_in_llama_cpp_shape(chunk, reply.request.model, with_function_call) for chunk in chunks)
+            return _ending_with_no_text(shaped)
         whole = _in_llama_cpp_shape(
             reply.whole([self._run_to_end(sequence)]), reply.request.model, with_function_call
         )
@@ -94,6 +114,17 @@ class Adapter:
         for count in ("completion_tokens", "total_tokens"):  # llama-cpp-python does not count the EOS.
             whole["usage"][count] -= self._model.ends_answer(sequence.tokens[-1])
         return whole
+
+
+def _ending_with_no_text(chunks: Iterable[Json]) -> Iterator[Json]:
+    """Gives a completion's finish reason a chunk of its own, whose text the chat handlers do not read."""
+    for chunk in chunks:
+        (choice,) = chunk["choices"]
+        if choice["finish_reason"] and choice.get("text"):
+            yield chunk | {"choices": [choice | {"finish_reason": None}]}
+            yield chunk | {"choices": [choice | {"text": "", "logprobs": None}]}
+        else:
+            yield chunk
 
 
 def _in_llama_cpp_shape(reply: Json, name: str | None, with_function_call: bool) -> Json:

@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 
 class LlamaCppPythonMethods(ABC):
-    """Gives `Engine` these methods. A subclass supplies the two attributes and runs the sequences."""
+    """Gives `Engine` and `Llama` these methods. A subclass supplies two attributes and runs sequences."""
 
     prompter: Prompter
     model_path: Path
@@ -38,6 +38,12 @@ class LlamaCppPythonMethods(ABC):
 
         return Adapter(self.prompter, str(self.model_path), self._run, self._run_to_end)
 
+    def _complete(self, arguments: Json) -> Json | Iterator[Json]:
+        return self._adapter.complete(arguments)
+
+    def _chat(self, arguments: Json) -> Json | Iterator[Json]:
+        return self._adapter.chat(arguments)
+
     def create_completion(
         self, prompt: str | Sequence[int], suffix: str | None = None, max_tokens: int | None = 16,
         temperature: float = 0.8, top_p: float = 0.95, min_p: float = 0.05, typical_p: float = 1.0,
@@ -51,7 +57,7 @@ class LlamaCppPythonMethods(ABC):
     ) -> Json | Iterator[Json]:  # fmt: skip
         """Continues `prompt`. `tfs_z` does nothing, as in llama-cpp-python."""
         arguments = dict(locals())
-        return self._adapter.complete(arguments)
+        return self._complete(arguments)
 
     __call__ = create_completion
 
@@ -70,4 +76,4 @@ class LlamaCppPythonMethods(ABC):
     ) -> Json | Iterator[Json]:  # fmt: skip
         """Answers `messages`. Reasoning stays in the content, as in llama-cpp-python."""
         arguments = dict(locals())
-        return self._adapter.chat(arguments)
+        return self._chat(arguments)

@@ -1,6 +1,5 @@
 """Shows Markdown in a terminal while it is being written."""
 
-import re
 import time
 from typing import ClassVar
 
@@ -12,20 +11,16 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
+from eagle3_gguf.cli.plain_answer import printable as printable
+
 _REDRAW_SECONDS = 0.15  # Drawing competes with the model for the CPU.
 _MAX_NESTING = 16  # The parser drops whatever is nested 20 levels deep.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # Rich would hide HTML and link definitions. All of a model's text must show, so they are parsed as text.
 _PARSER = (
     MarkdownIt("commonmark", {"html": False})
     .enable(["strikethrough", "table"])
     .disable(["reference", "image"])
 )
-
-
-def printable(text: str) -> str:
-    """Returns the text with no control characters, which a terminal would take as commands."""
-    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 class _FoldingTable(TableElement):

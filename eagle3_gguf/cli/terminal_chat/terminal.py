@@ -2,8 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
@@ -11,12 +11,15 @@ from rich.console import Console
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_stream
+from eagle3_gguf.cli.plain_answer import ReasoningPrinter, print_answer, printable
+from eagle3_gguf.cli.terminal_chat.commands import Leave, interpret
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
-from eagle3_gguf.cli.terminal_chat.markdown_stream import MarkdownStream, printable
+from eagle3_gguf.cli.terminal_chat.markdown_stream import MarkdownStream
 from eagle3_gguf.process.signals import handling_signals
-from eagle3_gguf.results import Result
+from eagle3_gguf.process.terminal_echo import no_echo
+from eagle3_gguf.results import Piece, Result
 
-_HELP = "Ctrl-C stops a reply, Alt-Enter starts a new line, /clear starts over, and /exit or Ctrl-D leaves."
+_GREETING = "Type a message, or /help for the commands. Ctrl-C stops a reply, and /bye or Ctrl-D leaves."
 
 
 def _typed_messages() -> Iterator[str]:
@@ -54,52 +57,50 @@ def _deferred_interrupts() -> Iterator[list[int]]:
         yield caught
 
 
-def _show_reply(conversation: Conversation, text: str, console: Console) -> Result | None:
-    """Draws the reply as Markdown. Returns its result, or None if Ctrl-C stopped it."""
+def _show_reply(reply: Generator[Piece, None, None], console: Console) -> Result | None:
+    """Draws the reasoning, and then the answer as Markdown. Returns None if Ctrl-C stopped it."""
     with (
         suppress(KeyboardInterrupt),
         _deferred_interrupts() as interrupts,
-        MarkdownStream(console) as screen,
-        closing(conversation.reply(text)) as pieces,
+        no_echo(),
+        closing(ReasoningPrinter(sys.stdout)) as reasoning,
+        ExitStack() as stack,
+        closing(reply) as pieces,
     ):
+        screen = None
         for piece in pieces:
-            screen.write(piece.text)
+            reasoning.write(piece.reasoning)
+            if piece.text:
+                reasoning.close()
+                screen = screen or stack.enter_context(MarkdownStream(console))
+                screen.write(piece.text)
             if piece.result or interrupts:
                 return piece.result
     return None
 
 
-def _print_reply(conversation: Conversation, text: str) -> Result | None:
-    """Prints the reply as plain text, and returns its result."""
-    result = None
-    for piece in conversation.reply(text):
-        print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
-        result = piece.result
-    print(flush=True)
-    return result
-
-
 def run_chat(conversation: Conversation, summarise: Callable[[Result], str]) -> None:
     """Answers messages until the input ends or the user leaves. `summarise` words the line after a reply."""
     console = Console()
-    notes = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
+    notes = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True, emoji=False)
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
-        notes.print(_HELP)
+        notes.print(_GREETING)
     for text in _typed_messages() if interactive else _piped_messages():
-        command = text.strip()
-        if command in ("/exit", "/quit"):
-            return
-        if command == "/clear":
-            conversation.turns.clear()
-        elif command == "/help":
-            notes.print(_HELP)
-        elif command and not interactive:
-            if result := _print_reply(conversation, text):
-                notes.print(summarise(result))
-        elif command:
-            try:
-                result = _show_reply(conversation, text, console)
+        try:
+            outcome = interpret(text, conversation)
+            if isinstance(outcome, Leave):
+                return
+            if isinstance(outcome, str):
+                notes.print(printable(outcome))
+            elif outcome is not None:
+                if interactive:
+                    result = _show_reply(outcome, console)
+                else:
+                    result = print_answer(outcome, clean=sys.stdout.isatty())
                 notes.print(summarise(result) if result else "Stopped.")
-            except Eagle3Error as error:  # A message that is too long must not end the conversation.
-                notes.print(f"Error: {error}", style="not dim")
+        except Eagle3Error as error:
+            if not interactive:
+                raise
+            # A wrong command, or a message that is too long, must not end the conversation.
+            notes.print(printable(f"Error: {error}"), style="not dim")
