@@ -102,7 +102,8 @@ class Llama(LlamaCppPythonMethods):
             has_template = "tokenizer.chat_template" in self.metadata or kwargs.get("chat_template_file")
             chat_format = chat_formats.OWN_TEMPLATE if has_template else chat_formats.FALLBACK_FORMAT
         self.chat_format, self.chat_handler = chat_format, chat_handler
-        self._adapter = Adapter(self.prompter, self.model_path, self._run, self._run_to_end)
+        # The adapter must not refer back to this object, or `del` would not free the models at once.
+        self._adapter = Adapter(self.prompter, self.model_path, self.engine._run, self.engine._run_to_end)
         self._may_use_cache = True
 
     @classmethod
@@ -225,9 +226,10 @@ class Llama(LlamaCppPythonMethods):
             seed = self._seeds.randrange(MAX_SEED)
         else:
             self.set_seed(seed)
+        may_use_cache, self._may_use_cache = self._may_use_cache, True
         return arguments | {
             "seed": -1 if seed == MAX_SEED else seed,
-            "cache_prompt": self._may_use_cache,
+            "cache_prompt": may_use_cache,
             "repeat_last_n": self.last_n_tokens_size,
         }
 
@@ -243,9 +245,7 @@ class Llama(LlamaCppPythonMethods):
         return reply
 
     def _run(self, sequence: TokenSequence) -> Generator[Piece, None, None]:
-        self._may_use_cache = True
-        yield from self.engine._run(sequence)
+        return self.engine._run(sequence)
 
     def _run_to_end(self, sequence: TokenSequence) -> list[Piece]:
-        self._may_use_cache = True
         return self.engine._run_to_end(sequence)

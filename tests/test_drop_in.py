@@ -1,9 +1,11 @@
 """`Llama` takes llama-cpp-python's calls and gives its results, or refuses by name."""
 
+import gc
 import inspect
 import json
 import pickle
 import sys
+import weakref
 from contextlib import closing
 from itertools import islice
 
@@ -201,6 +203,18 @@ def test_the_penalties_count_the_last_n_tokens_size(tiny, ours):
     with Llama(tiny.target, n_threads=1, last_n_tokens_size=0) as llama:
         texts = [each("Hi", **options)["choices"][0]["text"] for each in (llama, ours)]
     assert texts[1] != texts[0] == ours("Hi", **options | {"repeat_penalty": 1.0})["choices"][0]["text"]
+
+
+def test_del_frees_the_model_without_the_garbage_collector(tiny):
+    gc.disable()
+    try:
+        llama = Llama(tiny.target, n_threads=1, draft_model=tiny.good)
+        llama("Hi", max_tokens=2)
+        model = weakref.ref(llama.prompter.model)
+        del llama
+        assert model() is None
+    finally:
+        gc.enable()
 
 
 class VisionHandler:

@@ -118,23 +118,24 @@ def test_editing_history_and_a_stopped_reply_in_a_terminal(smollm):
 
 @needs_posix("pseudo-terminals that Python can open")
 def test_keys_that_are_pressed_during_a_reply_leave_no_line_twice(tiny):
-    flags = [tiny.target, "--no-draft", "-t", 1, "--temp", 0, "-c", 100_000]
+    flags = [tiny.target, "--no-draft", "-t", 1, "--temp", 0, "-c", 8000]
     with chat_in_a_terminal(*flags) as (terminal, process):
         terminal.send("/nope\r")
         terminal.wait_for("not a command")
         terminal.send("Hi\r")
-        terminal.wait_for("\x1b[?25l")  # The reply is being drawn.
+        terminal.wait_for("\x1b[?2004l")
+        start = terminal.wait_for("\ufffd").rpartition("\x1b[?25l")[2] + "\ufffd"  # The reply is being drawn.
         terminal.type("\x03")
         process.send_signal(2)  # The terminal is not the process's own, so it sends no signal itself.
-        drawn = terminal.wait_for("Stopped.")
+        drawn = start + terminal.wait_for("Stopped.")
         terminal.send("/bye\r")
         assert process.wait(60) == 0
         assert echoes(terminal.descriptor)
-    assert "^C" not in drawn
     screen = pyte.HistoryScreen(200, 30, history=1000)
     pyte.Stream(screen).feed(drawn)
     final = drawn.rpartition("\x1b[2K")[2]  # This was printed after the last erasure.
     assert len(screen.history.top) + screen.cursor.y == final.count("\n")
+    assert "^C" not in drawn
 
 
 def echoes(descriptor):

@@ -117,6 +117,7 @@ def test_a_closed_pipe_stops_generation_quietly(endless):
     assert endless.wait(60) == 1
 
 
+@pytest.mark.slow
 def test_piped_text_goes_in_front_of_the_prompt(tiny, plain, tmp_path):
     expected = plain.generate("A text.\n\nWhy?", temperature=0, max_tokens=4)
     flags = ["-hf", tiny.target, "--no-draft", "-t", 1, "--max-tokens", 4, "--temp", 0, "--json"]

@@ -67,7 +67,11 @@ def engine_arguments(
     `given` has every argument that llama-cpp-python names, and `defaults` their defaults. The `extra`
     keywords that `Engine` takes are passed on. The others are ignored, as in llama-cpp-python.
     """
-    changed = [name for name, value in given.items() if value not in (None, {}, defaults[name])]
+    changed = [
+        name
+        for name, value in given.items()
+        if name != "tensor_split" and value not in (None, {}, defaults[name])  # That one may be an array.
+    ]
     refusals = [
         f"{name} is not supported: {why}."
         for names, why in _REFUSED.items()
