@@ -19,7 +19,7 @@ from eagle3_gguf.cli.terminal_chat.conversation import Conversation
 @with_flag_groups
 def chat(
     *,
-    target: Annotated[str | None, Argument(metavar="[MODEL]", help="The target, as for -m.")] = None,
+    target: Annotated[str | None, Argument(metavar="MODEL", help="The target, as for -m.")] = None,
     engine_options: options.EngineOptions,
     template: ReasoningOptions,
     sampling: SamplingOptions,

@@ -1,17 +1,20 @@
 """`chat` holds a conversation, over pipes and in a terminal."""
 
+import io
 import os
 import select
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 import pyte
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
+from eagle3_gguf.cli.terminal_chat.terminal import run_chat
 from tests.support.commands import COMMAND, assert_refused, run_cli
+from tests.support.scripted_answers import script_answers
 from tests.support.systems import needs_posix
 
 OPTIONS = {"temperature": 0, "max_tokens": 12}
@@ -142,3 +145,23 @@ def echoes(descriptor):
     import termios
 
     return bool(termios.tcgetattr(descriptor)[3] & termios.ECHO)
+
+
+@needs_posix("pseudo-terminals that Python can open")
+def test_a_terminal_shows_dim_reasoning_and_then_the_answer_as_markdown(plain, monkeypatch):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return True
+
+    script_answers(monkeypatch, "<think>Hm, **so**.</think>**Four**.")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("eagle3_gguf.cli.terminal_chat.terminal._typed_messages", lambda: iter(["Sum?"]))
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs) as keys, redirect_stdout(output := Screen()):
+        monkeypatch.setattr("sys.stdin", keys)
+        run_chat(Conversation(plain, separate_reasoning=True), str)
+    screen = pyte.Screen(200, 10)
+    pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
+    assert [line.rstrip() for line in screen.display[:5]] == ["Reasoning:", "Hm, **so**.", "", "Four.", ""]
+    assert output.getvalue().startswith("\x1b[2m")
