@@ -17,7 +17,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 import eagle3_gguf
 from eagle3_gguf import Eagle3Error, Llama
 from tests.api.test_llama_cpp_python import ASCII, MESSAGES, steady
-from tests.models.test_hub import hub  # noqa: F401
+from tests.models.conftest import hub  # noqa: F401
 from tests.support.commands import run_cli
 from tests.support.gguf_files import edit_gguf
 from tests.support.scripted_answers import script_answers

@@ -22,6 +22,11 @@ def test_hf_names_the_model(name, words):
     assert parsed(name, *words)["source" if name in ("convert", "inspect") else "model"] == "org/name:Q8_0"
 
 
+def test_hf_names_the_model_to_pull_or_remove():
+    assert parsed("pull", "-hf", "a/b")["model"] == "a/b"
+    assert list(parsed("rm", "-hf", "a/b")["names"]) == ["a/b"]
+
+
 def test_llama_cpps_other_spellings():
     values = parsed(
         "generate", "-hf", "a/b", "-hfd", "c/d", "-p", "-hf", "--max-tokens", "7", "-c512", "-t-1"
