@@ -31,21 +31,16 @@ def _only_match(repository: Repository, pattern: str) -> str:
     raise ArgumentError(f"{problem} {remedy}") if matches else repository.lacks(f"{problem} {remedy}")
 
 
-def _download(
-    repository: Repository, name: str, local_dir: ModelArgument | None, cache_dir: ModelArgument | None
-) -> Path:
-    if local_dir is None and cache_dir is None:
-        return repository.download(name)
-    local, cache = (folder and Path(folder) for folder in (local_dir, cache_dir))
+def _download_to(repository: Repository, name: str, local_dir: Path | None, cache_dir: Path | None) -> Path:
     try:
         path = huggingface_hub.hf_hub_download(
-            repository.id, name, revision=repository.commit, local_dir=local or None, cache_dir=cache or None
+            repository.id, name, revision=repository.commit, local_dir=local_dir, cache_dir=cache_dir
         )
     except Exception as error:  # The client lets through the errors of several transports.
         detail = str(error).partition("\n")[0][:200]
         raise ArgumentError(
-            f"Cannot download {name} of {repository.id} to {local or cache} ({detail}). Check the folder and "
-            "the network connection; for a gated repository, set HF_TOKEN."
+            f"Cannot download {name} of {repository.id} to {local_dir or cache_dir} ({detail}). Check the "
+            "folder and the network connection; for a gated repository, set HF_TOKEN."
         ) from error
     return Path(path)
 
@@ -53,8 +48,17 @@ def _download(
 def download_model(
     repo_id: str, patterns: Sequence[str], local_dir: ModelArgument | None, cache_dir: ModelArgument | None
 ) -> Path:
-    """Downloads the file that each pattern picks, with all its parts, and returns the path of the first."""
+    """Downloads the file that each pattern picks, with all its parts, and returns the path of the first.
+
+    With neither folder, a GGUF that another program has downloaded is used where it is.
+    """
     repository = Repository.find(repo_id)
-    parts = [part for pattern in patterns for part in split_names(_only_match(repository, pattern))]
-    first, *_ = [_download(repository, part, local_dir, cache_dir) for part in dict.fromkeys(parts)]
-    return first
+    names = list(dict.fromkeys(_only_match(repository, pattern) for pattern in patterns))
+    local, cache = (Path(folder).expanduser() if folder else None for folder in (local_dir, cache_dir))
+    if local or cache:
+        paths = [_download_to(repository, part, local, cache) for name in names for part in split_names(name)]
+    else:
+        paths = [
+            (repository.fetch_gguf if name.endswith(".gguf") else repository.download)(name) for name in names
+        ]
+    return paths[0]
