@@ -32,7 +32,7 @@ for command in (convert, inspect, check, generate, chat, bench, train, doctor):
     app.command(cls=CommandWithSwitches)(command)
 app.command(cls=LlamaServerCommand)(serve)
 for name, manage in (("list", list_models), ("pull", pull), ("rm", rm)):
-    app.command(name)(manage)
+    app.command(name, cls=CommandWithSwitches)(manage)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,16 +1,20 @@
 """`chat` holds a conversation, over pipes and in a terminal."""
 
+import io
 import os
 import select
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
+import pyte
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
+from eagle3_gguf.cli.terminal_chat.terminal import run_chat
 from tests.support.commands import COMMAND, assert_refused, run_cli
+from tests.support.scripted_answers import script_answers
 from tests.support.systems import needs_posix
 
 OPTIONS = {"temperature": 0, "max_tokens": 12}
@@ -113,3 +117,51 @@ def test_editing_history_and_a_stopped_reply_in_a_terminal(smollm):
         terminal.wait_for("cached")
         terminal.send("\x04")
         assert process.wait(60) == 0
+
+
+@needs_posix("pseudo-terminals that Python can open")
+def test_keys_that_are_pressed_during_a_reply_leave_no_line_twice(tiny):
+    flags = [tiny.target, "--no-draft", "-t", 1, "--temp", 0, "-c", 8000]
+    with chat_in_a_terminal(*flags) as (terminal, process):
+        terminal.send("/nope\r")
+        terminal.wait_for("not a command")
+        terminal.send("Hi\r")
+        terminal.wait_for("\x1b[?2004l")
+        start = terminal.wait_for("\ufffd").rpartition("\x1b[?25l")[2] + "\ufffd"  # The reply is being drawn.
+        terminal.type("\x03")
+        process.send_signal(2)  # The terminal is not the process's own, so it sends no signal itself.
+        drawn = start + terminal.wait_for("Stopped.")
+        terminal.send("/bye\r")
+        assert process.wait(60) == 0
+        assert echoes(terminal.descriptor)
+    screen = pyte.HistoryScreen(200, 30, history=1000)
+    pyte.Stream(screen).feed(drawn)
+    final = drawn.rpartition("\x1b[2K")[2]  # This was printed after the last erasure.
+    assert len(screen.history.top) + screen.cursor.y == final.count("\n")
+    assert "^C" not in drawn
+
+
+def echoes(descriptor):
+    import termios
+
+    return bool(termios.tcgetattr(descriptor)[3] & termios.ECHO)
+
+
+@needs_posix("pseudo-terminals that Python can open")
+def test_a_terminal_shows_dim_reasoning_and_then_the_answer_as_markdown(plain, monkeypatch):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return True
+
+    script_answers(monkeypatch, "<think>Hm, **so**.</think>**Four**.")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("eagle3_gguf.cli.terminal_chat.terminal._typed_messages", lambda: iter(["Sum?"]))
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs) as keys, redirect_stdout(output := Screen()):
+        monkeypatch.setattr("sys.stdin", keys)
+        run_chat(Conversation(plain, separate_reasoning=True), str)
+    screen = pyte.Screen(200, 10)
+    pyte.Stream(screen).feed(output.getvalue().replace("\n", "\r\n"))
+    assert [line.rstrip() for line in screen.display[:5]] == ["Reasoning:", "Hm, **so**.", "", "Four.", ""]
+    assert output.getvalue().startswith("\x1b[2m")
