@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.api.openai.requests import (
     Call,
     ChatRequest,
@@ -17,8 +16,8 @@ from eagle3_gguf.api.openai.requests import (
     Tool,
     ToolCall,
 )
-from eagle3_gguf.llama.chat_template import ChatTemplate, continues
-from eagle3_gguf.llama.template_sandbox import TemplateLimitError, time_limit
+from eagle3_gguf.llama.chat_template import ChatTemplate, TemplateRefusalError, continues
+from eagle3_gguf.llama.template_sandbox import time_limit
 from eagle3_gguf.text.history import render_all, with_arguments
 from eagle3_gguf.text.reasoning import THINK, Reasoning, ReasoningTags, tags_of_template
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
@@ -87,9 +86,9 @@ def _callable_tools(request: ChatRequest) -> dict[str, dict[str, Any]]:
         name, parameters = tool.function.name, tool.function.parameters
         if name in tools:
             raise RequestError(f"The tool {name} is given twice. Rename or drop one.", "tools")
-        if parameters.get("type", "object") != "object":
+        if parameters.get("type") in ("array", "boolean", "integer", "null", "number", "string"):
             raise RequestError(f"The parameters of {name} have another type than object. Use that.", "tools")
-        tools[name] = {"type": "object"} | (parameters or {"properties": {}})
+        tools[name] = (parameters or {"properties": {}}) | {"type": "object"}
     choice = request.tool_choice
     if isinstance(choice, NamedTool):
         tools = {name: each for name, each in tools.items() if name == choice.function.name}
@@ -158,9 +157,7 @@ class ChatWriter:
             with_tools = variables | tool_variables(self._template, spelling)
             try:
                 return render_all(turns, partial(self._render, variables=with_tools), syntax)
-            except TemplateLimitError:
-                raise
-            except Eagle3Error as error:
+            except TemplateRefusalError as error:
                 errors.append(error)
         raise errors[0]
 

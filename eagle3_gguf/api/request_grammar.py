@@ -7,7 +7,7 @@ from eagle3_gguf.api.chat_prompt import Chat
 from eagle3_gguf.api.openai.requests import GenerationRequest, RequestError
 from eagle3_gguf.text.grammars.gbnf import add_gbnf
 from eagle3_gguf.text.grammars.loosening import enforceable
-from eagle3_gguf.text.grammars.rules import Rules
+from eagle3_gguf.text.grammars.rules import Rules, literal
 from eagle3_gguf.text.grammars.schema import Schema, add_schema
 from eagle3_gguf.text.reasoning import Reasoning
 from eagle3_gguf.text.tools.call_format import TaggedFormat
@@ -55,4 +55,6 @@ def grammar_of(request: GenerationRequest, chat: Chat | None) -> str | None:
     start = reasoning.before(rules, answer)
     if isinstance(form, TaggedFormat) and (thought := reasoning.until_call(rules)):
         start += f" | {thought} {form.after_opening(rules)}"
+    if reasoning.turn_opening:
+        start = f"{literal(reasoning.turn_opening)} ({start})"
     return rules.grammar(start)

@@ -27,6 +27,10 @@ _REMEDY = "Pass another with --chat-template-file."
 _PROBE = "eagle3-probe-text"
 
 
+class TemplateRefusalError(Eagle3Error):
+    """A chat template failed on some messages, or left one out. It may accept them in another form."""
+
+
 def date_variables(day: date) -> dict[str, Any]:
     """Returns the template variables that give the date, in llama-server's formats."""
     return {"datetime": f"{day:%b %d %Y}", "date_string": f"{day:%d %b %Y}"}
@@ -88,7 +92,9 @@ class ChatTemplate:
         else:
             prompt = self._render(turns, variables, as_parts=self._wants_parts)
         if not prompt or self._ignores_messages:
-            raise Eagle3Error(f"The chat template does not print the messages, so it is not one. {_REMEDY}")
+            raise TemplateRefusalError(
+                f"The chat template does not print the messages, so it is not one. {_REMEDY}"
+            )
         return prompt
 
     def _render(
@@ -115,11 +121,14 @@ class ChatTemplate:
         except TemplateLimitError:
             raise
         except jinja2.TemplateSyntaxError as error:
-            raise Eagle3Error(
+            raise TemplateRefusalError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message} {_REMEDY}"
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise Eagle3Error(f"The chat template failed on these messages: {error}. {_REMEDY}") from error
+            cause = str(error).rstrip(".")
+            raise TemplateRefusalError(
+                f"The chat template failed on these messages: {cause}. {_REMEDY}"
+            ) from error
 
     def try_render(
         self,
@@ -133,9 +142,7 @@ class ChatTemplate:
         as_parts = self._wants_parts if as_parts is None else as_parts
         try:
             return self._render(turns, variables, as_parts=as_parts, generation_prompt=generation_prompt)
-        except TemplateLimitError:
-            raise
-        except Eagle3Error:
+        except TemplateRefusalError:
             return ""
 
     def _probe(self, *roles: str, as_parts: bool, text: str = _PROBE) -> str:

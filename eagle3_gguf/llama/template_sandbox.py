@@ -136,6 +136,7 @@ class BoundedTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized}
+        del environment.globals["lipsum"]  # It loops for as long as it is told to, with no check on the time.
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         self._tree = _AddChecks().visit(environment.parse(source)).set_environment(environment)

@@ -2,15 +2,19 @@
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Event, Reading
 from eagle3_gguf.text.patterns import any_of, exact
-from eagle3_gguf.text.reasoning import Reasoning
+from eagle3_gguf.text.reasoning import Reasoning, ReasoningTags
 from eagle3_gguf.text.tools.call_format import ToolCallFormat
 
 
 class _Unframer:
-    """Removes the marks that some families put around their content, and the white space next to them."""
+    """Removes the marks that some families put around their content, and the white space next to them.
 
-    def __init__(self, marks: tuple[str, ...]) -> None:
-        self._pattern = any_of(map(exact, marks))
+    It also sets apart any reasoning that comes later than the start of the answer.
+    """
+
+    def __init__(self, tags: ReasoningTags) -> None:
+        self._tags = tags
+        self._pattern = any_of(map(exact, tags.framing + (tags.start, tags.end) * tags.recurs))
         self._restart()
 
     def _restart(self) -> None:
@@ -19,8 +23,11 @@ class _Unframer:
 
     def _read(self, content: AnswerReader) -> Reading[None]:
         while (yield from content.until_pattern(self._pattern, content.content, trim=True)):
-            yield from content.match(self._pattern)
+            mark = yield from content.match(self._pattern)
             yield from content.skip_space()
+            if mark and mark[0] == self._tags.start:
+                yield from content.until(self._tags.end, content.reasoning, trim=True)
+                yield from content.skip_space()
 
     def _feed(self, text: str, *, last: bool) -> list[Event]:
         events = _advance(self._content, self._reading, text, last=last)
@@ -55,8 +62,8 @@ class AnswerParser:
     def __init__(self, reasoning: Reasoning | None = None, form: ToolCallFormat | None = None) -> None:
         self._answer = AnswerReader()
         self._reading = self._read(self._answer, reasoning, form)
-        framing = reasoning.marks.framing if reasoning and not reasoning.inline else ()
-        self._unframer = _Unframer(framing) if framing else None
+        tags = reasoning.marks if reasoning and not reasoning.inline else None
+        self._unframer = _Unframer(tags) if tags and (tags.framing or tags.recurs) else None
 
     @staticmethod
     def _read(

@@ -14,15 +14,22 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.llama.template_sandbox import TemplateLimitError
-from eagle3_gguf.text.tools.printing import RESULT, Turn, calls_as_text, result_as_text, results_as_text
+from eagle3_gguf.llama.chat_template import TemplateRefusalError
+from eagle3_gguf.text.tools.printing import (
+    RESULT,
+    RESULT_END,
+    Turn,
+    calls_as_text,
+    result_as_text,
+    results_as_text,
+)
 from eagle3_gguf.text.tools.syntax import CallSyntax
 
 Repair = Callable[[list[Turn]], list[Turn]]
 
 _MARK = "eagle3mark{}x"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
+_CHANNEL_MARKS = re.compile(r"(?:<\|(?:channel|start)\|>\w+|<\|(?:message|end)\|>)+")
 
 
 def _with_functions(turn: Turn, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Turn:
@@ -67,6 +74,16 @@ def _text_or_thinking(turns: list[Turn]) -> list[Turn]:
     return [
         turn | {"content": "", "thinking": f"{turn['thinking']}\n\n{turn['content']}"}
         if turn.get("thinking") and turn["content"] and "tool_calls" in turn
+        else turn
+        for turn in turns
+    ]
+
+
+def _drop_channel_marks(turns: list[Turn]) -> list[Turn]:
+    """Removes the marks from an answer of gpt-oss with inline reasoning, since its template refuses them."""
+    return [
+        turn | {key: _CHANNEL_MARKS.sub("\n", turn[key]) for key in ("content", "thinking") if key in turn}
+        if turn["role"] == "assistant"
         else turn
         for turn in turns
     ]
@@ -191,7 +208,8 @@ def _marked(turns: list[Turn]) -> tuple[list[Turn], dict[str, int]]:
 
     def mark(text: str, index: int) -> str:
         owners[number := str(len(owners))] = index
-        return text + _MARK.format(number)
+        body = text.removesuffix(RESULT_END)  # Qwen's templates look for this at the end of a user's turn.
+        return body + _MARK.format(number) + text[len(body) :]
 
     def marked(index: int, turn: Turn) -> Turn:
         if "tool_calls" in turn:
@@ -210,26 +228,20 @@ def _repaired(turns: list[Turn], repairs: list[Repair]) -> list[Turn]:
 def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: CallSyntax) -> str:
     """Returns a prompt that holds every message. `syntax` is for calls that must be written as text."""
     if _is_usual(turns):
-        try:
+        with suppress(TemplateRefusalError):  # The search below raises this again if no repair helps.
             return render(turns)
-        except TemplateLimitError:
-            raise
-        except Eagle3Error:
-            pass  # The search below raises this again if no repair helps.
     marked, owners = _marked(turns)
-    tried: list[tuple[list[Turn], Eagle3Error | None]] = []
+    tried: list[tuple[list[Turn], TemplateRefusalError | None]] = []
 
-    def fault_of(candidate: list[Turn]) -> Eagle3Error | None:
+    def fault_of(candidate: list[Turn]) -> TemplateRefusalError | None:
         try:
             lost = owners.keys() - _MARKS.findall(render(candidate))
-        except TemplateLimitError:
-            raise
-        except Eagle3Error as error:
+        except TemplateRefusalError as error:
             return error
         problem = f"The chat template leaves out message {min(map(owners.__getitem__, lost), default=0) + 1}."
-        return Eagle3Error(f"{problem} Pass another with --chat-template-file.") if lost else None
+        return TemplateRefusalError(f"{problem} Pass another with --chat-template-file.") if lost else None
 
-    def fault_with(repairs: list[Repair]) -> Eagle3Error | None:
+    def fault_with(repairs: list[Repair]) -> TemplateRefusalError | None:
         candidate = _repaired(marked, repairs)
         if not any(candidate == earlier for earlier, _ in tried):
             tried.append((candidate, fault_of(candidate)))
@@ -255,6 +267,7 @@ def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: C
         partial(_merged, role="assistant"),
         _add_reasoning,
         _text_or_thinking,
+        _drop_channel_marks,
     ]
     if fault_with(repairs):
         raise fault

@@ -1,7 +1,7 @@
 """Recognises the reasoning that a model writes before its answer, in grammars and in parsing."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eagle3_gguf.llama.chat_template import ChatTemplate
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
@@ -19,29 +19,69 @@ class ReasoningTags:
     direct: str = ""  # This opens an answer that has no reasoning, in families that mark that too.
     # Some families wrap each part of an answer in these marks. They are removed from the content.
     framing: tuple[str, ...] = ()
-    lead: str = ""  # The model writes this before `start`, unless the prompt ends with it.
+    lead: str = ""  # The model may write this before `start`.
+    other_end: str = ""  # This one of the framing marks ends the reasoning too.
+    recurs: bool = False  # The model may reason again after some content.
+    # A prompt that ends with the first of these has not opened the model's turn, which the second does.
+    reopening: tuple[str, str] | None = None
+    variants: tuple["ReasoningTags", ...] = ()  # One of these applies instead if the prompt holds its sign.
 
     def markup(self) -> tuple[str, ...]:
         """Returns all the marks, so that the control tokens in them can be found."""
-        return (self.start, self.end, self.direct, *self.framing)
+        others = (mark for variant in self.variants for mark in variant.markup())
+        return (self.start, self.end, self.direct, *self.framing, *(self.reopening or ()), *others)
 
     def framing_pattern(self) -> str:
         """Returns a pattern for the few marks that may stand between two parts of an answer."""
         return f"(?: ?{any_of(map(exact, self.framing))}){{0,4}}" if self.framing else ""
 
 
+def _tags_named(name: str) -> ReasoningTags:
+    return ReasoningTags(f"<{name}>", f"<{name}>", f"</{name}>")
+
+
 THINK = ReasoningTags("</think>", "<think>", "</think>")
 _ASSISTANT = "<|start|>assistant"
-_HARMONY_CHANNELS = ("final", "final <|constrain|>json", "final json", "commentary", "analysis")
+_HARMONY_KINDS = ("", " json", " <|constrain|>json", " <|constrain|>JSON")
+_HARMONY_HEADERS = (
+    *(f"<|channel|>final{kind}<|message|>" for kind in _HARMONY_KINDS),
+    "<|channel|>commentary<|message|>",
+    "<|channel|>analysis<|message|>",
+    # gpt-oss-20b sometimes writes one of these two before the real header.
+    "<|channel|>commentary",
+    "<|channel|>commentary to=assistant",
+)
+_GRANITE_RESPONSE = "between <response></response>"
 _KNOWN_TAGS = (
     ReasoningTags(  # gpt-oss
         "<|channel|>analysis",
         "<|channel|>analysis<|message|>",
         "<|end|>",
         direct="<|channel|>final<|message|>",
-        framing=("<|end|>", _ASSISTANT, *(f"<|channel|>{each}<|message|>" for each in _HARMONY_CHANNELS)),
+        framing=("<|end|>", _ASSISTANT, *_HARMONY_HEADERS),
+        recurs=True,
     ),
-    ReasoningTags("<|channel>thought", "<|channel>thought", "<channel|>"),  # Gemma 4
+    ReasoningTags(  # Gemma 4. Its template ends the turn after a call that came with text, and its result.
+        "<|channel>thought",
+        "<|channel>thought",
+        "<channel|>",
+        lead="<|channel>",
+        recurs=True,
+        reopening=("<turn|>\n", "<|turn>model\n"),
+    ),
+    replace(  # Granite 3.3 wraps its answer only if it is told to think.
+        THINK,
+        sign=_GRANITE_RESPONSE,
+        variants=(replace(THINK, sign=_GRANITE_RESPONSE, framing=("<response>", "</response>")),),
+    ),
+    replace(  # K2 Horizon has other tags for each reasoning effort.
+        _tags_named("ifm|think"),
+        variants=tuple(
+            replace(_tags_named(name), framing=("</ifm|think>",), other_end="</ifm|think>")
+            for name in ("ifm|think_fast", "ifm|think_faster")
+        ),
+    ),
+    replace(THINK, sign="<beginning_of_sentence>"),  # MiniMax-M1 reasons, but its template never says so.
     ReasoningTags("[THINK]", "[THINK]", "[/THINK]"),  # Mistral
     ReasoningTags("<|inner_prefix|>", "<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ReasoningTags("<mm:think>", "<mm:think>", "</mm:think>", direct="</mm:think>"),  # MiniMax-M3
@@ -63,12 +103,14 @@ _KNOWN_TAGS = (
         "<|open|>think<|sep|>",
         "<|close|>think<|sep|>",
         framing=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        other_end="<|open|>response<|sep|>",
     ),
     ReasoningTags(  # Muse
         "to=self",
         "to=self<|message|>",
         "<|eom|>",
         framing=("<|eom|>", _ASSISTANT, "to=user<|message|>", "to=commentary<|message|>"),
+        recurs=True,
     ),
     ReasoningTags(  # Inkling
         "<|content_thinking|>",
@@ -76,9 +118,14 @@ _KNOWN_TAGS = (
         "<|end_message|>",
         framing=("<|end_message|>", "<|message_model|>", "<|content_text|>"),
         lead="<|message_model|>",
+        recurs=True,
     ),
     ReasoningTags(  # Solar
-        "<|think|>", "<|think|>", "<|end|>", framing=("<|end|>", "<|begin|>assistant", "<|content|>")
+        "<|think|>",
+        "<|think|>",
+        "<|end|>",
+        framing=("<|end|>", "<|begin|>assistant", "<|content|>"),
+        recurs=True,
     ),
 )
 # This finds </think>, and its variants with a family's name, such as </seed:think> and </think:opensource>.
@@ -91,7 +138,7 @@ def reasoning_tags_of(template: str) -> ReasoningTags | None:
         return known
     names = _THINK_END.findall(template)
     name = next((each for each in names if each != "think"), "think")
-    return ReasoningTags(f"</{name}>", f"<{name}>", f"</{name}>") if names else None
+    return (THINK if name == "think" else _tags_named(name)) if names else None
 
 
 def tags_of_template(template: ChatTemplate) -> ReasoningTags | None:
@@ -112,6 +159,7 @@ class Reasoning:
     is_expected: bool = False  # The model may open it, so a grammar must allow that.
     inline: bool = False  # The reasoning stays in the content, with its tags.
     call_opening: str = ""  # This tag ends the reasoning too, for models that call a tool without closing it.
+    turn_opening: str = ""  # The prompt has not opened the model's turn, so the answer starts with this.
 
     @classmethod
     def after(cls, prompt: str, continued: str, marks: ReasoningTags | None, *, inline: bool) -> "Reasoning":
@@ -120,13 +168,18 @@ class Reasoning:
         `continued` is the start of the answer, if the caller gave one. `marks` are the template's tags.
         """
         used, end = marks or THINK, prompt.rstrip()
+        used = next((each for each in used.variants if each.sign in prompt), used)
+        opening = used.reopening[1] if used.reopening and prompt.endswith(used.reopening[0]) else ""
         is_open = end.endswith(used.start) or continued.rfind(used.start) > continued.rfind(used.end)
         is_closed = end.endswith(used.end) and used.end not in used.framing
-        return cls(used, is_open, bool(marks) and not continued and not is_closed, inline)
+        return cls(
+            used, is_open, bool(marks) and not continued and not is_closed, inline, turn_opening=opening
+        )
 
     def before(self, rules: Rules, answer: str) -> str:
         """Returns a grammar expression for any reasoning, followed by the expression `answer`."""
-        thought = f"{ANYTHING} {literal(self.marks.end)}"
+        ends = filter(None, (self.marks.end, self.marks.other_end))
+        thought = f"{ANYTHING} ({' | '.join(map(literal, ends))})"
         if self.is_open:
             return f"{rules.shortest(thought)} {GAP} {answer}"
         if not self.is_expected:
@@ -161,16 +214,18 @@ class Reasoning:
 
     def read(self, answer: AnswerReader) -> Reading[None]:
         """Parses the reasoning at the start of an answer, if there is any."""
-        start, end = self.marks.start, self.marks.end
+        start, end, other_end = self.marks.start, self.marks.end, self.call_opening or self.marks.other_end
+        if self.turn_opening:
+            yield from answer.opens_with(self.turn_opening)
         if not self.is_open and not (yield from answer.match(rf"{self._lead()}\s*{exact(start)}")):
             if self.marks.direct:
                 yield from answer.opens_with(self.marks.direct)
             return
         if self.inline:
             answer.content("" if self.is_open else start)
-            if (yield from answer.until(end, answer.content, or_before=self.call_opening)):
+            if (yield from answer.until(end, answer.content, or_before=other_end)):
                 answer.content(end)
             return
         yield from answer.skip_space()
-        yield from answer.until(end, answer.reasoning, trim=True, or_before=self.call_opening)
+        yield from answer.until(end, answer.reasoning, trim=True, or_before=other_end)
         yield from answer.skip_space()

@@ -88,6 +88,11 @@ def test_a_template_that_would_not_end_is_stopped(monkeypatch, source, phrase):
         render(source)
 
 
+def test_jinjas_generator_of_endless_text_is_not_offered():
+    with pytest.raises(Eagle3Error, match="'lipsum' is undefined"):
+        render("{{ lipsum(1) }}")
+
+
 def test_the_advice_for_a_failing_template_applies_to_every_command():
     with pytest.raises(Eagle3Error, match=r"by zero\. Pass another with --chat-template-file\.$"):
         render("{{ 1 // 0 }}")

@@ -8,6 +8,8 @@ import pytest
 from eagle3_gguf import Eagle3Error
 from eagle3_gguf.llama import template_sandbox
 from eagle3_gguf.text.grammars.gbnf import MAX_GRAMMAR_CHARACTERS
+from eagle3_gguf.text.grammars.schema import subschemas
+from eagle3_gguf.text.tools.signature import plain_schema
 from tests.support.tool_calls import accepts, calling, checker, parse, prepared, tool
 
 TIME = tool("get_time", ["city"], city={"type": "string"}, exact={"type": "boolean"})
@@ -21,6 +23,12 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 COMMENTARY = '<|channel|>commentary to=functions.get_time <|constrain|>json<|message|>{"city": "Oslo"}'
 QWEN_CALL = "<function=get_time>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 KIMI_CALL = '<|tool_call_begin|>get_time:0<|tool_call_argument_begin|>{"city": "Oslo"}<|tool_call_end|>'
+GEMMA_CALL = '<|tool_call>call:get_time{city:<|"|>Oslo<|"|>}<tool_call|>'
+FINAL = "<|channel|>final<|message|>"
+DSML_CALL = (
+    '<!function_calls>\n<!invoke name="get_time">\n<!parameter name="city" string="true">Oslo</!parameter>\n'
+    "</!invoke>\n</!function_calls>"
+).replace("!", "｜DSML｜")  # noqa: RUF001
 MUSE_REST = '<atem:parameter name="p5">x</atem:parameter></atem:invoke>'
 # Like SmolLM3's, this prints the tools and an example, but never a call.
 ONLY_TOOLS = (
@@ -36,7 +44,13 @@ ONLY_TOOLS = (
         (GRANITE, f"<|tool_call|>[{JSON}, {JSON}]", ("", "", [OSLO, OSLO])),
         (GRANITE, JSON, ("", "", [OSLO])),
         (GRANITE, '{"name": "Bob"}', ("", '{"name": "Bob"}', [])),
-        (GEMMA, '<|tool_call>call:get_time{city:<|"|>Oslo<|"|>}<tool_call|>', ("", "", [OSLO])),
+        ("meta-llama-Llama-3.2-3B-Instruct", JSON, ("", "", [OSLO])),
+        (GEMMA, GEMMA_CALL, ("", "", [OSLO])),
+        (GEMMA, GEMMA_CALL.replace("city", '"city"'), ("", "", [OSLO])),
+        (GEMMA, GEMMA_CALL.replace("city", '<|"|>city<|"|>'), ("", "", [OSLO])),
+        (GEMMA, f"<|channel>thought\nHm.{GEMMA_CALL}", ("Hm.", "", [OSLO])),
+        (GEMMA, "So.<|channel>thought\nHm.<channel|>", ("Hm.", "So.", [])),
+        (GEMMA, "<|channel><|channel>thought\nHm.<channel|>So.<channel|>", ("Hm.", "So.", [])),
         (
             GEMMA,
             'So.<|tool_call>call:get_time{exact:true,city:<|"|>"\\}\n<|"|>}<tool_call|>',
@@ -44,6 +58,13 @@ ONLY_TOOLS = (
         ),
         (GPT_OSS, ANALYSIS + COMMENTARY, ("Hm.", "", [OSLO])),
         (GPT_OSS, COMMENTARY, ("", "", [OSLO])),
+        (GPT_OSS, ANALYSIS + ANALYSIS + COMMENTARY, ("Hm.Hm.", "", [OSLO])),
+        (
+            GPT_OSS,
+            f"<|channel|>commentary{ANALYSIS}<|channel|>commentary to=assistant{FINAL}So.",
+            ("Hm.", "So.", []),
+        ),
+        (GPT_OSS, f"{ANALYSIS}{FINAL}Write to=functions.f so.", ("Hm.", "Write to=functions.f so.", [])),
         (
             GPT_OSS,
             f"{ANALYSIS}<|channel|>commentary<|message|>So.<|end|><|start|>assistant{COMMENTARY}",
@@ -57,6 +78,18 @@ ONLY_TOOLS = (
             ("", "", [("get_time", {"city": "Oslo", "exact": True})]),
         ),
         ("Kimi-K2-Thinking", f"<think>Hm.<|tool_calls_section_begin|>{KIMI_CALL}", ("Hm.", "", [OSLO])),
+        ("Kimi-K2-Instruct", f"So.{KIMI_CALL}", ("", "So.", [OSLO])),
+        ("deepseek-ai-DeepSeek-V3.2", f"Hm.\n\n{DSML_CALL}", ("Hm.", "", [OSLO])),
+        (
+            "inclusionai-ling-3.0-flash",
+            "Hm.<tool_call>get_time\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value></tool_call>",
+            ("Hm.", "", [OSLO]),
+        ),
+        (
+            "mistralai-Ministral-3-14B-Reasoning-2512",
+            '[THINK]Hm.[TOOL_CALLS]get_time[ARGS]{"city": "Oslo"}',
+            ("Hm.", "", [OSLO]),
+        ),
         ("mistralai-Mistral-Nemo-Instruct-2407", f"[TOOL_CALLS] [{JSON}]", ("", "", [OSLO])),
         (
             "Mistral-Small-3.2-24B-Instruct-2506",
@@ -101,9 +134,11 @@ def test_a_call_that_is_cut_short_leaves_no_markup_in_the_content(source, templa
     ("template", "answer"),
     [
         ("ByteDance-Seed-OSS", "<seed:think>Hm.</seed:think>7"),
+        ("MiniMax-M1", "<think>Hm.</think>7"),
         ("MiniMax-M2", "Hm.\n</think>\n\n7"),
         ("MiniMax-M3", "<mm:think>Hm.</mm:think>7"),
         ("Kimi-K3", "Hm.<|close|>think<|sep|><|open|>response<|sep|>7<|close|>response<|sep|>"),
+        ("Kimi-K3", "Hm.<|open|>response<|sep|>7<|close|>response<|sep|>"),
         ("Apriel-1.6-15b-Thinker-fixed", "Hm.\n[BEGIN FINAL RESPONSE]\n7"),
     ],
 )
@@ -112,6 +147,31 @@ def test_reasoning_is_set_apart_without_tools_and_a_schema_applies_after_it(plai
     check = checker(plain, *prepared(source(template), json_schema={"const": 7}))
     assert check(answer)
     assert not check(answer.replace("7", "8"))
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "answer", "expected"),
+    [
+        ("IFM-K2-Horizon", {"reasoning_effort": "medium"}, "Hm.</ifm|think_fast>So.", ("Hm.", "So.")),
+        ("IFM-K2-Horizon", {"reasoning_effort": "low"}, "Hm.</ifm|think>So.", ("Hm.", "So.")),
+        (GRANITE, {"thinking": True}, "<think>Hm.</think><response>So.</response>", ("Hm.", "So.")),
+        (GRANITE, {}, "<response>So.</response>", ("", "<response>So.</response>")),
+    ],
+)
+def test_the_reasoning_marks_follow_the_prompt(source, template, variables, answer, expected):
+    chat = prepared(source(template), chat_template_kwargs=variables)[1]
+    assert parse(chat, answer, np.random.default_rng(0))[:2] == expected
+
+
+def test_a_turn_that_the_template_leaves_unopened_must_be_opened_by_the_model(plain, source):
+    messages = [*turns("user"), calling(OSLO, content="So."), {"role": "tool", "content": "Noon"}]
+    request, chat = prepared(source(GEMMA), messages=messages, tools=[TIME])
+    assert chat.prompt.endswith("So.<turn|>\n")
+    check, answer = checker(plain, request, chat), "<|turn>model\n<|channel>thought\nHm.<channel|>Noon."
+    assert check(answer)
+    assert not check("<|turn>user\nThanks.")
+    assert not check("")
+    assert parse(chat, answer, np.random.default_rng(0)) == ("Hm.", "Noon.", [])
 
 
 def test_a_template_that_prints_tools_but_no_calls_keeps_its_prompt_and_gets_calls_as_text():
@@ -133,6 +193,12 @@ def turns(*roles):
     [
         ("Qwen3.5-4B", turns("system", "developer", "user"), "system\nsystem0\n\ndeveloper1<|im_end|>"),
         ("Qwen3.5-4B", turns("user", "assistant", "system", "user"), "user\nsystem2<|im_end|>"),
+        ("Qwen3.5-4B", [{"role": "user", "content": "<tool_response>x</tool_response>"}], "Go on."),
+        (
+            GPT_OSS,
+            [*turns("user"), calling(content=f"{ANALYSIS}{FINAL}So."), *turns("user")],
+            f"{FINAL}\nHm.\nSo.<|end|>",
+        ),
         ("Qwen3.5-4B", turns("user", "critic"), "user\ncritic1<|im_end|>"),
         (
             "Qwen3-Coder",
@@ -185,6 +251,37 @@ def test_only_the_part_of_a_schema_that_cannot_be_compiled_is_unenforced(plain, 
     check = checker(plain, *prepared(source(template), tools=[odd]))
     assert check(call)
     assert not check(call.replace("77", '"x"'))
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        {"type": "integer", "enum": ["a"]},
+        {"allOf": [{"type": "string"}, {"type": "integer"}]},
+        {"anyOf": []},
+        {"$id": "urn:x", "type": "object", "properties": {"a": {"$ref": "#"}}},
+    ],
+)
+def test_an_optional_parameter_that_cannot_be_compiled_alone_does_not_fail_the_request(plain, source, faulty):
+    odd = tool("get_time", ["city"], city={"enum": ["Oslo"]}, it=faulty)
+    check = checker(plain, *prepared(source("Qwen3-Coder"), tools=[odd]))
+    assert check(QWEN_CALL)
+    assert not check(QWEN_CALL.replace("Oslo", "Rome"))
+
+
+@pytest.mark.parametrize("kind", [None, ["object", "null"], "OBJECT"])
+def test_parameters_are_an_object_however_their_type_is_spelled(plain, kind):
+    function = TIME["function"] | {"parameters": TIME["function"]["parameters"] | {"type": kind}}
+    check = checker(plain, *prepared(ONLY_TOOLS, tools=[{"function": function}]))
+    assert check(f"<tool_call>{JSON}</tool_call>")
+    assert not check('<tool_call>{"name": "get_time", "arguments": null}</tool_call>')
+
+
+def test_references_do_not_multiply_the_copy_of_a_schema_that_a_strict_template_gets():
+    node = {"type": "object", "properties": {f"p{index}": {"$ref": "#/$defs/node"} for index in range(40)}}
+    copy = plain_schema(node | {"$defs": {"node": node}})
+    assert len(copy["properties"]) == 40
+    assert sum(1 for _ in subschemas(copy)) < 3000
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Every chat template that llama.cpp ships is printed, parsed, and compared with transformers' rendering."""
 
 import json
-import os
 import re
 from dataclasses import replace
 from datetime import date
@@ -14,6 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from eagle3_gguf.api.request_grammar import grammar_of
 from eagle3_gguf.llama.chat_template import date_variables
 from eagle3_gguf.text.grammars.matcher import Vocabulary
+from eagle3_gguf.text.patterns import shared_start
 from tests.support import llama_source
 from tests.support.tool_calls import WRITE, calling, checker, parse, prepared, tool, writer_of
 
@@ -67,7 +67,8 @@ TEXT_ELSEWHERE = {
 # A model stops at one of these tokens, so the rest of a printed turn is not part of its answer.
 ENDING = re.compile(
     r"""<\|(im_end|eot_id|eom_id|eot|call|calls|return|end_of_text|end_of_msg|role_end|END_OF_TURN_TOKEN)\|>
-      | <\|ifm\|im_end\|> | <\|tool_response> | <turn\|> | <\|content_model_end_sampling\|> | <seed:eos> | <sep>
+      | <\|ifm\|im_end\|> | <\|tool_response> | <turn\|> | <\|content_model_end_sampling\|>
+      | <seed:eos> | <sep>
       | <.end.of.sentence.> | <end_of_sentence> | \[e~\[ | <SPECIAL_12> | </assistant> | <.hy_eos:opensource.>
       | <\|assistant_end\|> | <\|message_sep\|>\n\n\Z | \n<\|end\|>\n | <\|START_OF_TURN_TOKEN\|> | \Z""",
     re.VERBOSE,
@@ -174,7 +175,7 @@ def printed_answer(source, name, chat, message):
     elif "Action:" in prompt:  # Command R+ has an instruction before its answer, but not in the history.
         answer = whole.partition("<|CHATBOT_TOKEN|>")[2]
     else:  # The prompt opens or closes reasoning, and the history does so in another way.
-        answer = whole.removeprefix(os.path.commonprefix([prompt.rpartition(tags.start)[0], whole]))
+        answer = whole[len(shared_start(list(prompt.rpartition(tags.start)[0]), list(whole))) :]
         answer = answer.lstrip().removeprefix(tags.start)
         answer = answer if chat.reasoning.is_open else answer.partition(tags.end)[2]
     return (

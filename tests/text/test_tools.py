@@ -189,7 +189,7 @@ def test_a_required_or_named_call_is_enforced_on_a_random_model(tiny, source, tm
 
 
 def scripted_message(tiny, template, folder, markers, answer):
-    """Makes `markers` control tokens of the tiny model, pushes it to write `answer`, and returns the reply."""
+    """Makes `markers` control tokens of the tiny model, has it write `answer`, and returns the reply."""
     fields, count = read_gguf(tiny.target)[0], len(markers)
     fields["tokenizer.ggml.tokens"][-count:], fields["tokenizer.ggml.token_type"][-count:] = (
         markers,

@@ -22,16 +22,8 @@ MAX_ENFORCED_PARTS = 4000
 
 _ANY_OBJECT = {"type": "object"}
 _LIMITS = (
-    *(
-        "pattern",
-        "format",
-        "minLength",
-        "maxLength",
-        "minItems",
-        "maxItems",
-        "minProperties",
-        "maxProperties",
-    ),
+    *("pattern", "format", "minLength", "maxLength"),
+    *("minItems", "maxItems", "minProperties", "maxProperties"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 )
 _SHAPES: dict[str, Any] = {
@@ -53,6 +45,12 @@ def _compiles(schema: Schema) -> bool:
 @lru_cache(maxsize=1024)
 def _small_part_compiles(text: str) -> bool:
     return _compiles(json.loads(text))
+
+
+@lru_cache(maxsize=256)
+def compiles(text: str) -> bool:
+    """Returns whether llguidance can make a grammar of the schema whose JSON is `text`."""
+    return call_on_deep_stack(lambda: _compiles(json.loads(text)))
 
 
 def _fails(part: Schema, *keys: str) -> bool:

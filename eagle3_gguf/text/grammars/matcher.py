@@ -19,7 +19,9 @@ _SPECIAL = b"\xff"  # llguidance takes a token that starts with this byte as a c
 # A GBNF grammar advances a character at a time, so one token mask takes many steps. These take about 0.2 s.
 _LIMITS = llguidance.LLParserLimits(step_max_items=4_000_000, verbose_errors=False)
 # A scout computes no masks. Its limits cut short the search in a grammar that forces endless text.
-_SCOUT_LIMITS = llguidance.LLParserLimits(step_max_items=20_000, max_lexer_states=20_000, verbose_errors=False)
+_SCOUT_LIMITS = llguidance.LLParserLimits(
+    step_max_items=20_000, max_lexer_states=20_000, verbose_errors=False
+)
 
 
 class _Tokens:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from eagle3_gguf.text.answer_reader import AnswerReader, Reading
+from eagle3_gguf.text.grammars.loosening import compiles
 from eagle3_gguf.text.grammars.rules import Rules, literal
 from eagle3_gguf.text.grammars.schema import Schema, add_schema
 from eagle3_gguf.text.patterns import exact
@@ -48,7 +49,9 @@ def add_value(rules: Rules, syntax: ParameterSyntax, end: str, options: list[Sch
     if others and syntax.values == "python":
         values.append(f"{PYTHON.value(rules, others)} {end}")
     elif others:
-        values.append(f"{add_schema(rules, self_contained({'anyOf': others}, root))} {end}")
+        # An optional parameter that no value fits compiles within its object, but not alone.
+        alone = self_contained({"anyOf": others}, root)
+        values.append(f"{add_schema(rules, alone if compiles(json.dumps(alone)) else {})} {end}")
         # Many templates print True, False and None as Python does, so their models write that too.
         kinds = {str(each.get("type")) for each in others if not choices_of(each)}
         values += [f"/{WORD_PATTERNS[kind]}/ {end}" for kind in sorted(kinds & WORD_PATTERNS.keys())]

@@ -39,7 +39,7 @@ def detect_format(template: ChatTemplate) -> type[TaggedFormat] | None:
         return named
     syntax = next((syntax for sign, syntax in STATED if sign in template.source), None)
     if not syntax and (derived := derive_syntax(template, variables, tags_of_template(template) or THINK)):
-        syntax = with_slips(derived)
+        syntax = with_slips(derived, template.source)
     syntax = syntax or next((syntax for sign, syntax in UNPRINTED if sign in template.source), None)
     return syntax and (Hermes if syntax == Hermes.syntax else TaggedFormat.of(syntax))
 
@@ -69,10 +69,9 @@ class ToolSupport:
             if self.prints_tools
             else "The chat template has no prompt for tools, so ours is added to the system message"
         )
-        guess = " It shows no format for calls, so this one is a guess." * (
-            self.prints_tools and not self.form
-        )
-        return f"{prompt}. Calls are read as {' '.join(call.split())}{guess and '.' + guess}"
+        if self.prints_tools and not self.form:
+            prompt += ". It shows no format for calls, so this one is a guess"
+        return f"{prompt}. Calls are read as {' '.join(call.split())}"
 
 
 def spell_out(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:

@@ -16,7 +16,7 @@ def _json_list(*marks: str) -> CallSyntax:
     """Returns the syntax of a JSON list of calls that follows one of `marks`, or starts the answer."""
     return CallSyntax(
         opening=tuple(f"{mark}{bracket}{_NAME}" for mark in marks for bracket in ("[", "")),
-        after_name=('", "arguments": ',),
+        after_name=('", "arguments": ', '", "parameters": '),
         closing=("}]", "}]</tool_call>", "}</tool_call>"),
         between=(f"}}, {_NAME}",),
         triggers=marks,
@@ -25,17 +25,18 @@ def _json_list(*marks: str) -> CallSyntax:
 
 
 _HARMONY_OPENINGS = tuple(
-    f"{channel}to=functions." for channel in ("", "<|channel|>commentary ", "<|channel|>analysis ")
+    f"{before}to=functions." for before in ("", "<|channel|>commentary ", "<|channel|>analysis ")
 )
+_HARMONY_ROLE = "<|start|>assistant to=functions."
 _HARMONY = CallSyntax(
-    opening=_HARMONY_OPENINGS,
+    opening=(*_HARMONY_OPENINGS, _HARMONY_ROLE),
     after_name=tuple(
         f"{channel}{kind} <|message|>"
         for channel in (" <|channel|>commentary", " <|channel|>analysis", "")
         for kind in (" json", " <|constrain|> json", " code", "")
     ),
     between=tuple(f"<|end|><|start|>assistant {opening}" for opening in _HARMONY_OPENINGS),
-    triggers=_HARMONY_OPENINGS,
+    triggers=(_HARMONY_ROLE, *_HARMONY_OPENINGS[1:]),  # With no mark before it, an opening may be plain text.
 )
 _GEMMA = CallSyntax(
     opening=("<|tool_call>call:",),
@@ -44,6 +45,7 @@ _GEMMA = CallSyntax(
     between=("}<tool_call|><|tool_call>call:",),
     parameters=ParameterSyntax("$key:", separator=",", values="gemma literals"),
     triggers=("<|tool_call>",),
+    ends_reasoning=True,
 )
 _LFM2 = CallSyntax(
     opening=("<|tool_call_start|>[",),
@@ -91,16 +93,19 @@ UNPRINTED = (
 )
 
 # Models leave out these parts of what their templates print.
-_OMITTED = ("[CALL_ID]$id", ', "id": "$id"', "functions.")
-# Models write these marks without having closed their reasoning.
-_ENDS_REASONING = ("<|tool_calls_section_begin|>",)
+_OMITTED = ("[CALL_ID]$id", ', "id": "$id"', "functions.", "<|tool_calls_section_begin|>")
+# The models whose templates hold one of these may call a tool without closing their reasoning: Kimi K2,
+# DeepSeek V3.2 and V4, Ministral, and Ling.
+_ENDS_REASONING = ("<|tool_calls_section_begin|>", "DSML", "[THINK]", "Bailing V3")
 
 
-def with_slips(syntax: CallSyntax) -> CallSyntax:
-    """Adds the known slips of trained models to a syntax that was derived from a template."""
+def with_slips(syntax: CallSyntax, template: str) -> CallSyntax:
+    """Adds the known slips of trained models to a syntax that was derived from the source `template`."""
 
     def spellings(printed: tuple[str, ...]) -> tuple[str, ...]:
-        return (*printed, *(each.replace(part, "") for each in printed for part in _OMITTED if part in each))
+        for part in _OMITTED:
+            printed += tuple(each.replace(part, "") for each in printed if part in each)
+        return printed
 
     return replace(
         syntax,
@@ -108,5 +113,5 @@ def with_slips(syntax: CallSyntax) -> CallSyntax:
         after_name=spellings(syntax.after_name),
         closing=spellings(syntax.closing),
         between=spellings(syntax.between),
-        ends_reasoning=any(trigger in _ENDS_REASONING for trigger in syntax.triggers),
+        ends_reasoning=bool(syntax.triggers) and any(sign in template for sign in _ENDS_REASONING),
     )

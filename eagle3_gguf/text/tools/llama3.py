@@ -12,7 +12,7 @@ class Llama3(TaggedFormat):
     sign = r'\{"name": "probe", "parameters"'
     syntax = CallSyntax(
         opening=(),
-        after_name=('", "parameters": ',),
+        after_name=('", "parameters": ', '", "arguments": '),
         closing=("}",),
         leading=tuple(
             f'{tag}{{{kind}"name": "' for tag in ("", PYTHON_TAG) for kind in ("", '"type": "function", ')

@@ -18,6 +18,8 @@ _MAX_ORDERED = 6  # The grammar lists every order of up to this many parameters.
 
 def _key_pattern(syntax: ParameterSyntax, key: str) -> str:
     """Returns a pattern for the markup before a value. The white space at its end is not the value's."""
+    if syntax.values == "gemma literals":  # The model quotes a key such as -i, though its template does not.
+        key = any_of(quote + key + quote for quote in map(exact, ("", '"', "'", *GEMMA.quotes)))
     return SPACE + loose(syntax.key, key=key) + exact(syntax.key[len(syntax.key.rstrip()) :])
 
 

@@ -8,7 +8,7 @@ from eagle3_gguf.text.tools.syntax import CallSyntax, ParameterSyntax
 
 Turn = dict[str, Any]
 
-RESULT = "<tool_response>"
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 _INSTRUCTION = """You can call these tools:
 {tools}
 
@@ -48,7 +48,7 @@ def calls_as_text(turns: list[Turn], syntax: CallSyntax) -> list[Turn]:
 
 
 def result_as_text(turn: Turn) -> Turn:
-    return {"role": "user", "content": f"{RESULT}\n{turn['content']}\n</tool_response>"}
+    return {"role": "user", "content": f"{RESULT}\n{turn['content']}\n{RESULT_END}"}
 
 
 def results_as_text(turns: list[Turn]) -> list[Turn]:

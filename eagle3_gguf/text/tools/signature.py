@@ -1,12 +1,14 @@
 """Reads the names and types of a tool's parameters from its JSON schema."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from eagle3_gguf.text.grammars.schema import Schema
 
 _MAX_DEPTH = 3  # Unions and references are expanded to this depth.
 _MAX_OPTIONS = 16  # The value of a larger union is written as JSON, even if it is a string.
+_MAX_PLAIN_PARTS = 1000  # References can multiply a schema, so a copy stops expanding after this many parts.
 
 
 def keyword(schema: Any, key: str, kind: type) -> Any:
@@ -66,12 +68,15 @@ def self_contained(schema: Schema, root: Schema) -> Schema:
     return moved
 
 
-def plain_schema(schema: Any, root: Schema | None = None, depth: int = 0) -> Schema:
+def plain_schema(schema: Schema) -> Schema:
     """Returns a rough copy of a schema in which every part has one type and a description.
 
     It is for the chat templates that walk a schema, and fail on unions, references or missing keywords.
     """
-    root = root or schema
+    return _plain(schema, schema, 0, iter(range(_MAX_PLAIN_PARTS, 0, -1)))
+
+
+def _plain(schema: Any, root: Schema, depth: int, room: Iterator[int]) -> Schema:
     options = options_of(schema, root)
     option = next((each for each in options if each.get("type") != "null"), options[0])
     kind = option.get("type", "object" if "properties" in option or not depth else "")
@@ -79,12 +84,12 @@ def plain_schema(schema: Any, root: Schema | None = None, depth: int = 0) -> Sch
     plain: Schema = {"type": kind, "description": keyword(schema, "description", str)}
     if choices := string_choices(option):
         plain["enum"] = choices
-    inner = option if depth < _MAX_DEPTH else {}
+    inner = option if next(room, 0) and depth < _MAX_DEPTH else {}
     if kind == "array":
-        plain["items"] = plain_schema(inner.get("items"), root, depth + 1)
+        plain["items"] = _plain(inner.get("items"), root, depth + 1, room)
     elif kind == "object":
         properties = keyword(inner, "properties", dict)
-        plain["properties"] = {key: plain_schema(each, root, depth + 1) for key, each in properties.items()}
+        plain["properties"] = {key: _plain(each, root, depth + 1, room) for key, each in properties.items()}
         plain["required"] = [key for key in properties if key in keyword(inner, "required", list)]
         plain |= {"additionalProperties": {"type": "string"}} if depth else {}
     return plain
