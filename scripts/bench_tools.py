@@ -1,4 +1,4 @@
-"""Asks 20 questions that each need a tool, of `eagle3-gguf serve` and of llama-server, and counts the calls."""
+"""Asks `eagle3-gguf serve` and llama-server 20 questions that each need a tool, and counts the calls."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jsonschema
+import jsonschema  # type: ignore[import-untyped]
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import start_peer
