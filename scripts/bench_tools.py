@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jsonschema  # type: ignore[import-untyped]
+import jsonschema
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import start_peer

@@ -2,16 +2,15 @@
 
 import logging
 import os
+import select
 import stat
 import sys
-import threading
 from pathlib import Path
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import read_stream, read_text
 
-_QUIET_SECONDS = 3.0
-_WAITING = "Waiting for the end of standard input, which is added to the prompt. </dev/null leaves it out."
+_QUIET_SECONDS, _MAX_WAIT_SECONDS = 3.0, 20.0
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +28,23 @@ def _read_standard_input() -> str:
     return read_stream(sys.stdin.buffer, "Standard input").removesuffix("\n")
 
 
+def _has_input(seconds: float) -> bool:
+    """Waits for standard input to begin or end. Windows cannot time a wait on a pipe, so it says yes."""
+    return sys.platform == "win32" or bool(select.select([sys.stdin], [], [], seconds)[0])
+
+
 def _read_beside_a_prompt() -> str:
-    """Reads standard input, and explains a long wait, since a caller may have left a pipe open by chance."""
-    note = threading.Timer(_QUIET_SECONDS, logger.info, [_WAITING])
-    note.start()
-    try:
-        return _read_standard_input()
-    finally:
-        note.cancel()
+    """Reads standard input if it begins in time, since a caller may have left a pipe open by chance."""
+    if not _has_input(_QUIET_SECONDS):
+        logger.info("Waiting for standard input, which is added to the prompt. </dev/null leaves it out.")
+        if not _has_input(_MAX_WAIT_SECONDS - _QUIET_SECONDS):
+            logger.warning(
+                "Standard input gave nothing in %.0f seconds, so the prompt stands alone. "
+                "Save a slow command's output to a file first, and pipe that.",
+                _MAX_WAIT_SECONDS,
+            )
+            return ""
+    return _read_standard_input()
 
 
 def read_prompt(argument: str | None, flag: str | None, file: Path | None) -> str:

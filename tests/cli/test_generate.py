@@ -1,6 +1,7 @@
 """`generate` prints what the engine gives, and stops quietly when it is told to."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -133,6 +134,17 @@ def test_a_file_that_is_also_standard_input_is_read_once(tmp_path, monkeypatch):
         monkeypatch.setattr("sys.stdin", stream)
         assert read_prompt(None, None, path) == "Why?"
         assert read_prompt("", None, None) == "Why?"
+
+
+@needs_posix("timed wait on a pipe")
+def test_a_pipe_that_stays_open_and_empty_is_left_out_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("eagle3_gguf.cli.prompt_input._QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("eagle3_gguf.cli.prompt_input._MAX_WAIT_SECONDS", 0.02)
+    reading, writing = os.pipe()
+    with open(reading) as stream, open(writing, "w"):
+        monkeypatch.setattr("sys.stdin", stream)
+        assert read_prompt("Why?", None, None) == "Why?"
+    assert "the prompt stands alone" in caplog.text
 
 
 @needs_posix("shell that closes a stream")
