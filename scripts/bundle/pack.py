@@ -36,7 +36,7 @@ _LLAMA_CPP = re.compile(
 _NOT_COMPILED = re.compile(r".*(\.(md|py|png|jpe?g|mp3|mp4|wav|json|ipynb)|/(tests|bench)/.*)")
 _PROJECT = re.compile(
     r"LICENSE|README\.md|pyproject\.toml|setup\.py|tests/__init__\.py|(convert|scripts|tests/support)/.*\.py"
-    r"|eagle3_gguf/(?!data/).*\.(py|c|h|so|html)|eagle3_gguf/data/.*\.jsonl"
+    r"|eagle3_gguf/(?!data/).*\.(py|c|h|so)|eagle3_gguf/data/.*\.jsonl|eagle3_gguf/server/page/.*"
 )
 # The machine has NumPy, and nothing is downloaded there.
 _NEVER_PACKED = ("numpy", "hf-xet")

@@ -1,7 +1,9 @@
 """scripts/gpu_bundle's parts survive their journey, and its runner resumes and reports every failure."""
 
 import json
+import os
 import random
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -136,6 +138,31 @@ def test_the_project_travels_with_what_the_steps_run_and_without_weights():
     scripts = {"scripts/device_check.py", "scripts/bench_pass_costs.py", "tests/support/tiny_models.py"}
     assert scripts | {"eagle3_gguf/data/bench-prompts.jsonl", "eagle3_gguf/kernels/src/formats.h"} <= kept
     assert not [name for name in kept if name.endswith((".gguf", ".eagle3-pack", ".npz"))]
+
+
+def test_the_chat_page_travels_whole_with_the_licence_that_pyproject_names():
+    page = {path for path in (pack.ROOT / "eagle3_gguf/server/page").rglob("*") if path.is_file()}
+    assert pack.ROOT / "eagle3_gguf/server/page/vendor/LICENSE" in page
+    assert page <= {path for path, _ in pack.project_files()}
+
+
+@pytest.mark.slow
+def test_the_steps_scripts_start_from_the_packed_files_without_the_test_packages(tmp_path):
+    for path, name in pack.project_files():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / name)
+    absent = ["matplotlib", "openai", "pytest", "scipy", "transformers"]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    program += "import bench_draft_graph, bench_pass_costs, device_check, eagle3_gguf.cli.main"
+    folders = os.pathsep.join(("project", "project/convert", "project/scripts"))
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": folders},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_cublas_and_the_drivers_stub_get_substitutes_only_if_the_toolkit_lacks_them(tmp_path, monkeypatch):
