@@ -179,7 +179,7 @@ def test_a_missing_repository(hub):
 
 
 def test_no_network(hub):
-    assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE")
+    assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE", "Unset it")
     hub.stop()
     assert_refused(hub.generate("-m", "org/target"), "org/target", "network", "path of a GGUF file")
 

@@ -73,10 +73,13 @@ def _explain(repo_id: str, revision: str | None, error: BaseException) -> HubErr
                 "Set HF_HOME to a folder that you can write to."
             )
         cause = cause.__cause__
-    detail = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error).partition("\n")[0][:200]
+    if constants.HF_HUB_OFFLINE:
+        detail, remedy = "HF_HUB_OFFLINE is set", "Unset it"
+    else:
+        detail, remedy = str(error).partition("\n")[0][:200], "Check the network connection"
     return HubError(
         f"Cannot download {repo_id}{f'@{revision}' if revision else ''} from Hugging Face ({detail}). "
-        f"Check the network connection and try again, or {_LOCAL_REMEDY}."
+        f"{remedy} and try again, or {_LOCAL_REMEDY}."
     )
 
 
