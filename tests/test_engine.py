@@ -108,6 +108,7 @@ def test_sampled_output_has_the_targets_distribution(speculating, exact_distribu
     assert fit_of_samples(speculating, exact_distribution) > 0.001
 
 
+@pytest.mark.slow
 def test_the_distribution_test_catches_acceptance_that_favours_drafts(
     speculating, exact_distribution, monkeypatch
 ):

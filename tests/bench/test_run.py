@@ -12,6 +12,7 @@ from eagle3_gguf.text.prompt_files import read_prompts
 from tests.support.commands import assert_refused, run_cli
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_peer_runs_and_its_best_is_reported_and_drawn(tiny, llama_server, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"task": "$a_{ cost$", "prompt": "Hello"}')
     options = ["--prompts", tmp_path / "p.jsonl", "--plot", tmp_path / "my plot.svg", "--temp", 0.7, "--json"]
@@ -69,6 +70,7 @@ def test_bad_peers_and_prompts(tiny):
     assert_refused(run_cli(*bench, "--plot", "absent/plot.png"), "absent/plot.png", "folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", ["good", "random"])
 def test_llama_server_drafts_as_we_do_from_our_files(tiny, llama_server, drafter):
     models = ["-m", tiny.target, "-md", getattr(tiny, drafter)]

@@ -26,6 +26,7 @@ def few_prompts(tmp_path):
     return ["--prompts", path, "-t", 1]
 
 
+@pytest.mark.slow
 def test_the_printed_command_mends_the_fault_and_the_status_says_so(tiny, tmp_path, few_prompts):
     rewire(tiny.good, faulty := tmp_path / "my drafter.gguf", Overrides(norm_before_residual=False))
     done = run_cli("check", "-m", tiny.target, "-md", faulty, *few_prompts)

@@ -232,6 +232,7 @@ def test_a_planted_old_path_is_found(source, found):
     assert old_paths_in(source) == {found}
 
 
+@pytest.mark.slow
 def test_todays_code_uses_no_old_path():
     folders = [ROOT / name for name in ("convert/eagle3_convert", "eagle3_gguf", "scripts", "tests")]
     files = [path for each in folders for path in each.rglob("*.py") if Path(__file__).parent != path.parent]

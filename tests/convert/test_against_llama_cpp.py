@@ -67,6 +67,7 @@ def smollm_folder():
     )
 
 
+@pytest.mark.slow
 def test_smollm2(llama_sources, smollm, smollm_folder, tmp_path):
     theirs = their_conversion(llama_sources, smollm_folder, tmp_path / "theirs.gguf", "q8_0")
     assert_same(smollm.model_path, theirs)
@@ -86,6 +87,7 @@ def test_a_drafter(llama_sources, smollm_folder, tmp_path):
     assert_same(tmp_path / "ours.gguf", theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "outtype"),
     [("sliding", "f16"), ("dspark", "q8_0"), ("speculators", "bf16"), ("v4", "q8_0"), ("v4.1", "q8_0")],

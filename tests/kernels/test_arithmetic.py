@@ -77,6 +77,7 @@ def test_weights_that_stay_in_their_file_give_the_same_bits(kernels, kind):
         assert np.array_equal(replace(case, packed=False).run(kernels, 2), case.run(kernels))
 
 
+@pytest.mark.slow
 @each_type
 def test_a_product_large_enough_to_be_cut_up_both_ways(kernels, kind):
     small = Product.random(kind, 1, tokens=130)

@@ -38,6 +38,7 @@ def test_partly_accepted_drafts_give_plain_decodings_answer(tiny, targets, archi
             assert 3 < result.stats.draft_n_accepted < result.stats.draft_n
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"chain": 3}, {}], ids=str)
 @pytest.mark.parametrize("architecture", tapping(["qwen2", "gemma3", *RECURRENT]))
 def test_so_does_a_crowd(tiny, targets, architecture, options):
@@ -78,6 +79,7 @@ def test_the_comparison_catches_a_lost_state(tiny, targets, monkeypatch):
         assert greedy(engine).tokens != expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", tapping(RECURRENT))
 def test_a_recurrent_target_goes_on_across_turns_in_the_server(tiny, targets, architecture):
     path, messages, reused = targets[architecture], [], []

@@ -106,6 +106,7 @@ def test_an_engine_without_rpc_gets_the_command_to_rebuild_it(tiny, monkeypatch)
         Engine(tiny.target, rpc=f"{HOST}:{free_port()}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["dies", pytest.param("freezes", marks=sends_signals)])
 def test_a_worker_that_fails_ends_the_run_with_a_message_and_right_text(tiny, start_worker, plain, failure):
     expected = plain.generate("Hi", max_tokens=400, seed=1).text.encode()

@@ -10,6 +10,7 @@ from scripts import check_estimate
 from tests.support.commands import run_cli
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the estimate's constants were measured on Linux")
 @pytest.mark.parametrize("arguments", [{"ctx_size": 1024}, {"ctx_size": 512, "parallel": 2}])
 def test_the_estimate_is_within_a_tenth_of_the_peak(smollm, arguments):

@@ -14,6 +14,7 @@ from tests.support.hub import answer
 from tests.support.serving import start_server
 
 
+@pytest.mark.slow
 def test_ids_are_converted_once_and_then_work_offline(hub):
     models = ["-m", "org/target", "-md", "org/drafter"]
     first = answer(hub.generate(*models))
@@ -85,6 +86,7 @@ def test_of_a_target_gguf_only_the_header_is_fetched(tiny, hub, tmp_path, ranges
     assert not ranges or hub.sent["t-F32.gguf"] < long_header.stat().st_size / 4
 
 
+@pytest.mark.slow
 def test_a_gguf_repository_gives_just_the_tagged_file_or_its_splits(tiny, hub, tmp_path):
     (tmp_path / "splits").mkdir()
     edit_gguf(tiny.target, tmp_path / "splits" / "t-F16.gguf", split_max_tensors=40)
@@ -117,6 +119,7 @@ def downloaded(hub):
     return sorted(path.name for path in hub.env["HF_HUB_CACHE"].rglob("*.gguf"))
 
 
+@pytest.mark.slow
 def test_a_drafter_in_the_targets_repository_is_announced_and_works_offline(with_sidecars):
     hub, drafter = with_sidecars, "org/t-GGUF/eagle3-t-Q8_0.gguf"
     first = hub.generate("-m", "org/t-GGUF")
@@ -168,6 +171,7 @@ def test_spec_type_picks_the_sidecar_or_says_that_there_is_none(
     assert_refused(refused, "the drafter is draft-eagle3", "dspark-*.gguf")
 
 
+@pytest.mark.slow
 def test_a_gated_repository(hub):
     hub.gated.add("org/target")
     assert_refused(hub.generate("-m", "org/target"), "gated", "HF_TOKEN", "path of a GGUF file")
@@ -178,12 +182,14 @@ def test_a_missing_repository(hub):
     assert_refused(hub.generate("-m", "org/absent"), "org/absent", "spelling")
 
 
+@pytest.mark.slow
 def test_no_network(hub):
     assert_refused(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE", "Unset it")
     hub.stop()
     assert_refused(hub.generate("-m", "org/target"), "org/target", "network", "path of a GGUF file")
 
 
+@pytest.mark.slow
 def test_with_no_network_a_partial_download_is_not_taken_for_the_repository(tiny, hub, tmp_path):
     def fetch_all_but_the_weights():
         assert run_cli(
@@ -198,6 +204,7 @@ def test_with_no_network_a_partial_download_is_not_taken_for_the_repository(tiny
     assert answer(hub.generate("-m", "org/target", HF_HUB_OFFLINE="1"))["tokens"] == complete["tokens"]
 
 
+@pytest.mark.slow
 def test_a_download_that_is_cut_can_be_tried_again(hub):
     hub.cut.add("model.safetensors")
     assert_refused(hub.generate("-m", "org/target"), "Cannot download org/target", "try again")
@@ -206,6 +213,7 @@ def test_a_download_that_is_cut_can_be_tried_again(hub):
     assert answer(hub.generate("-m", "org/target"))["tokens"]
 
 
+@pytest.mark.slow
 def test_a_drafter_in_a_subfolder(hub, tiny, tmp_path):
     files = {path.name: path.read_bytes() for path in tiny.random_folder.iterdir()}
     hub.repos["org/one"] = {f"full/{name}": data for name, data in files.items()}
@@ -218,6 +226,7 @@ def test_a_drafter_in_a_subfolder(hub, tiny, tmp_path):
         assert arithmetic_of(tmp_path / f"{name}-F32.gguf") == arithmetic_of(tiny.random)
 
 
+@pytest.mark.slow
 def test_the_default_models_size_is_announced_before_its_download(hub):
     hub.repos[DEFAULT_MODEL] = hub.repos["org/target"]
     size = describe_size(sum(map(len, hub.repos[DEFAULT_MODEL].values())))
@@ -236,6 +245,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_published_drafter_is_announced_and_fetched_for_its_target_alone(tiny, hub, tmp_path):
     def generate(model, *flags):
         arguments = ["generate", "Hi", "-n", 8, "--temp", 0, "--json", "-m", model, *flags]
@@ -268,6 +278,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_general_drafter_is_announced_and_fetched_once_unless_declined_or_offline(tiny, hub, tmp_path):
     def generate(*flags, **env):
         arguments = ["generate", "Hi", "-n", 16, "--temp", 0, "--json", "-m", tiny.target, *flags]

@@ -48,6 +48,7 @@ def test_it_is_unpacked_once_and_none_leaves_it_out(smollm):
     assert ModelSources.locate(smollm.model_path, "none", no_draft=False).drafter is None
 
 
+@pytest.mark.slow
 def test_other_quantisations_under_other_names_are_recognised(smollm, tmp_path):
     halves = convert(TARGET_OF_LONE_DRAFTER, None, tmp_path / "f16.gguf", "f16").output
     requantise(halves, tmp_path / "small.gguf", "Q3_K_S")

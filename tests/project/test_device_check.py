@@ -1,10 +1,13 @@
 """scripts/device_check.py passes on the CPU and on RPC workers, and it can fail."""
 
+import pytest
+
 from eagle3_convert.writers import writer
 from scripts import device_check
 from tests.support.systems import WINDOWS
 
 
+@pytest.mark.slow
 def test_the_device_check_passes_on_workers(workers, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["device_check.py", "--rpc", ",".join(workers)])
     assert device_check.main() == 0

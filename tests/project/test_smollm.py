@@ -77,6 +77,7 @@ def test_trees_give_plain_decodings_bits_on_our_kernels(smollm, temperature):
             assert (result.parted, result.rounding) == (False, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_on_stock_kernels_answers_part_only_at_close_calls(smollm, temperature):
     options = {"model": smollm.model_path, "ctx_size": 512, "stock_kernels": True}

@@ -58,6 +58,7 @@ def acceptance_length(target, drafter):
     return 1 + sum(each.draft_n_accepted for each in stats) / sum(each.rounds for each in stats)
 
 
+@pytest.mark.slow
 def test_acceptance_rises_with_training(wide, tmp_path):
     _, target, result = wide
     barely = trained_in(tmp_path, target, replace(RECIPE, width=64, epochs=0.01))
@@ -162,6 +163,7 @@ def test_init_reads_a_drafter_back_as_llama_cpp_runs_it(tiny, name):
     assert worst_error(existing.network(), existing.tables(), trace, features) < 0.03
 
 
+@pytest.mark.slow
 def test_init_adapts_a_drafter_to_a_fine_tune(wide, tmp_path):
     model, random = tiny_models.target(hidden_size=128), np.random.default_rng(3)
     for name in model.tensors:

@@ -50,8 +50,13 @@ def _bias_of(name: str) -> str:
 
 
 def bias_options(names: Collection[str]) -> list[str]:
-    """Returns the keys of `DESCRIPTIONS` for the biases among a GGUF's tensors."""
-    return [option for option, pattern in _BIASES.items() if any(map(pattern.fullmatch, names))]
+    """Returns the keys of `DESCRIPTIONS` for the biases among a GGUF's tensors.
+
+    A layer with no `attn_q` is one of LiLiCorr's scorer, whose biases llama.cpp does apply.
+    """
+    layers = tuple(name.removesuffix("attn_q.weight") for name in names if name.endswith(".attn_q.weight"))
+    of_layers = [name for name in names if name.startswith(layers)]
+    return [option for option, pattern in _BIASES.items() if any(map(pattern.fullmatch, of_layers))]
 
 
 def own_graph_note(options: Iterable[str]) -> str | None:

@@ -50,6 +50,7 @@ DELAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True], ids=["same engine", "saved costs"])
 @pytest.mark.parametrize("delayed", DELAYS)
 def test_the_answer_after_next_runs_at_full_speed(tiny, tmp_path, monkeypatch, delayed, restarts):

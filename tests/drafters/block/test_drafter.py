@@ -42,6 +42,7 @@ def test_logits_tokens_and_confidences_match_past_the_window(tiny, block_files, 
     assert matches(kind, reference, rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "fault"),
     [(kind, fault) for kind in BUILDERS for fault in miswirings_of(kind) if fault != _NOT_EXPRESSIBLE],

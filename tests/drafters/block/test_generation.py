@@ -135,6 +135,7 @@ def test_deepseek_targets_run_with_their_own_kind_of_drafter_and_a_good_one(
                     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
 def test_llama_server_drafts_as_we_do_from_the_same_file(tiny, drafters, llama_server, kind):
     models = ["-m", tiny.target, "-md", drafters[kind]]
@@ -146,6 +147,7 @@ def test_llama_server_drafts_as_we_do_from_the_same_file(tiny, drafters, llama_s
         assert overall["peer"][count] == pytest.approx(overall["ours"][count], rel=0.02)
 
 
+@pytest.mark.slow
 def test_check_passes_a_sound_block_drafter_and_mends_a_faulty_one(tiny, drafters, tmp_path):
     cases = read_prompts(BUNDLED_PROMPTS)[:6]
     rewire(drafters["dflash"], faulty := tmp_path / "faulty.gguf", Overrides(rope_base=2.0))

@@ -102,6 +102,7 @@ def test_a_prompt_read_in_pieces_drafts_the_same(tiny, length, graph):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [65, 513, 1025])
 def test_prompts_just_past_the_real_batch_sizes(tiny, length, graph):
     prompt = np.random.default_rng(length).integers(3, 259, length).tolist()
