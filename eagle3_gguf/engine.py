@@ -18,6 +18,7 @@ from eagle3_gguf.decoding.statistics import RoundCounters
 from eagle3_gguf.drafters.registry import kind_of
 from eagle3_gguf.llama.chat_template import continues
 from eagle3_gguf.loading.load import load
+from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.process.forks import check_fork, is_refused_child, watched_lock
 from eagle3_gguf.process.llama_forks import note_engine
 from eagle3_gguf.results import Piece, Result
@@ -38,7 +39,7 @@ class Engine(LlamaCppPythonMethods):
 
     def __init__(
         self,
-        model: ModelArgument | None = None,
+        model: ModelArgument | ModelSources | None = None,
         draft: ModelArgument | None = None,
         *,
         ctx_size: int | None = None,
@@ -69,13 +70,14 @@ class Engine(LlamaCppPythonMethods):
         draft_graph: str | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
+        sources = arguments.pop("model") if isinstance(model, ModelSources) else None
         config = EngineConfig.parse(**arguments)
         template = None if chat_template_file is None else read_template(Path(chat_template_file))
         check_fork()
         self._lock = watched_lock()
         with self._lock, ExitStack() as stack:
             note_engine(config.threads, has_workers=bool(config.devices.workers))
-            loaded = load(config, stack)
+            loaded = load(config, stack, sources)
             self._resources = stack.pop_all()
         target, drafter = loaded.pair.target, loaded.pair.drafter
 

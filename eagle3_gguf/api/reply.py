@@ -19,6 +19,7 @@ class BaseReply(ABC):
     then either the `closing_chunks` and `STREAM_END`, or the `failure_chunks`.
     """
 
+    MEDIA_TYPE: ClassVar[str] = "text/event-stream; charset=utf-8"
     STREAM_END: ClassVar[bytes] = b""
 
     def __init__(self, sequences: list[TokenSequence], *, streams: bool, per_prompt: int = 1) -> None:

@@ -45,6 +45,7 @@ class TranslatedRequest(RequestModel):
 
     model_config = ConfigDict(extra="allow")
 
+    model: str | None = None
     stream: bool = False
     extra_params: Object = {}  # llama-server takes its own fields here too.
 

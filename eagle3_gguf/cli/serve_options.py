@@ -103,6 +103,29 @@ class ServerEngineOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolOptions:
+    """The flags that offer more models than one. A request then names the model that it wants."""
+
+    add_model: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL", help="Offer this model too, given as for -m. It may be repeated."),
+    ] = None
+    models_dir: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Offer the GGUFs in this folder and its subfolders.")
+    ] = None
+    local_models: Annotated[
+        bool, Option("--local-models", help="Offer the models that the list command shows, such as Ollama's.")
+    ] = False
+    models_max: Annotated[
+        int, Option(min=0, help="The most models to keep loaded. With 0, only the memory limits them.")
+    ] = 4
+
+    @property
+    def offers_more(self) -> bool:
+        return bool(self.add_model or self.models_dir or self.local_models)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AccessOptions:
     """The flags that say who may call the server. Each list may be repeated, or joined by commas."""
 

@@ -50,18 +50,25 @@ def list_stored() -> list[ListedModel]:
     return rows
 
 
+def kind_of_gguf(gguf: Gguf) -> str:
+    """Returns whether a GGUF holds a model, a drafter or an embedding model."""
+    if names_a_drafter(gguf):
+        return DRAFTER
+    header, key = gguf.header, gguf.header.architecture
+    embeds = header.get(f"{key}.pooling_type") or header.get(f"{key}.attention.causal") is False
+    return EMBEDDING_MODEL if embeds else MODEL
+
+
 def _examine(model: StoredModel, stored: list[StoredModel]) -> tuple[str, str | None]:
     """Returns the kind of a stored model, and its drafter."""
     if model.kind == CHECKPOINT:
         return CHECKPOINT, None
     gguf = Gguf(model.name, str(model.path))
     try:
-        if names_a_drafter(gguf) or model.kind == DRAFTER:
+        kind = kind_of_gguf(gguf)
+        if model.kind == DRAFTER:
             return DRAFTER, None
-        key = gguf.header.architecture
-        if gguf.header.get(f"{key}.pooling_type") or gguf.header.get(f"{key}.attention.causal") is False:
-            return EMBEDDING_MODEL, None
-        return MODEL, _default_drafter(gguf, model, stored)
+        return kind, _default_drafter(gguf, model, stored) if kind == MODEL else None
     except Eagle3Error:
         return DAMAGED, None
 

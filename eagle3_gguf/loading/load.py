@@ -19,7 +19,7 @@ from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
 from eagle3_gguf.loading.default_drafter import DrafterRoom
 from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
-from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory, fit_with_room_to_spare
+from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory, fit_with_room_to_spare, fits_beside
 from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_drafter, open_pair
 from eagle3_gguf.loading.sizing import DecoderSizes, choose_sizes
 from eagle3_gguf.loading.sources import ModelSources
@@ -41,16 +41,37 @@ class Loaded:
     costs: SavedCosts | None  # None if drafts are not planned by their cost
 
 
-def plan_load(config: EngineConfig, stack: ExitStack) -> tuple[ModelFiles, MemoryFit]:
-    """Fetches the files, chooses the devices and fits both models to their memory, with no weights loaded."""
-    layout = choose_layout(config.devices, stack)
-    sources = ModelSources.locate(
+def _locate(config: EngineConfig, layout: DeviceLayout) -> ModelSources:
+    return ModelSources.locate(
         config.model,
         config.draft,
         no_draft=config.no_draft,
         keep_bundled=config.chain is not None,
         room=_room_for_a_drafter(config, layout),
     )
+
+
+def fetch_sources(config: EngineConfig) -> ModelSources:
+    """Downloads and converts the models that `config` asks for, and loads neither."""
+    with ExitStack() as stack:
+        return _locate(config, choose_layout(config.devices, stack)).fetched()
+
+
+def has_room_beside(sources: ModelSources, config: EngineConfig, loaded: list[MemoryFit]) -> bool:
+    """Returns whether the models fit in memory as the flags ask, beside others that are `loaded`."""
+    with ExitStack() as stack:
+        return fits_beside(ModelFiles.of(sources), config, choose_layout(config.devices, stack), loaded)
+
+
+def plan_load(
+    config: EngineConfig, stack: ExitStack, sources: ModelSources | None = None
+) -> tuple[ModelFiles, MemoryFit]:
+    """Fetches the files, chooses the devices and fits both models to their memory, with no weights loaded.
+
+    With `sources`, the models in `config` are not looked for.
+    """
+    layout = choose_layout(config.devices, stack)
+    sources = sources or _locate(config, layout)
     if config.chain is not None and sources.drafter is None and not config.no_draft:
         raise Eagle3Error("--chain needs a drafter. Give one with -md, or leave --chain out.")
     files = ModelFiles.of(sources)
@@ -109,9 +130,9 @@ def _describe_drafting(sources: ModelSources, config: EngineConfig) -> str:
     return f"Drafting with {name}{' and the lookup' if uses_lookup else ''}."
 
 
-def load(config: EngineConfig, stack: ExitStack) -> Loaded:
+def load(config: EngineConfig, stack: ExitStack, sources: ModelSources | None = None) -> Loaded:
     """Loads everything that `config` asks for. It stays open until `stack` closes."""
-    files, fit = plan_load(config, stack)
+    files, fit = plan_load(config, stack, sources)
     layout = fit.setup.layout
     pair = open_pair(files, layout, stack, stock_kernels=config.stock_kernels)
     pair = replace(pair, small_cache=fit.setup.small_cache)

@@ -13,7 +13,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import MIB, describe_size
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.llama.devices import HOST, Device
-from eagle3_gguf.llama.footprint import CACHE, COMPUTE, DRAFTER, WEIGHTS, Footprint
+from eagle3_gguf.llama.footprint import CACHE, COMPUTE, DRAFTER, PARTS, WEIGHTS, Footprint
 from eagle3_gguf.loading import sizing
 from eagle3_gguf.loading.estimate import LoadPlan, MemoryEstimator
 from eagle3_gguf.loading.layer_split import layer_counts, layer_sizes
@@ -70,6 +70,24 @@ def fit_with_room_to_spare(files: ModelFiles, config: EngineConfig, layout: Devi
             return None
     _announce(asked, fit)
     return fit
+
+
+def fits_beside(files: ModelFiles, config: EngineConfig, layout: DeviceLayout, loaded: list[MemoryFit]) -> bool:
+    """Returns whether the plan that the flags ask for fits, beside some models that are `loaded`."""
+    try:
+        asked, fit = _fit(files, config, layout)
+    except _NoRoomError:
+        return False
+    if _concessions(fit.setup) != _concessions(asked) or fit.setup.context_size < asked.context_size:
+        return False
+    # The system counts mapped weights and unused buffers as free memory. So all the models together must
+    # also fit in the most room that any of them has seen.
+    fits = [*loaded, fit]
+    taken = sum((each.footprint for each in loaded), fit.footprint)
+    return all(
+        sum(taken[name, part] for part in PARTS) <= max(each.room.get(name, 0) for each in fits)
+        for name in fit.room
+    )
 
 
 def _concessions(plan: LoadPlan) -> tuple[object, ...]:

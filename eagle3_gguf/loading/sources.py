@@ -51,6 +51,11 @@ class ModelSources:
         default = find_default_drafter(target, sources.target_file(), keep_bundled=keep_bundled, room=room)
         return cls(target, locate(default.path), default) if default else sources
 
+    def fetched(self) -> "ModelSources":
+        """Returns the same models as local GGUFs, whose headers have not been read. They need no network."""
+        target, drafter = Gguf(self.target.argument, str(self.target_file())), self.drafter
+        return ModelSources(target, drafter and Gguf(drafter.argument, str(self.drafter_file())), self.default)
+
     def target_file(self) -> Path:
         """Returns the target's GGUF, after downloading or converting it if need be."""
         target = self.target

@@ -1,4 +1,4 @@
-"""Admits requests to the worker's queue, and sends their replies, whole or as server-sent events."""
+"""Admits requests to the worker's queue, and sends their replies, whole or as a stream."""
 
 import asyncio
 import logging
@@ -25,7 +25,6 @@ KEEP_ALIVE_SECONDS = 1.0
 # /openapi.json says this of a route that generates.
 MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx would buffer the stream.
 ]
@@ -125,7 +124,8 @@ class AdmissionControl:
         return Response(to_json(whole), media_type="application/json")
 
     async def _stream(self, reply: BaseReply, handle: _JobHandle, path: str, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        headers = [(b"content-type", reply.MEDIA_TYPE.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         if opening := reply.framed(reply.opening_chunks()):
             await send({"type": "http.response.body", "body": opening, "more_body": True})
         sent = time.monotonic()
@@ -148,10 +148,10 @@ class AdmissionControl:
 
     def response(self, prepare: Callable[[], BaseReply]) -> Response:
         """Returns the response for a route that generates. `prepare` is called if the request is admitted."""
-        return _DeferredResponse(partial(self.answer, prepare))
+        return DeferredResponse(partial(self.answer, prepare))
 
 
-class _DeferredResponse(Response):
+class DeferredResponse(Response):
     """A response that hands the connection to `answer`.
 
     Starlette's own responses notice that a client has left only when they next write.

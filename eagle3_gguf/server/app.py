@@ -26,9 +26,11 @@ from eagle3_gguf.server.errors import ErrorBody, HttpError
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.routes.anthropic import anthropic_routes
 from eagle3_gguf.server.routes.llama_server import llama_server_routes
+from eagle3_gguf.server.routes.ollama import ollama_routes
 from eagle3_gguf.server.routes.openai import openai_routes
 from eagle3_gguf.server.routes.status import status_routes
 from eagle3_gguf.server.routes.tokens import token_routes
+from eagle3_gguf.server.served import ModelSet, ServedModel, SingleModel
 from eagle3_gguf.server.worker import log_failure
 
 logger = logging.getLogger(__name__)
@@ -78,10 +80,12 @@ def make_app(
     *,
     on_loopback: bool,
 ) -> FastAPI:
-    """Builds the application. `desk` admits the requests that generate.
+    """Builds the application of a server with one model. `desk` admits the requests that generate."""
+    return app_for(SingleModel(ServedModel(engine, service, desk)), metrics, access, on_loopback=on_loopback)
 
-    The Host header is checked only if the server listens `on_loopback`.
-    """
+
+def app_for(models: ModelSet, metrics: Metrics, access: Access, *, on_loopback: bool) -> FastAPI:
+    """Builds the application. The Host header is checked only if the server listens `on_loopback`."""
     app = FastAPI(
         title="eagle3-gguf",
         version=version("eagle3-gguf"),
@@ -90,12 +94,13 @@ def make_app(
         redirect_slashes=False,
         responses={"4XX": {"model": ErrorBody}},
     )
-    for router in (openai_routes(engine, service, desk), anthropic_routes(engine, service, desk)):
+    for router in (openai_routes(models), anthropic_routes(models)):
         app.include_router(router, prefix="/v1")
         app.include_router(router, include_in_schema=False)  # Some clients' base URL has no /v1.
-    app.include_router(llama_server_routes(engine, service, desk))
-    app.include_router(token_routes(engine, service))
-    app.include_router(status_routes(engine, service, metrics))
+    app.include_router(llama_server_routes(models))
+    app.include_router(ollama_routes(models))
+    app.include_router(token_routes(models))
+    app.include_router(status_routes(models, metrics))
     app.include_router(page_routes())
     for kind in (RequestValidationError, HTTPException, HttpError, Eagle3Error):
         app.add_exception_handler(kind, _error_response)

@@ -40,6 +40,7 @@ def page_routes() -> APIRouter:
     page, _ = contents.pop("index.html")
 
     @router.get("/", response_class=HTMLResponse)
+    @router.head("/", include_in_schema=False)  # Ollama's clients check with this that the server is up.
     async def chat_page() -> Response:
         return HTMLResponse(page, headers=_HEADERS)
 

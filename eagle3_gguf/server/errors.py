@@ -1,4 +1,4 @@
-"""Turns exceptions into error responses in OpenAI's shape, or in Anthropic's on its routes."""
+"""Turns exceptions into responses in OpenAI's shape, or in Anthropic's or Ollama's on their routes."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from eagle3_gguf.api.openai.requests import RequestError
 from eagle3_gguf.api.service import TooManyTokensError
 from eagle3_gguf.text.prompter import PromptTooLongError
 
+SHUTTING_DOWN = "The server is shutting down. Try again when it is back."
+_NAMES_SHOWN = 8
 _RETRY = {"Retry-After": "1"}
 # Each status has an error type and headers. One that is not listed is an "invalid_request_error".
 _KINDS: dict[int, tuple[str, dict[str, str]]] = {
@@ -45,6 +47,10 @@ class ErrorBody(BaseModel):
     error: Detail
 
 
+class OllamaErrorBody(BaseModel):
+    error: str
+
+
 class HttpError(Exception):
     """An error with its HTTP status, whose message is safe to send to the client."""
 
@@ -72,10 +78,19 @@ class HttpError(Exception):
         if path.removeprefix("/v1").startswith("/messages"):
             kind = _ANTHROPIC_KINDS.get(self.status, self._detail.type)
             return {"type": "error", "error": {"type": kind, "message": self._detail.message}}
+        if path.startswith("/api/"):
+            return OllamaErrorBody(error=self._detail.message).model_dump()
         return ErrorBody(error=self._detail).model_dump()
 
     def response(self, path: str = "") -> Response:
         return JSONResponse(self.body(path), self.status, self._headers)
+
+
+def unknown_model(names: list[str]) -> HttpError:
+    """Returns the error for a request whose model is none of `names`."""
+    others = ", and others that /v1/models lists" if len(names) > _NAMES_SHOWN else ""
+    message = f"There is no such model. This server has {', '.join(names[:_NAMES_SHOWN])}{others}."
+    return HttpError(404, message, code="model_not_found")
 
 
 class StreamedError(HttpError):

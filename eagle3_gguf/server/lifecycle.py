@@ -21,9 +21,12 @@ from eagle3_gguf.process.heap import use_one_heap
 from eagle3_gguf.process.signals import ENDING_SIGNALS, handling_signals
 from eagle3_gguf.server.access import Access, is_loopback
 from eagle3_gguf.server.admission import AdmissionControl
-from eagle3_gguf.server.app import make_app
+from eagle3_gguf.server.app import app_for
 from eagle3_gguf.server.connections import IDLE_TIMEOUTS, SEND_BUFFER_BYTES, ConnectionWatch, connection_limit
 from eagle3_gguf.server.metrics import Metrics
+from eagle3_gguf.server.offers import Offer
+from eagle3_gguf.server.pool import ModelPool
+from eagle3_gguf.server.served import ModelSet, ServedModel, SingleModel
 from eagle3_gguf.server.worker import Worker
 
 _BACKLOG = 2048  # The system holds this many connections until they are accepted.
@@ -70,7 +73,7 @@ def listen(host: str, port: int) -> socket.socket:
 class _Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after one signal, and fails them after a second."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker, url: str, watch: ConnectionWatch) -> None:
+    def __init__(self, config: uvicorn.Config, worker: Worker | ModelPool, url: str, watch: ConnectionWatch) -> None:
         super().__init__(config)
         self._worker, self._url, self._watch = worker, url, watch
         self._signals = 0
@@ -126,33 +129,58 @@ def run_server(
 
     A client that stops sending or reading is dropped after `timeout` seconds.
     """
+    logger.info("%s", service.describe_tools())
+    use_one_heap()
+    metrics = Metrics()
+    with Worker(engine, metrics) as worker:
+        model = ServedModel(engine, service, AdmissionControl(worker, engine.parallel + queue))
+        _serve(listener, SingleModel(model), worker, metrics, access, timeout)
+
+
+def run_pool(
+    listener: socket.socket,
+    offers: dict[str, Offer],
+    access: Access,
+    *,
+    preloaded: str | None,
+    most: int,
+    queue: int,
+    timeout: float,
+) -> None:
+    """Serves like `run_server`, with up to `most` of the offered models loaded at a time."""
+    use_one_heap()
+    metrics = Metrics()
+    with ModelPool(offers, metrics, most=most, queue=queue) as pool:
+        logger.info("A request can name these models: %s.", ", ".join(offers))
+        if preloaded:
+            pool.preload(preloaded)
+        _serve(listener, pool, pool, metrics, access, timeout)
+
+
+def _serve(
+    listener: socket.socket,
+    models: ModelSet,
+    worker: Worker | ModelPool,
+    metrics: Metrics,
+    access: Access,
+    timeout: float,
+) -> None:
     host, port = listener.getsockname()[:2]
     if not is_loopback(host) and not access.keys:
         logger.warning("Anyone who can reach %s can use this server. Set --api-key, or drop --host.", host)
-    logger.info("%s", service.describe_tools())
-    use_one_heap()
-    metrics, watch = Metrics(), ConnectionWatch(timeout, connection_limit())
-    with Worker(engine, metrics) as worker:
-        app = make_app(
-            engine,
-            service,
-            AdmissionControl(worker, engine.parallel + queue),
-            metrics,
-            access,
-            on_loopback=is_loopback(host),
-        )
-        config = uvicorn.Config(
-            app,
-            loop="asyncio",
-            http=watch.protocol(),  # Its parser, h11, limits the size of headers.
-            backlog=_ACCEPTED_AT_ONCE,
-            ws="none",
-            lifespan="off",
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=math.ceil(IDLE_TIMEOUTS * timeout),
-        )
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        _Server(config, worker, url, watch).run([listener])
+    watch = ConnectionWatch(timeout, connection_limit())
+    config = uvicorn.Config(
+        app_for(models, metrics, access, on_loopback=is_loopback(host)),
+        loop="asyncio",
+        http=watch.protocol(),  # Its parser, h11, limits the size of headers.
+        backlog=_ACCEPTED_AT_ONCE,
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=math.ceil(IDLE_TIMEOUTS * timeout),
+    )
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    _Server(config, worker, url, watch).run([listener])

@@ -6,13 +6,14 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Executor
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.process.heap import release_free_memory
 from eagle3_gguf.results import Piece
-from eagle3_gguf.server.errors import HttpError
+from eagle3_gguf.server.errors import SHUTTING_DOWN, HttpError
 from eagle3_gguf.server.metrics import Metrics
 
 # Waking the event loop takes a core from llama.cpp's threads, so fast rounds are sent a few at a time.
@@ -68,10 +69,13 @@ class Job:
 
 
 class Worker:
-    """Runs jobs on its own thread, first come, first served. A `with` block starts and stops the thread."""
+    """Runs jobs on its own thread, first come, first served. A `with` block starts and stops the thread.
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+    Workers that are given the same `executor` take turns on it, a pass at a time.
+    """
+
+    def __init__(self, engine: Engine, metrics: Metrics, executor: Executor | None = None) -> None:
+        self._engine, self._metrics, self._executor = engine, metrics, executor
         self._arrivals: deque[Job] = deque()
         self._arrived = threading.Event()
         self._jobs: dict[TokenSequence, Job] = {}  # They are in order of arrival. Only the worker edits it.
@@ -82,10 +86,7 @@ class Worker:
         self._ended_count = 0
         self._refusing = self._closed = False
         self._thread = threading.Thread(target=self._work, name="engine")
-        metrics.processing.set_function(self._processing)
-        metrics.deferred.set_function(
-            lambda: max(len(self._jobs) + len(self._arrivals) - self._processing(), 0)
-        )
+        metrics.workloads.add(self._workload)
 
     def __enter__(self) -> "Worker":
         self._thread.start()
@@ -99,6 +100,7 @@ class Worker:
         self._closed = True
         self._arrived.set()
         self._thread.join()
+        self._metrics.workloads.discard(self._workload)
 
     def submit(self, job: Job) -> None:
         self._arrivals.append(job)
@@ -108,8 +110,14 @@ class Worker:
         """Makes every running, queued and future request fail with a 503."""
         self._refusing = True
 
-    def _processing(self) -> int:
-        return sum(sequence in self._jobs for sequence in self._served)
+    def _workload(self) -> tuple[int, int]:
+        processing = sum(sequence in self._jobs for sequence in self._served)
+        return processing, max(len(self._jobs) + len(self._arrivals) - processing, 0)
+
+    def _advance(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
+        if self._executor:
+            return self._executor.submit(self._engine.advance, waiting).result()
+        return self._engine.advance(waiting)
 
     def _work(self) -> None:
         while not self._closed:
@@ -132,7 +140,7 @@ class Worker:
             self._jobs |= dict.fromkeys(job.indices, job)
         for sequence, job in list(self._jobs.items()):
             if self._refusing and not job.cancelled:
-                job.fail(HttpError(503, "The server is shutting down. Try again when it is back."))
+                job.fail(HttpError(503, SHUTTING_DOWN))
             if job.cancelled or sequence.ended:
                 self._report(sequence)
         self._isolated = {
@@ -145,7 +153,7 @@ class Worker:
 
     def _run_round(self, waiting: list[TokenSequence]) -> None:
         try:
-            self._served = self._engine.advance(waiting)
+            self._served = self._advance(waiting)
             self._metrics.passes.inc()
         except BaseException as error:
             self._metrics.failed_passes.labels("shared" if len(waiting) > 1 else "alone").inc()

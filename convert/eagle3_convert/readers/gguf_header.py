@@ -203,6 +203,11 @@ def split_names(name: str) -> list[str]:
     return [f"{match[1]}-{part:05}-of-{match[3]}.gguf" for part in range(1, int(match[3]) + 1)]
 
 
+def split_stem(name: str) -> str:
+    """Returns a GGUF's name without `.gguf` and, if it is split, without the number of its part."""
+    return match[1] if (match := _SPLIT_NAME.fullmatch(name)) else name.removesuffix(".gguf")
+
+
 def read_header(path: Path) -> GgufHeader:
     """Returns the header of a complete GGUF. For a split GGUF it lists the tensors of all the parts."""
     header = read_part(path)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from eagle3_convert.readers.gguf_header import split_names
+from eagle3_convert.readers.gguf_header import split_names, split_stem
 
 # One of these is in each sidecar's name. llama.cpp prefers them in this order when it is given no type.
 DRAFTER_MARKS = ("mtp-", "dspark-", "dflash-", "eagle3-")
@@ -19,8 +19,7 @@ def _bits(tag: str) -> int:
 
 
 def _tag_of(file: str) -> str:
-    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file)
-    return found[1] if (found := re.search(r"[-.](\w+)$", stem, re.ASCII)) else ""
+    return found[1] if (found := re.search(r"[-.](\w+)$", split_stem(file), re.ASCII)) else ""
 
 
 def best_sidecar(files: Iterable[str], model: str, mark: str, tag: str | None) -> str | None:

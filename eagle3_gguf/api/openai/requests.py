@@ -194,7 +194,7 @@ _UNION_MEMBERS = ("NamedTool", "NamedFunction")
 class GenerationRequest(RequestModel):
     """The fields that chat and completion requests share. One that is left out takes the server's default."""
 
-    model: str | None = Field(None, description="Not checked: there is one model.")
+    model: str | None = Field(None, description="It is not checked if the server has only one.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -287,6 +287,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class TokenizeRequest(RequestModel):
+    model: str | None = None
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -294,4 +295,5 @@ class TokenizeRequest(RequestModel):
 
 
 class DetokenizeRequest(RequestModel):
+    model: str | None = None
     tokens: BoundedList[int] = []

@@ -44,10 +44,10 @@ function dropOldest(turn, earlier) {
 }
 
 // Adds the text of one request to `turn`, and returns its finish reason.
-async function request(turn, earlier, { key, signal, onChange }) {
+async function request(turn, earlier, options) {
   const { tokens, draftedTokens } = turn;
   let finishReason = null;
-  for await (const { choices, drafted, timings } of streamAnswer(messagesFor(turn, earlier), key, signal)) {
+  for await (const { choices, drafted, timings } of streamAnswer(messagesFor(turn, earlier), options)) {
     append(turn.reasoning, choices[0].delta.reasoning_content, drafted);
     append(turn.content, choices[0].delta.content, drafted);
     finishReason ??= choices[0].finish_reason;
@@ -56,20 +56,20 @@ async function request(turn, earlier, { key, signal, onChange }) {
       turn.tokens = tokens + timings.predicted_n;
       turn.draftedTokens = draftedTokens + timings.draft_n_accepted;
     }
-    onChange();
+    options.onChange();
   }
   return finishReason;
 }
 
 // The finish reason "length" means either that the context is full, or that the server's -n was reached.
-async function filledContext({ timings }, { key, signal }) {
-  const contextSize = (await fetchProperties(key, signal)).default_generation_settings.n_ctx;
+async function filledContext({ timings }, options) {
+  const contextSize = (await fetchProperties(options)).default_generation_settings.n_ctx;
   return timings.cache_n + timings.prompt_n + timings.predicted_n >= contextSize;
 }
 
 // Writes the answer into `turn`, and returns its status. Whenever the context is full, before the answer or during
-// it, the oldest turns are dropped and the answer goes on. `options` has the API `key`, an abort `signal`, and
-// `onChange`, which is called after each chunk.
+// it, the oldest turns are dropped and the answer goes on. `options` has the `model`, the API `key`, an abort
+// `signal`, and `onChange`, which is called after each chunk.
 export async function answer(turn, earlier, options) {
   for (;;) {
     try {

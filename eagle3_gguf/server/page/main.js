@@ -2,7 +2,7 @@
 
 import { answer, hasText, newTurn } from "./conversation.js";
 import { followEnd } from "./follow.js";
-import { fetchProperties } from "./server.js";
+import { fetchModelNames, fetchProperties } from "./server.js";
 import { load, save } from "./storage.js";
 import { byId, drawConversation } from "./view.js";
 
@@ -49,10 +49,23 @@ function report(error) {
   byId("key").select();
 }
 
+// Shows the one model and its device, or a list to choose from. Opening the page loads no model.
+async function showModels() {
+  const names = await fetchModelNames(apiKey());
+  if (names.length > 1) {
+    const chosen = load("model", "");
+    byId("models").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+    byId("models").hidden = false;
+    byId("model").hidden = true;
+    return;
+  }
+  const { model_alias, device } = await fetchProperties({ key: apiKey() });
+  byId("model").textContent = byId("model").title = `${model_alias} · ${device}`;
+}
+
 async function describeServer() {
   try {
-    const { model_alias, device } = await fetchProperties(apiKey());
-    byId("model").textContent = byId("model").title = `${model_alias} · ${device}`;
+    await showModels();
   } catch (error) {
     return report(error);
   }
@@ -75,7 +88,8 @@ async function ask(question, earlier) {
   goToEnd();
   saveChat();
   try {
-    turn.status = await answer(turn, earlier, { key: apiKey(), signal: controller.signal, onChange: drawSoon });
+    const options = { model: byId("models").value, key: apiKey(), signal: controller.signal, onChange: drawSoon };
+    turn.status = await answer(turn, earlier, options);
   } catch (error) {
     turn.status = "broken";
     kept = hasText(turn);
@@ -144,6 +158,7 @@ byId("turns").addEventListener("click", (event) => {
 byId("clear").addEventListener("click", () => replaceChat([], turns.length ? turns : cleared));
 byId("undo").addEventListener("click", () => replaceChat(cleared, []));
 byId("colour").addEventListener("change", applyColour);
+byId("models").addEventListener("change", () => save("model", byId("models").value));
 byId("key").addEventListener("change", () => {
   save("key", apiKey());
   describeServer();

@@ -23,13 +23,18 @@ async function call(path, key, options = {}) {
   throw new ServerError(error?.message ?? `The server answered ${response.status}.`, error?.code);
 }
 
-export async function fetchProperties(key, signal) {
-  return (await call("props", key, { signal })).json();
+export async function fetchModelNames(key) {
+  return (await (await call("v1/models", key)).json()).data.map((model) => model.id);
+}
+
+// On a server with several models, this loads `model`. An empty name means the default one.
+export async function fetchProperties({ model = "", key, signal }) {
+  return (await call(`props${model && `?${new URLSearchParams({ model })}`}`, key, { signal })).json();
 }
 
 // Yields the chunks of the answer to `messages`.
-export async function* streamAnswer(messages, key, signal) {
-  const body = JSON.stringify({ messages, stream: true, mark_drafts: true, timings_per_token: true });
+export async function* streamAnswer(messages, { model, key, signal }) {
+  const body = JSON.stringify({ model: model || undefined, messages, stream: true, mark_drafts: true, timings_per_token: true });
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = ""; ; ) {

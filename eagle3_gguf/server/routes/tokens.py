@@ -5,19 +5,18 @@ from fastapi import APIRouter
 from eagle3_gguf.api.llama_server.prompts import check_length
 from eagle3_gguf.api.openai.requests import ChatRequest, DetokenizeRequest, TokenizeRequest
 from eagle3_gguf.api.reply import Json
-from eagle3_gguf.api.service import Service
-from eagle3_gguf.engine import Engine
+from eagle3_gguf.server.served import ModelSet, ServedModel
 
 
-def count_tokens(engine: Engine, service: Service, request: ChatRequest) -> int:
+def count_tokens(model: ServedModel, request: ChatRequest) -> int:
     """Returns the length of a chat's prompt, even if that would not fit in the context."""
-    prompt = service.render(request)
+    prompt = model.service.render(request)
     check_length(len(prompt))
-    return len(engine.prompter.split(prompt, add_special=True))
+    return len(model.engine.prompter.split(prompt, add_special=True))
 
 
-def token_routes(engine: Engine, service: Service) -> APIRouter:
-    router, prompter = APIRouter(), engine.prompter
+def _tokens(model: ServedModel, request: TokenizeRequest) -> list[int] | list[Json]:
+    prompter = model.engine.prompter
 
     def with_piece(token: int) -> Json:
         piece = prompter.model.piece(token, special=True)
@@ -27,21 +26,26 @@ def token_routes(engine: Engine, service: Service) -> APIRouter:
             # llama-server also gives a token that is only part of a character as a list of bytes.
             return {"id": token, "piece": list(piece)}
 
+    tokens = prompter.split(request.content, add_special=request.add_special, parse_special=request.parse_special)
+    return list(map(with_piece, tokens)) if request.with_pieces else tokens
+
+
+def token_routes(models: ModelSet) -> APIRouter:
+    router = APIRouter()
+
     @router.post("/tokenize")
-    def tokenize(request: TokenizeRequest) -> Json:
+    async def tokenize(request: TokenizeRequest) -> Json:
         check_length(len(request.content))
-        tokens = prompter.split(
-            request.content, add_special=request.add_special, parse_special=request.parse_special
-        )
-        return {"tokens": list(map(with_piece, tokens)) if request.with_pieces else tokens}
+        return await models.call(request.model, lambda model: {"tokens": _tokens(model, request)})
 
     @router.post("/detokenize")
-    def detokenize(request: DetokenizeRequest) -> Json:
+    async def detokenize(request: DetokenizeRequest) -> Json:
         check_length(len(request.tokens))
-        return {"content": prompter.detokenize(request.tokens)}
+        text = await models.call(request.model, lambda model: model.engine.prompter.detokenize(request.tokens))
+        return {"content": text}
 
     @router.post("/apply-template")
-    def apply_template(request: ChatRequest) -> Json:
-        return {"prompt": service.render(request)}
+    async def apply_template(request: ChatRequest) -> Json:
+        return {"prompt": await models.call(request.model, lambda model: model.service.render(request))}
 
     return router

@@ -1,6 +1,7 @@
 """The chat page works in headless Chromium, against a real server whose words a grammar chooses."""
 
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -210,3 +211,16 @@ def test_a_key_is_asked_for_and_a_killed_server_leaves_a_marked_answer(page, tin
     expect(page.get_by_role("alert")).to_contain_text("can't be reached")
     expect(page.locator(".content")).to_contain_text("word")  # A retry that fails keeps the old answer.
     expect(chat.button("Retry")).to_be_visible()
+
+
+def test_the_chosen_model_answers_and_the_choice_survives_a_reload(page, tiny, tmp_path):
+    for name in ("first", "second & third"):
+        shutil.copy(tiny.target, tmp_path / f"{name}.gguf")
+    with start_server("--models-dir", tmp_path, "-t", 1, "-c", 256) as server:
+        chat = ChatPage(page, server.url)
+        page.get_by_label("Model").select_option(name)
+        page.reload()
+        expect(page.get_by_label("Model")).to_have_value(name)
+        chat.ask("Hi", says("Hello"))
+        expect(page.locator(".content")).to_have_text("Hello")
+        assert [each["name"] for each in server.call("/api/ps")[1]["models"]] == [name]

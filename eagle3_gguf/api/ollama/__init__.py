@@ -1,0 +1,1 @@
+"""Ollama's API, translated onto chat and completion requests."""

@@ -1,0 +1,189 @@
+"""A server with several models loads the one that a request names, and unloads others to make room."""
+
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import ollama
+import pytest
+
+from eagle3_convert import convert_target
+from eagle3_gguf import Engine
+from tests.support import tiny_models, with_fixed_costs
+from tests.support.commands import assert_refused, run_cli
+from tests.support.generation import greedy
+from tests.support.prompts import PROMPT
+from tests.support.serving import CHAT, start_server
+
+NAMES = ["one", "two", "maker/Three"]
+ENDLESS = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    """Gives a folder with three different targets, and with files that are not targets."""
+    scratch, folder = tmp_path_factory.mktemp("checkpoints"), tmp_path_factory.mktemp("my models")
+    (folder / "maker").mkdir()
+    for seed, name in enumerate(NAMES):
+        convert_target(tiny_models.target(seed=seed).save(scratch / str(seed)), folder / f"{name}.gguf", "f32")
+    shutil.copy(tiny.good, folder / "drafter.gguf")
+    shutil.copy(tiny.target, folder / "mmproj-one.gguf")
+    (folder / "broken.gguf").write_bytes(tiny.target.read_bytes()[:999])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def texts(folder):
+    def text(name):
+        with Engine(folder / f"{name}.gguf", no_draft=True, threads=1) as engine:
+            return greedy(engine, max_tokens=20).text
+
+    texts = {name: text(name) for name in NAMES}
+    assert len(set(texts.values())) == len(NAMES)
+    return texts
+
+
+def serving(*flags, context=256):
+    return start_server(*flags, "-t", 1, "-c", context, program=(with_fixed_costs.__file__,))
+
+
+@pytest.fixture(scope="module")
+def pool(folder):
+    with serving("--models-dir", folder, "--models-max", 2) as server:
+        yield server
+        assert "Traceback" not in server.log.read_text()
+
+
+def ask(server, name):
+    body = {"model": name, "messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 20}
+    status, reply = server.call(CHAT, body)
+    return reply["choices"][0]["message"]["content"] if status == 200 else (status, reply["error"]["message"])
+
+
+def loaded(server):
+    return [each["name"] for each in server.call("/api/ps")[1]["models"]]
+
+
+def unload_all(server):
+    for name in NAMES:
+        assert server.call("/api/generate", {"model": name, "keep_alive": 0})[1]["done_reason"] == "unload"
+
+
+def test_only_targets_are_listed_and_listing_loads_nothing(pool):
+    unload_all(pool)
+    assert [each["id"] for each in pool.call("/v1/models")[1]["data"]] == NAMES
+    with closing(ollama.Client(pool.url)) as client:
+        assert [each.model for each in client.list().models] == NAMES
+        assert client.show("two").details.family == "llama"
+    assert pool.call("/health")[0] == pool.call("/metrics")[0] == pool.call("/v1/models/maker/three")[0] == 200
+    assert loaded(pool) == []
+    assert "broken.gguf" in pool.log.read_text()
+
+
+def test_the_named_model_answers_and_the_least_recently_used_leaves(pool, texts):
+    unload_all(pool)
+    for name in ("one", "two", "one", "maker/Three"):
+        assert ask(pool, name) == texts[name]
+    assert loaded(pool) == ["one", "maker/Three"]
+    assert ask(pool, "TWO:latest") == ask(pool, "two.gguf") == texts["two"]
+    assert ask(pool, None) == texts["one"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 2}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 2}),
+        ("/v1/responses/input_tokens", {"input": "Hi"}),
+        ("/v1/messages", {"messages": ENDLESS["messages"], "max_tokens": 2}),
+        ("/v1/messages/count_tokens", ENDLESS),
+        ("/v1/chat/completions/input_tokens", ENDLESS),
+        ("/apply-template", ENDLESS),
+        ("/completion", {"prompt": "Hi", "n_predict": 2}),
+        ("/tokenize", {"content": "Hi"}),
+        ("/detokenize", {"tokens": [70]}),
+        ("/api/chat", {}),
+        ("/api/generate", {"prompt": "Hi", "stream": False, "options": {"num_predict": 2}}),
+        ("/props?model=two", None),
+    ],
+)
+def test_every_route_takes_a_name(pool, path, body):
+    unload_all(pool)
+    assert pool.call(path, None if body is None else body | {"model": "two"})[0] == 200
+    assert loaded(pool) == ["two"]
+
+
+def test_a_request_cannot_name_a_path_or_a_download(pool, folder, tiny):
+    for name in (str(tiny.target), str(folder / "one.gguf"), "../one", "drafter", "org/name"):
+        assert ask(pool, name) == (404, "There is no such model. This server has one, two, maker/Three.")
+
+
+def test_many_clients_each_get_their_own_models_text(pool, texts):
+    names = NAMES * 6
+    with ThreadPoolExecutor(7) as threads:
+        assert list(threads.map(lambda name: ask(pool, name), names)) == [texts[name] for name in names]
+    assert len(loaded(pool)) == 2
+    pool.wait_for(processing=0)
+
+
+def test_a_busy_model_stays_while_an_idle_one_can_leave_and_is_otherwise_waited_for(folder, texts):
+    with serving("--models-dir", folder, "--models-max", 2, context=50_000) as server, ThreadPoolExecutor(1) as thread:
+        with server.streaming(CHAT, ENDLESS | {"model": "one"}) as first:
+            next(first)
+            assert [ask(server, name) for name in NAMES[1:]] == [texts[name] for name in NAMES[1:]]
+            assert loaded(server) == ["one", "maker/Three"]
+            with server.streaming(CHAT, ENDLESS | {"model": "maker/Three"}) as second:
+                next(second)
+                waiting = thread.submit(ask, server, "two")
+                while "one" in loaded(server):
+                    next(first), next(second)
+                server.wait_for(processing=2)
+                assert not waiting.done()
+                assert "choices" in next(first)
+        assert waiting.result() == texts["two"]
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait() == 0
+
+
+def test_models_leave_to_stay_within_the_memory(folder, texts):
+    with Engine(folder / "one.gguf", threads=1, ctx_size=256, parallel=-1, batch_size=512) as engine:
+        size = engine.fit.footprint.total()
+    program = (
+        f"import eagle3_gguf.loading.memory_fit as fit; fit.available_memory = lambda: {2.7 * size}\n"
+        "import eagle3_gguf.__main__"
+    )
+    with start_server("--models-dir", folder, "-t", 1, "-c", 256, program=("-c", program)) as server:
+        assert [ask(server, name) for name in NAMES] == [texts[name] for name in NAMES]
+        assert loaded(server) == NAMES[1:]
+
+
+def test_the_flags_of_one_model_apply_to_the_first_and_a_lost_file_fails_only_its_model(
+    tiny, folder, texts, tmp_path
+):
+    lost = shutil.copy(folder / "two.gguf", tmp_path / "lost.gguf")
+    added = ["--add-model", folder / "two.gguf", "--add-model", lost]
+    with serving("-m", tiny.target, "-md", tiny.good, "--alias", "main", *added) as server:
+        assert loaded(server) == ["main"]
+        drafters = [server.call(f"/props?model={name}")[1]["drafting"]["drafter"] for name in ("", "two")]
+        assert drafters == [str(tiny.good), None]
+        lost.unlink()
+        status, message = ask(server, "lost")
+        assert (status, message.startswith("lost.gguf cannot be loaded.")) == (500, True)
+        assert (ask(server, "main"), ask(server, "two")) == (texts["one"], texts["two"])
+        body = {"model": "two", "prompt": "Hi", "stream": False, "keep_alive": 0, "options": {"num_predict": 2}}
+        assert server.call("/api/generate", body)[1]["eval_count"] == 2
+        assert loaded(server) == ["main"]
+
+
+def test_mistakes_in_the_flags_are_refused(tiny, folder, tmp_path):
+    twin = shutil.copy(folder / "two.gguf", tmp_path / "one.gguf")
+    (empty := tmp_path / "empty").mkdir()
+    for flags, phrase in (
+        (["--models-dir", empty], "has no model"),
+        (["--models-dir", twin], "is not a folder"),
+        (["--models-dir", folder, "-md", tiny.good], "Give that model with -m"),
+        (["--add-model", folder / "one.gguf", "--add-model", twin], "Two models would have the name one.gguf"),
+        (["--local-models"], "There is no model to serve"),
+    ):
+        assert_refused(run_cli("serve", "--port", 0, *flags, env={"EAGLE3_GGUF_CACHE": empty, "HF_HUB_CACHE": empty}), phrase)
