@@ -37,14 +37,23 @@ class InParallel(build_ext):
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
+        if platform.system() == "Windows":
+            self.build_with_mingw(extension)
+            return
         command = copy.copy(self)
         command.build_temp = str(Path(self.build_temp, extension.name))
         build_ext.build_extension(command, extension)
 
+    def build_with_mingw(self, extension: Extension) -> None:
+        """The sources are GNU C, which Python's usual compiler on Windows cannot read."""
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        flags = [*extension.extra_compile_args, *extension.extra_link_args, *TABLE["MINGW_FLAGS"]]
+        flags += [f"-D{name}={value}" for name, value in extension.define_macros]
+        self.spawn([os.environ.get("CC", "gcc"), "-shared", *flags, *extension.sources, "-o", str(output)])
+
 
 def libraries() -> list[Extension]:
-    if platform.system() == "Windows":  # they are GNU C, and call mmap
-        return []
     variants = TABLE["variants_for"](platform.machine())
     return [
         library("backend", TABLE["BACKEND_SOURCES"], ("-pthread",)),

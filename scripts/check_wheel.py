@@ -23,8 +23,9 @@ def faults_of(wheel: Path) -> Iterator[str]:
         yield f"there are no kernels for {platform}"
     with zipfile.ZipFile(wheel) as archive:
         held = archive.namelist()
+    suffix = ".pyd" if platform.startswith("win") else ".abi3.so"
     for name in ("backend", *variants):
-        if (library := f"eagle3_gguf/kernels/_{name}.abi3.so") not in held:
+        if (library := f"eagle3_gguf/kernels/_{name}{suffix}") not in held:
             yield f"it lacks {library}"
 
 

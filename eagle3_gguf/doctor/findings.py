@@ -17,6 +17,7 @@ from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.limits import MAX_CONTEXT, check_optional
 from eagle3_gguf.doctor.gpus import BACKENDS, BUILD_NEEDS, find_gpus
+from eagle3_gguf.doctor.wheels import index_for, wheel_command
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.kernels.backend import UnavailableError
 from eagle3_gguf.kernels.coverage import ProductPath, fractions_by_path
@@ -71,6 +72,7 @@ def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]
             "problem": f"This machine has {system_gpus[0].name}, and the engine was built without {wanted}. "
             f"With {BUILD_NEEDS[wanted]} installed, run:",
             "command": reinstall_command([wanted, *backends]),
+            "wheel_command": wheel_command(index_for(system_gpus[0])),
         }
     if START_UP_ERROR:
         yield {"problem": f"A backend of llama.cpp did not start ({START_UP_ERROR}). Check the GPU's driver."}

@@ -1,6 +1,7 @@
 """Finds the system's GPUs, whichever backends llama.cpp was built with."""
 
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,12 @@ def _output_lines(program: str, *arguments: str) -> list[str]:
             done = subprocess.run([path, *arguments], capture_output=True, timeout=10, check=True)
             return [line.strip() for line in lossy_text(done.stdout).splitlines() if line.strip()]
     return []
+
+
+def cuda_toolkit_version() -> tuple[int, int] | None:
+    """Returns the major and minor version of the CUDA toolkit, if its compiler is on the PATH."""
+    found = re.search(r"release (\d+)\.(\d+)", " ".join(_output_lines("nvcc", "--version")))
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _gpus_from_system() -> Iterator[SystemGpu]:

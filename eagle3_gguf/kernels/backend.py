@@ -39,12 +39,17 @@ _FUNCTIONS = (
     "threadpool_new",
     "threadpool_free",
 )
-_NOT_BUILT = "ours were not compiled; install a C compiler and reinstall eagle3-gguf"
 _LIKELIEST = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_void_p)
 
 
 class UnavailableError(Exception):
     """Our kernels cannot be used, so llama.cpp's own must be. The message says why."""
+
+
+def _not_built() -> UnavailableError:
+    # Visual Studio's compiler builds llama.cpp, but not our kernels.
+    remedy = "put MinGW-w64's gcc on the PATH" if platform.system() == "Windows" else "install a C compiler"
+    return UnavailableError(f"ours were not compiled; {remedy} and reinstall eagle3-gguf")
 
 
 def _open(name: str) -> ctypes.CDLL | None:
@@ -68,7 +73,7 @@ def _open(name: str) -> ctypes.CDLL | None:
 def open_backend_library() -> ctypes.CDLL:
     """Loads the library that holds the backend and the native hooks, or raises `UnavailableError`."""
     if (library := _open("backend")) is None:
-        raise UnavailableError(_NOT_BUILT)
+        raise _not_built()
     return library
 
 
@@ -99,7 +104,7 @@ class Backend:
             if (variant := _open(name))
         }
         if not self.variants:
-            raise UnavailableError(_NOT_BUILT)
+            raise _not_built()
 
         self.select = ctypes.CFUNCTYPE(None, c_void_p, c_uint64, c_bool, c_bool)(("e3_select", library))
         self.run = ctypes.CFUNCTYPE(c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_void_p)(

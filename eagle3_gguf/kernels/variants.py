@@ -4,8 +4,8 @@ import zlib
 from pathlib import Path
 
 BACKEND_SOURCES = (
-    "cell_map.c", "cpu.c", "device.c", "graph.c", "nodes.c", "outputs.c", "remote.c", "scale_rows.c",
-    "scatter.c", "slices.c", "taps.c", "team.c", "weights.c",
+    "cell_map.c", "cpu.c", "device.c", "graph.c", "memory.c", "nodes.c", "outputs.c", "remote.c",
+    "scale_rows.c", "scatter.c", "slices.c", "taps.c", "team.c", "weights.c",
 )  # fmt: skip
 KERNEL_SOURCES = ("tiles.c", "attention.c", "expand.c", "guesses.c", "pack.c", "product.c")
 # Contraction is off because results would differ between kernels if the compiler chose where to fuse a
@@ -18,6 +18,9 @@ COMMON_FLAGS = (
     "-fno-strict-aliasing",
     "-fvisibility=hidden",
 )
+# On Windows, GCC spills vectors to a stack that it has not aligned for them, so no move may assume alignment.
+# Linking statically leaves the libraries independent of MinGW's own.
+MINGW_FLAGS = ("-Wa,-muse-unaligned-vector-move", "-static")
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-DE3_AVX512")
@@ -43,4 +46,4 @@ def source_stamp(folder: Path) -> int:
 
 def variants_for(machine: str) -> dict[str, tuple[str, ...]]:
     """Returns the libraries to build for `machine`, which is a value of `platform.machine()`."""
-    return VARIANTS.get({"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine), {})
+    return VARIANTS.get({"amd64": "x86_64", "arm64": "aarch64"}.get(machine.lower(), machine), {})

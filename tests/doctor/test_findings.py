@@ -77,3 +77,4 @@ def test_advice_for_a_card_that_the_engine_does_not_use(monkeypatch, makers, bac
     assert len(found["advice"]) == bool(advice)
     assert advice is None or advice in format_findings(found)
     assert ("--force-reinstall" in format_findings(found)) == ("GGML" in str(advice))
+    assert ("--index-url" in format_findings(found)) == ("GGML" in str(advice))

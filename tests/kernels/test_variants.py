@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +15,16 @@ import pytest
 
 from eagle3_gguf.kernels.backend import LIBRARIES, TYPES
 from eagle3_gguf.kernels.selection import variants
-from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, VARIANTS
+from eagle3_gguf.kernels.variants import COMMON_FLAGS, KERNEL_SOURCES, MINGW_FLAGS, VARIANTS, source_stamp
 from tests.support.kernel_cases import Attention, Product
+from tests.support.paths import ROOT
 from tests.support.systems import require_kernels
 
 require_kernels()
 
 SOURCES, NATIVE = LIBRARIES / "src", Path(__file__).parent / "native"
 UNSUPPORTED_CPU = 3
+MINGW = "x86_64-w64-mingw32-gcc"
 NO_UNROLLING = ("-O1", "-DUNROLL(count)=")  # compiles many times faster
 
 on_x86 = pytest.mark.skipif(
@@ -51,7 +54,7 @@ def build(folder, compiler, kernel_flags, flags=()):
                 lambda c: compile_c(compiler, *options, *kernel_flags, "-c", c, "-o", objects[c]), objects
             )
         )
-    plain = [NATIVE / "harness.c", SOURCES / "cpu.c", SOURCES / "team.c"]
+    plain = [NATIVE / "harness.c", *(SOURCES / name for name in ("cpu.c", "memory.c", "team.c"))]
     compile_c(compiler, *options, *plain, *objects.values(), "-lm", "-pthread", "-o", folder / "harness")
     return folder / "harness"
 
@@ -134,6 +137,50 @@ def test_wider_x86_instructions_emulated(cases, tmp_path, name):
     assert exit_status("qemu-x86_64", "-cpu", "Haswell", harness, name) == UNSUPPORTED_CPU
     assert exit_status("qemu-x86_64", "-cpu", "Haswell", harness, "avx2") == 0
     assert exit_status("qemu-x86_64", "-cpu", "IvyBridge", harness, "avx2") == UNSUPPORTED_CPU
+
+
+@pytest.fixture(scope="module")
+def wine(tmp_path_factory):
+    """Gives the command that runs a Windows program, in a Windows installation of its own."""
+    need(MINGW, "wine")
+    settings = ["env", f"WINEPREFIX={tmp_path_factory.mktemp('wine')}", "WINEDEBUG=-all"]
+    subprocess.run([*settings, "wine", "wineboot"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    yield [*settings, "wine"]
+    subprocess.run([*settings, "wineserver", "--kill"])
+
+
+@on_x86
+@pytest.mark.slow
+def test_windows_under_wine(cases, tmp_path, wine):
+    name = next(iter(variants()))
+    harness = build(tmp_path, MINGW, flags_of(name), MINGW_FLAGS)
+    assert_same_bits(cases, *wine, harness.with_suffix(".exe"), name)
+
+
+# This runs setup.py as if on Windows, for the backend and one instruction set.
+BUILD_AS_ON_WINDOWS = """
+import platform, runpy, setuptools
+platform.system, platform.machine = lambda: "Windows", lambda: "AMD64"
+setup = setuptools.setup
+setuptools.setup = lambda ext_modules, **options: setup(ext_modules=ext_modules[:2], **options)
+runpy.run_path("setup.py")
+"""
+
+
+@on_x86
+@pytest.mark.slow
+def test_the_libraries_that_are_built_for_windows_load_under_wine(tmp_path, wine):
+    command = [sys.executable, "-c", BUILD_AS_ON_WINDOWS, "build_ext", "--build-lib", tmp_path]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CC": MINGW}, check=True)
+    compile_c(MINGW, NATIVE / "load.c", "-o", tmp_path / "load.exe")
+    for name in ("_backend", "_avx2"):
+        (built,) = tmp_path.rglob(f"{name}.*")
+        listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARIES / built.name], text=True)
+        exported = re.findall(r"\be3_\w+", listing)
+        assert len(exported) > 2
+        done = subprocess.run([*wine, tmp_path / "load.exe", built, *exported], capture_output=True)
+        assert (done.returncode, done.stdout.split()) == (0, [b"%d" % source_stamp(SOURCES)])
+    assert exit_status(*wine, tmp_path / "load.exe", built, "e3_absent") == 2
 
 
 def layout_assertions(header):

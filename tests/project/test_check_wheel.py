@@ -12,10 +12,14 @@ X86 = ["backend", "avx2", "avxvnni", "avx512", "avx512vnni"]
 ARM = ["backend", "dotprod", "i8mm"]
 
 
+def path_of(library, tag):
+    return f"eagle3_gguf/kernels/_{library}{'.pyd' if 'win' in tag else '.abi3.so'}"
+
+
 def wheel_of(folder, tag, libraries):
     with zipfile.ZipFile(path := folder / f"eagle3_gguf-1.0-{tag}.whl", "w") as archive:
         for name in libraries:
-            archive.writestr(f"eagle3_gguf/kernels/_{name}.abi3.so", "code")
+            archive.writestr(path_of(name, tag), "code")
     return path
 
 
@@ -25,6 +29,7 @@ def wheel_of(folder, tag, libraries):
         ("manylinux2014_x86_64.manylinux_2_28_x86_64", X86),
         ("manylinux_2_28_aarch64", ARM),
         ("macosx_11_0_arm64", ARM),
+        ("win_amd64", X86),
     ],
 )
 def test_each_library_of_the_machine_is_needed(tmp_path, platform, libraries):
@@ -33,7 +38,7 @@ def test_each_library_of_the_machine_is_needed(tmp_path, platform, libraries):
 
     assert faults(libraries) == []
     for lost in libraries:
-        assert faults({*X86, *ARM} - {lost}) == [f"it lacks eagle3_gguf/kernels/_{lost}.abi3.so"]
+        assert faults({*X86, *ARM} - {lost}) == [f"it lacks {path_of(lost, platform)}"]
 
 
 @pytest.mark.parametrize(

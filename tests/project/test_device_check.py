@@ -4,7 +4,7 @@ import pytest
 
 from eagle3_convert.writers import writer
 from scripts import device_check
-from tests.support.systems import WINDOWS
+from tests.support.systems import LACKS_KERNELS
 
 
 @pytest.mark.slow
@@ -13,7 +13,7 @@ def test_the_device_check_passes_on_workers(workers, monkeypatch, capsys):
     assert device_check.main() == 0
     printed = capsys.readouterr().out
     assert "two GPUs" in printed
-    assert WINDOWS or "nothing is ranked there" not in printed
+    assert LACKS_KERNELS or "nothing is ranked there" not in printed
 
 
 def test_the_device_check_passes_and_can_fail(monkeypatch, capsys):

@@ -12,7 +12,7 @@ import pytest
 
 from scripts.check_wheel import faults_of
 from tests.support.paths import ROOT
-from tests.support.systems import WINDOWS
+from tests.support.systems import LACKS_KERNELS
 
 PROJECT = ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore", "convert", "eagle3_gguf")
 
@@ -29,7 +29,7 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     project, site = tmp_path / "project", tmp_path / "site"
     project.mkdir()
     for name in PROJECT:
-        copy = partial(shutil.copytree, ignore=shutil.ignore_patterns("*.so"))
+        copy = partial(shutil.copytree, ignore=shutil.ignore_patterns("*.so", "*.pyd"))
         (copy if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, project / name)
     if route == "wheel":
         # By way of the source release. Without unrolled loops it compiles many times faster.
@@ -62,7 +62,5 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     done = subprocess.run(command, capture_output=True, text=True, **outside)
     assert json.loads(done.stdout)["stats"]["draft_n"] > 0
     warnings = [line for line in done.stderr.splitlines() if "kernels" in line]
-    if WINDOWS:
-        assert len(warnings) == 1
-    else:
-        assert ["install a C compiler" in line for line in warnings] == ([] if route == "wheel" else [True])
+    is_built = route == "wheel" and not LACKS_KERNELS
+    assert ["were not compiled" in line for line in warnings] == ([] if is_built else [True])

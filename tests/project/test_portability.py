@@ -3,7 +3,6 @@
 import errno
 import json
 import platform
-import runpy
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import torch
 
 from eagle3_convert import Eagle3Error
 from eagle3_convert.files.outputs import atomic_output
+from eagle3_gguf.kernels import backend
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models import cache
 from eagle3_gguf.server.lifecycle import listen
@@ -54,14 +54,12 @@ def test_converting_and_generating_need_none_of_posixs_names(tiny, plain, tmp_pa
     assert json.loads(done.stdout)["tokens"] == greedy(plain, "Hi", max_tokens=12).tokens
 
 
-@pytest.mark.parametrize(("system", "builds"), [("Windows", False), ("Linux", True)])
-def test_windows_is_asked_to_compile_nothing(monkeypatch, system, builds):
-    given = {}
-    monkeypatch.setattr("setuptools.setup", given.update)
+@pytest.mark.parametrize(("system", "remedy"), [("Windows", "MinGW-w64's gcc"), ("Linux", "a C compiler")])
+def test_missing_kernels_name_the_compiler_that_can_build_them(monkeypatch, tmp_path, system, remedy):
     monkeypatch.setattr(platform, "system", lambda: system)
-    monkeypatch.chdir(ROOT)
-    runpy.run_path("setup.py")
-    assert bool(given["ext_modules"]) == builds
+    monkeypatch.setattr(backend, "LIBRARIES", tmp_path)
+    with pytest.raises(backend.UnavailableError, match=remedy):
+        backend.open_backend_library()
 
 
 @pytest.fixture

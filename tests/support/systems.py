@@ -1,5 +1,6 @@
 """Marks the tests that cannot run on every system."""
 
+import shutil
 import sys
 
 import pytest
@@ -7,10 +8,10 @@ import pytest
 from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES
 
 WINDOWS = sys.platform == "win32"
-# Anywhere else, missing kernels are a failure.
-_NO_KERNELS = "our C libraries are not built on Windows"
+LACKS_KERNELS = WINDOWS and not shutil.which("gcc")  # Anywhere else, missing kernels are a failure.
+_NO_KERNELS = "on Windows, our C libraries need MinGW-w64"
 
-needs_kernels = pytest.mark.skipif(WINDOWS, reason=_NO_KERNELS)
+needs_kernels = pytest.mark.skipif(LACKS_KERNELS, reason=_NO_KERNELS)
 sends_signals = pytest.mark.skipif(
     WINDOWS, reason="Windows cannot send one process a signal that it can catch"
 )
@@ -30,5 +31,5 @@ def tapping(architectures):
 
 def require_kernels():
     """Skips as `needs_kernels` does: the rest of a test, or a module that loads them on import."""
-    if WINDOWS:
+    if LACKS_KERNELS:
         pytest.skip(_NO_KERNELS, allow_module_level=True)

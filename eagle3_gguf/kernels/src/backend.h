@@ -38,6 +38,16 @@ struct e3_selection {
 
 extern _Thread_local struct e3_selection e3_selected;
 
+// memory.c
+// Returns memory that is aligned to 64 bytes, or NULL. Only `e3_free` may free it.
+void *e3_allocate(size_t bytes);
+void e3_free(void *data);
+// Returns fresh pages, or NULL. They are huge pages if the system has any.
+void *e3_map_zeros(size_t bytes);
+void e3_unmap(void *start, size_t bytes);
+// Lets the system drop these pages of a mapped file. They are read again if they are touched.
+void e3_release_pages(const void *start, size_t bytes);
+
 // weights.c
 bool e3_holds(const struct gg_tensor *tensor);
 const struct e3_kernels *e3_kernels_of(const struct gg_tensor *weights);

@@ -170,6 +170,6 @@ void e3_start_graph(struct e3_cell_maps *maps) {
 }
 
 void e3_free_cell_maps(struct e3_cell_maps *maps) {
-    for (struct e3_cell_map *map; (map = maps->first); free(map->views.data), free(map))
+    for (struct e3_cell_map *map; (map = maps->first); e3_free(map->views.data), free(map))
         maps->first = map->next;
 }

@@ -12,8 +12,8 @@
 
 bool e3_reserve(struct e3_growable *block, size_t bytes) {
     if (bytes > block->bytes) {
-        free(block->data);
-        block->data = aligned_alloc(64, E3_ALIGN(bytes));
+        e3_free(block->data);
+        block->data = e3_allocate(bytes);
         block->bytes = block->data ? bytes : 0;
     }
     return bytes <= block->bytes;
@@ -224,10 +224,10 @@ static const char *get_name(struct gg_backend *backend) { return (void)backend, 
 
 static void free_backend(struct gg_backend *backend) {
     struct state *state = backend->context;
-    free(state->nodes.data);
-    free(state->takeovers.data);
-    free(state->scratch.data);
-    free(state->work.data);
+    e3_free(state->nodes.data);
+    e3_free(state->takeovers.data);
+    e3_free(state->scratch.data);
+    e3_free(state->work.data);
     e3_free_cell_maps(&state->cell_maps);
     free(state);
 }

@@ -6,7 +6,11 @@
 
 #include "formats.h"
 
+#ifdef _WIN32
+#define E3_EXPORT __attribute__((dllexport))
+#else
 #define E3_EXPORT __attribute__((visibility("default")))
+#endif
 #define E3_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define E3_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define E3_CEIL(a, b) (((a) + (b)-1) / (b))

@@ -11,7 +11,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <time.h>
 
 #include "backend.h"
@@ -103,22 +102,24 @@ static void *help(void *argument) {
     return NULL;
 }
 
-// A helper lasts as long as the process, and takes no signals.
-static bool add_helper(struct e3_team *team) {
-    struct helper *helper = aligned_alloc(64, sizeof *helper);
-    if (!helper) return false;
-    *helper = (struct helper){false, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, team,
-                              team->helper_count + 1};
+#ifdef _WIN32  // It has no signal masks and no fork.
+
+static bool start_helper(pthread_t *thread, struct helper *helper) {
+    return !pthread_create(thread, NULL, help, helper);
+}
+
+static void watch_for_forks(void) {}
+
+#else
+
+// A helper takes no signals.
+static bool start_helper(pthread_t *thread, struct helper *helper) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    const bool started = !pthread_create(&thread, NULL, help, helper);
+    const bool started = !pthread_create(thread, NULL, help, helper);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!started) return free(helper), false;
-    pthread_detach(thread);
-    team->helpers[team->helper_count++] = helper;
-    return true;
+    return started;
 }
 
 // A forked child has none of its parent's threads.
@@ -131,6 +132,21 @@ static void forget_helpers(void) {
 }
 
 static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+
+#endif
+
+// A helper lasts as long as the process.
+static bool add_helper(struct e3_team *team) {
+    struct helper *helper = e3_allocate(sizeof *helper);
+    if (!helper) return false;
+    *helper = (struct helper){false, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, team,
+                              team->helper_count + 1};
+    pthread_t thread;
+    if (!start_helper(&thread, helper)) return e3_free(helper), false;
+    pthread_detach(thread);
+    team->helpers[team->helper_count++] = helper;
+    return true;
+}
 
 struct e3_team *e3_take_team(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

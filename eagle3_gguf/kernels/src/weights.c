@@ -1,10 +1,7 @@
 // The buffer type that holds packed weights. It does not claim to be host memory: llama.cpp would read files
 // straight into it, and they would never be packed.
-#define _DEFAULT_SOURCE
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "backend.h"
 
@@ -58,12 +55,6 @@ void e3_look_up_rows(const struct gg_tensor *out, int part, int parts) {
     }
 }
 
-static void release_pages(const void *start, size_t size) {
-    const uintptr_t page = sysconf(_SC_PAGESIZE), first = E3_CEIL((uintptr_t)start, page) * page;
-    const uintptr_t end = ((uintptr_t)start + size) / page * page;
-    if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
-}
-
 struct packing {
     const struct e3_kernels *kernels;
     struct e3_weights weights;
@@ -91,7 +82,7 @@ static void set_tensor(struct gg_backend_buffer *buffer, struct gg_tensor *tenso
     e3_run_task(team, e3_packing_threads, pack_panels,
                 &(struct packing){e3_kernels_of(tensor), e3_weights_of(tensor), data});
     e3_return_team(team);
-    if (e3_selected.releases_source) release_pages(data, size);
+    if (e3_selected.releases_source) e3_release_pages(data, size);
 }
 
 // The scheduler calls this for an operation that wants the weights as they were, even through a view.
@@ -122,7 +113,7 @@ static void clear(struct gg_backend_buffer *buffer, uint8_t value) {
 
 static void free_buffer(struct gg_backend_buffer *buffer) {
     struct memory *memory = buffer->context;
-    munmap(memory->mapping, memory->mapped_bytes);
+    e3_unmap(memory->mapping, memory->mapped_bytes);
     free(memory);
 }
 
@@ -135,15 +126,8 @@ static struct gg_backend_buffer *alloc_buffer(struct gg_backend_buffer_type *typ
     struct memory *memory = malloc(sizeof *memory);
     if (!memory) return NULL;
     // Fresh pages are zero, so the rows that pad a panel hold no numbers that are slow to multiply.
-    *memory = (struct memory){e3_selected.kernels, NULL, size + HUGE_PAGE};
-    memory->mapping = mmap(NULL, memory->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (memory->mapping == MAP_FAILED) {
-        free(memory);
-        return NULL;
-    }
-#ifdef MADV_HUGEPAGE
-    madvise(memory->mapping, memory->mapped_bytes, MADV_HUGEPAGE);
-#endif
+    *memory = (struct memory){e3_selected.kernels, e3_map_zeros(size + HUGE_PAGE), size + HUGE_PAGE};
+    if (!memory->mapping) return free(memory), NULL;
     return ggml.backend_buffer_init(type, interface, memory, size);
 }
 

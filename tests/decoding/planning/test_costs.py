@@ -14,7 +14,7 @@ from eagle3_gguf.decoding.planning.decisions import Round, choose_size
 from eagle3_gguf.decoding.verify import Target
 from tests.support.fixed_costs import CURVES
 from tests.support.prompts import PROMPT
-from tests.support.systems import WINDOWS
+from tests.support.systems import LACKS_KERNELS
 
 SIZES = range(1, MAX_PASS + 1)
 
@@ -144,7 +144,7 @@ def test_costs_are_measured_once_for_each_setting_and_keep_what_is_learned(tiny,
     assert json.loads(saved.read_text()).keys() == {"0", "1"}
     assert measures(tiny.target)
     assert measures(tiny.target, tiny.good, threads=2)
-    assert measures(tiny.target, tiny.good, stock_kernels=True) != WINDOWS  # which has no others
+    assert measures(tiny.target, tiny.good, stock_kernels=True) != LACKS_KERNELS  # which has no others
     assert not measures(tiny.target, tiny.random, chain=2)
     assert not measures(tiny.target, threads=3, no_draft=True)
 

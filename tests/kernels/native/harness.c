@@ -5,6 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "backend.h"
 
 enum { PRODUCT, ATTENTION, UNSUPPORTED_CPU = 3 };
@@ -27,14 +32,18 @@ static void run_step(void *argument, e3_counter *claimed, int thread) {
 }
 
 static void run(struct e3_job *job, struct e3_plan plan, const float *output, size_t count) {
+#ifdef _WIN32
+    job->scratch = e3_allocate(plan.scratch_bytes);
+#else
     if (posix_memalign((void **)&job->scratch, 64, plan.scratch_bytes)) exit(1);
+#endif
     memset(job->scratch, 0xff, plan.scratch_bytes);  // This is NaN, so reading what was never written shows.
     struct e3_team *team = e3_take_team();
     for (int step = 0; step < E3_MAX_STEPS && plan.steps[step].run; step++)
         e3_run_task(team, job->threads, run_step, &(struct task){job, plan.steps[step]});
     e3_return_team(team);
     fwrite(output, sizeof *output, count, stdout);
-    free(job->scratch);
+    e3_free(job->scratch);
 }
 
 // Replaces the weights by packed ones, and checks that every block can be restored.
@@ -57,8 +66,7 @@ static void product(const int64_t *n, int threads) {
     struct e3_job job = {.threads = threads};
     struct e3_product *p = &job.product;
     struct e3_weights *w = &p->weights;
-    *w = (struct e3_weights){n[0],      columns,          rows, matrices, NULL, false,
-                             row_bytes, rows * row_bytes, NULL};
+    *w = (struct e3_weights){n[0], columns, rows, matrices, NULL, false, row_bytes, rows * row_bytes, NULL};
     w->codebook = take(n[9]);
     w->data = take(matrices * w->matrix_stride);
     if (n[8]) pack(w);
@@ -93,6 +101,9 @@ static void attention(const int64_t *n, int threads) {
 }
 
 int main(int count, char **arguments) {
+#ifdef _WIN32
+    _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+#endif
     if (count > 1 && !e3_cpu_runs(arguments[1])) return UNSUPPORTED_CPU;
     for (int64_t header[12]; fread(header, sizeof header, 1, stdin);)
         (header[0] == PRODUCT ? product : attention)(header + 2, header[1]);
