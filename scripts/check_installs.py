@@ -16,7 +16,16 @@ import tempfile
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
-_GENERATE = ("generate", "Count to ten.", "-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chain", "2", "-n", "20")
+_GENERATE = (
+    "generate",
+    "Count to ten.",
+    "-m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "--chain",
+    "2",
+    "-n",
+    "20",
+)
 
 
 def _with_pip(python: str, package: str, engine: Path, folder: Path) -> Path:

@@ -48,5 +48,8 @@ def format_findings(found: dict[str, Any]) -> str:
     for advice in found["advice"]:
         lines += ["", advice["problem"], *([f"  {advice['command']}"] if "command" in advice else ())]
         if "wheel_command" in advice:
-            lines += ["Or first try a ready-made wheel, which needs no compiler:", f"  {advice['wheel_command']}"]
+            lines += [
+                "Or first try a ready-made wheel, which needs no compiler:",
+                f"  {advice['wheel_command']}",
+            ]
     return "\n".join(lines)

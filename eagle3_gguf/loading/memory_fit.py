@@ -72,7 +72,9 @@ def fit_with_room_to_spare(files: ModelFiles, config: EngineConfig, layout: Devi
     return fit
 
 
-def fits_beside(files: ModelFiles, config: EngineConfig, layout: DeviceLayout, loaded: list[MemoryFit]) -> bool:
+def fits_beside(
+    files: ModelFiles, config: EngineConfig, layout: DeviceLayout, loaded: list[MemoryFit]
+) -> bool:
     """Returns whether the plan that the flags ask for fits, beside some models that are `loaded`."""
     try:
         asked, fit = _fit(files, config, layout)

@@ -54,7 +54,9 @@ class ModelSources:
     def fetched(self) -> "ModelSources":
         """Returns the same models as local GGUFs, whose headers have not been read. They need no network."""
         target, drafter = Gguf(self.target.argument, str(self.target_file())), self.drafter
-        return ModelSources(target, drafter and Gguf(drafter.argument, str(self.drafter_file())), self.default)
+        return ModelSources(
+            target, drafter and Gguf(drafter.argument, str(self.drafter_file())), self.default
+        )
 
     def target_file(self) -> Path:
         """Returns the target's GGUF, after downloading or converting it if need be."""

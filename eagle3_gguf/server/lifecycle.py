@@ -73,7 +73,9 @@ def listen(host: str, port: int) -> socket.socket:
 class _Server(uvicorn.Server):
     """A uvicorn server that finishes its requests after one signal, and fails them after a second."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker | ModelPool, url: str, watch: ConnectionWatch) -> None:
+    def __init__(
+        self, config: uvicorn.Config, worker: Worker | ModelPool, url: str, watch: ConnectionWatch
+    ) -> None:
         super().__init__(config)
         self._worker, self._url, self._watch = worker, url, watch
         self._signals = 0

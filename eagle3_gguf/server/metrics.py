@@ -64,7 +64,7 @@ class Metrics:
             self.failed_passes.labels(kind)
         self.processing = Gauge("llamacpp:requests_processing", "Answers being written.", registry=registry)
         self.deferred = Gauge("llamacpp:requests_deferred", "Answers waiting for a slot.", registry=registry)
-        # Each worker adds a function that returns how many of its answers are being written, and how many wait.
+        # Each worker adds a function that counts its answers: those being written, and those that wait.
         self.workloads: set[Callable[[], tuple[int, int]]] = set()
         self.processing.set_function(lambda: sum(each()[0] for each in self.workloads.copy()))
         self.deferred.set_function(lambda: sum(each()[1] for each in self.workloads.copy()))

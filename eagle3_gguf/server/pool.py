@@ -9,10 +9,10 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from eagle3_convert.errors import Eagle3Error
+from eagle3_gguf.loading.catalogue import matching_name
 from eagle3_gguf.process.heap import release_free_memory
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.errors import SHUTTING_DOWN, HttpError, unknown_model
-from eagle3_gguf.loading.catalogue import matching_name
 from eagle3_gguf.server.metrics import Metrics
 from eagle3_gguf.server.offers import Offer
 from eagle3_gguf.server.served import HasLeft, ModelSet, ServedModel

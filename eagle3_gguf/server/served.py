@@ -78,7 +78,9 @@ class SingleModel(ModelSet):
 
     def __init__(self, model: ServedModel) -> None:
         self._model, engine = model, model.engine
-        facts = ModelFacts.of(engine.model_path, engine.prompter.model.header, engine.prompter.template.source)
+        facts = ModelFacts.of(
+            engine.model_path, engine.prompter.model.header, engine.prompter.template.source
+        )
         super().__init__({model.service.name: facts})
 
     def resolve(self, name: str | None) -> str:

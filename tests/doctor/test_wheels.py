@@ -37,7 +37,9 @@ def publish(index, version):
     (folder := index / "llama-cpp-python").mkdir(parents=True)
     name = f"llama_cpp_python-{version}"
     with zipfile.ZipFile(folder / f"{name}-py3-none-any.whl", "w") as wheel:
-        metadata = f"Metadata-Version: 2.1\nName: llama-cpp-python\nVersion: {version}\nRequires-Dist: absent\n"
+        metadata = (
+            f"Metadata-Version: 2.1\nName: llama-cpp-python\nVersion: {version}\nRequires-Dist: absent\n"
+        )
         wheel.writestr(f"{name}.dist-info/METADATA", metadata)
         wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{name}.dist-info/RECORD", "")
@@ -51,5 +53,7 @@ def test_the_readmes_command_installs_only_the_pinned_version(tmp_path, publishe
     publish(tmp_path / "cpu", published)
     arguments = shlex.split(command.replace(wheels.INDEXES, tmp_path.as_uri()))
     arguments += ["--isolated", "--disable-pip-version-check", "--target", tmp_path / "site"]
-    done = subprocess.run([sys.executable, "-m", *arguments], env=os.environ | {"PIP_CONFIG_FILE": os.devnull})
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments], env=os.environ | {"PIP_CONFIG_FILE": os.devnull}
+    )
     assert (done.returncode, len(list(tmp_path.glob("site/*.dist-info")))) == (1 - installed, installed)

@@ -26,7 +26,9 @@ def folder(tiny, tmp_path_factory):
     scratch, folder = tmp_path_factory.mktemp("checkpoints"), tmp_path_factory.mktemp("my models")
     (folder / "maker").mkdir()
     for seed, name in enumerate(NAMES):
-        convert_target(tiny_models.target(seed=seed).save(scratch / str(seed)), folder / f"{name}.gguf", "f32")
+        convert_target(
+            tiny_models.target(seed=seed).save(scratch / str(seed)), folder / f"{name}.gguf", "f32"
+        )
     shutil.copy(tiny.good, folder / "drafter.gguf")
     shutil.copy(tiny.target, folder / "mmproj-one.gguf")
     (folder / "broken.gguf").write_bytes(tiny.target.read_bytes()[:999])
@@ -56,7 +58,12 @@ def pool(folder):
 
 
 def ask(server, name):
-    body = {"model": name, "messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 20}
+    body = {
+        "model": name,
+        "messages": [{"role": "user", "content": PROMPT}],
+        "temperature": 0,
+        "max_tokens": 20,
+    }
     status, reply = server.call(CHAT, body)
     return reply["choices"][0]["message"]["content"] if status == 200 else (status, reply["error"]["message"])
 
@@ -76,7 +83,9 @@ def test_only_targets_are_listed_and_listing_loads_nothing(pool):
     with closing(ollama.Client(pool.url)) as client:
         assert [each.model for each in client.list().models] == NAMES
         assert client.show("two").details.family == "llama"
-    assert pool.call("/health")[0] == pool.call("/metrics")[0] == pool.call("/v1/models/maker/three")[0] == 200
+    assert (
+        pool.call("/health")[0] == pool.call("/metrics")[0] == pool.call("/v1/models/maker/three")[0] == 200
+    )
     assert loaded(pool) == []
     assert "broken.gguf" in pool.log.read_text()
 
@@ -128,7 +137,10 @@ def test_many_clients_each_get_their_own_models_text(pool, texts):
 
 
 def test_a_busy_model_stays_while_an_idle_one_can_leave_and_is_otherwise_waited_for(folder, texts):
-    with serving("--models-dir", folder, "--models-max", 2, context=50_000) as server, ThreadPoolExecutor(1) as thread:
+    with (
+        serving("--models-dir", folder, "--models-max", 2, context=50_000) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
         with server.streaming(CHAT, ENDLESS | {"model": "one"}) as first:
             next(first)
             assert [ask(server, name) for name in NAMES[1:]] == [texts[name] for name in NAMES[1:]]
@@ -171,7 +183,13 @@ def test_the_flags_of_one_model_apply_to_the_first_and_a_lost_file_fails_only_it
         status, message = ask(server, "lost")
         assert (status, message.startswith("lost.gguf cannot be loaded.")) == (500, True)
         assert (ask(server, "main"), ask(server, "two")) == (texts["one"], texts["two"])
-        body = {"model": "two", "prompt": "Hi", "stream": False, "keep_alive": 0, "options": {"num_predict": 2}}
+        body = {
+            "model": "two",
+            "prompt": "Hi",
+            "stream": False,
+            "keep_alive": 0,
+            "options": {"num_predict": 2},
+        }
         assert server.call("/api/generate", body)[1]["eval_count"] == 2
         assert loaded(server) == ["main"]
 
@@ -183,7 +201,13 @@ def test_mistakes_in_the_flags_are_refused(tiny, folder, tmp_path):
         (["--models-dir", empty], "has no model"),
         (["--models-dir", twin], "is not a folder"),
         (["--models-dir", folder, "-md", tiny.good], "Give that model with -m"),
-        (["--add-model", folder / "one.gguf", "--add-model", twin], "Two models would have the name one.gguf"),
+        (
+            ["--add-model", folder / "one.gguf", "--add-model", twin],
+            "Two models would have the name one.gguf",
+        ),
         (["--local-models"], "There is no model to serve"),
     ):
-        assert_refused(run_cli("serve", "--port", 0, *flags, env={"EAGLE3_GGUF_CACHE": empty, "HF_HUB_CACHE": empty}), phrase)
+        assert_refused(
+            run_cli("serve", "--port", 0, *flags, env={"EAGLE3_GGUF_CACHE": empty, "HF_HUB_CACHE": empty}),
+            phrase,
+        )

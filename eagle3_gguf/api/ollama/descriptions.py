@@ -22,7 +22,10 @@ def _common(facts: ModelFacts) -> Json:
         "parameter_size": f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.2f}M",
         "quantization_level": facts.quantisation,
     }
-    return {"modified_at": datetime.fromtimestamp(facts.modified, timezone.utc).isoformat(), "details": details}
+    return {
+        "modified_at": datetime.fromtimestamp(facts.modified, timezone.utc).isoformat(),
+        "details": details,
+    }
 
 
 def tag(name: str, facts: ModelFacts) -> Json:

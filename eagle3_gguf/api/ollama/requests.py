@@ -146,7 +146,9 @@ class OllamaGenerateRequest(OllamaRequest):
 
     def as_chat(self) -> ChatRequest:
         turns = {"system": self.system, "user": self.prompt}
-        return self._as_chat(messages=[{"role": role, "content": text} for role, text in turns.items() if text])
+        return self._as_chat(
+            messages=[{"role": role, "content": text} for role, text in turns.items() if text]
+        )
 
 
 class ShowRequest(RequestModel):

@@ -8,7 +8,12 @@ from starlette.responses import JSONResponse, Response
 
 from eagle3_gguf.api.ollama.descriptions import OLLAMA_VERSION, shown, tag
 from eagle3_gguf.api.ollama.replies import OllamaChatReply, OllamaGenerateReply, OllamaReply, start_generating
-from eagle3_gguf.api.ollama.requests import OllamaChatRequest, OllamaGenerateRequest, OllamaRequest, ShowRequest
+from eagle3_gguf.api.ollama.requests import (
+    OllamaChatRequest,
+    OllamaGenerateRequest,
+    OllamaRequest,
+    ShowRequest,
+)
 from eagle3_gguf.api.openai.replies import ChatReply
 from eagle3_gguf.api.reply import Json
 from eagle3_gguf.server.errors import HttpError, OllamaErrorBody
@@ -33,7 +38,9 @@ def ollama_routes(models: ModelSet) -> APIRouter:
             async with models.using(name):
                 return JSONResponse(kind.without_answer(name, "load"))
         if not await models.unload(name):
-            raise HttpError(400, "This server keeps its one model loaded. Stop the server to free the memory.")
+            raise HttpError(
+                400, "This server keeps its one model loaded. Stop the server to free the memory."
+            )
         return JSONResponse(kind.without_answer(name, "unload"))
 
     @router.post("/chat", responses=may_stream)

@@ -45,7 +45,9 @@ def openai_routes(models: ModelSet) -> APIRouter:
     @router.post("/responses", responses=MAY_STREAM)
     async def responses(request: ResponsesRequest, http: Request) -> Response:
         is_codex = "originator" in http.headers
-        return models.response(request.model, lambda model: _prepare_response(model, request, is_codex=is_codex))
+        return models.response(
+            request.model, lambda model: _prepare_response(model, request, is_codex=is_codex)
+        )
 
     @router.post("/chat/completions/input_tokens")
     async def chat_input_tokens(request: ChatRequest) -> Json:

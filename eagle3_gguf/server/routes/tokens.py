@@ -26,7 +26,9 @@ def _tokens(model: ServedModel, request: TokenizeRequest) -> list[int] | list[Js
             # llama-server also gives a token that is only part of a character as a list of bytes.
             return {"id": token, "piece": list(piece)}
 
-    tokens = prompter.split(request.content, add_special=request.add_special, parse_special=request.parse_special)
+    tokens = prompter.split(
+        request.content, add_special=request.add_special, parse_special=request.parse_special
+    )
     return list(map(with_piece, tokens)) if request.with_pieces else tokens
 
 
@@ -41,7 +43,9 @@ def token_routes(models: ModelSet) -> APIRouter:
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Json:
         check_length(len(request.tokens))
-        text = await models.call(request.model, lambda model: model.engine.prompter.detokenize(request.tokens))
+        text = await models.call(
+            request.model, lambda model: model.engine.prompter.detokenize(request.tokens)
+        )
         return {"content": text}
 
     @router.post("/apply-template")

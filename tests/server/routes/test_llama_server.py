@@ -42,10 +42,15 @@ def coder(tiny, tmp_path_factory):
 
 
 def test_ollamas_suffix_fills_in_the_middle_too(coder):
-    expected = coder.call("/infill", {"input_prefix": "a(", "input_suffix": ")", "temperature": 0, "n_predict": 9})[1]
+    expected = coder.call(
+        "/infill", {"input_prefix": "a(", "input_suffix": ")", "temperature": 0, "n_predict": 9}
+    )[1]
     body = {"prompt": "a(", "suffix": ")", "stream": False, "options": {"temperature": 0, "num_predict": 9}}
     reply = coder.call("/api/generate", body)[1]
-    assert (reply["response"], reply["prompt_eval_count"]) == (expected["content"], expected["tokens_evaluated"])
+    assert (reply["response"], reply["prompt_eval_count"]) == (
+        expected["content"],
+        expected["tokens_evaluated"],
+    )
 
 
 def test_a_completion_is_the_engines_own_whole_or_streamed(server, plain):

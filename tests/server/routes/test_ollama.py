@@ -14,7 +14,10 @@ from tests.support.serving import Client
 
 HELLO = [{"role": "user", "content": "Hello there"}]
 GREEDY = {"temperature": 0, "num_predict": 30}
-WEATHER = {"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": CITY}}
+WEATHER = {
+    "type": "function",
+    "function": {"name": "weather", "description": "Forecasts.", "parameters": CITY},
+}
 
 
 @pytest.fixture
@@ -41,7 +44,9 @@ def chat(request, sdk):
         assert not any(chunk.done for chunk in chunks)
         last.message.content = "".join(chunk.message.content for chunk in chunks)
         last.message.thinking = "".join(chunk.message.thinking or "" for chunk in chunks) or None
-        last.message.tool_calls = [call for chunk in chunks for call in chunk.message.tool_calls or ()] or None
+        last.message.tool_calls = [
+            call for chunk in chunks for call in chunk.message.tool_calls or ()
+        ] or None
         return last
 
     return chat
@@ -114,7 +119,12 @@ def test_a_call_that_is_cut_short_is_left_out(scripted, chat):
 def test_format_holds_the_answer_to_json_or_to_a_schema(scripted, chat):
     scripted.will_write('{"a": 1}', "No.")
     assert json.loads(chat(format="json").message.content) == {"a": 1}
-    only = {"type": "object", "properties": {"b": {"const": 2}}, "required": ["b"], "additionalProperties": False}
+    only = {
+        "type": "object",
+        "properties": {"b": {"const": 2}},
+        "required": ["b"],
+        "additionalProperties": False,
+    }
     assert json.loads(chat(format=only).message.content) == {"b": 2}
 
 
