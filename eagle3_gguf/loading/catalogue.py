@@ -45,12 +45,13 @@ class ModelFacts:
             elif isinstance(entry.value, int | float) and math.isfinite(entry.value):
                 metadata[key] = entry.value
         own_template = str(metadata.pop("tokenizer.chat_template", ""))
+        file_type = metadata.get("general.file_type")
         return cls(
             size_of(map(path.with_name, split_names(path.name))),
             path.stat().st_mtime,
             sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
             header.architecture,
-            _FILE_TYPES.get(metadata.get("general.file_type"), "unknown"),
+            _FILE_TYPES.get(file_type, "unknown") if isinstance(file_type, int) else "unknown",
             template or own_template,
             metadata,
         )

@@ -13,10 +13,10 @@ from eagle3_gguf import Engine
 from tests.support import tiny_models, with_fixed_costs
 from tests.support.commands import assert_refused, run_cli
 from tests.support.generation import greedy
-from tests.support.prompts import PROMPT
 from tests.support.serving import CHAT, start_server
 
 NAMES = ["one", "two", "maker/Three"]
+MESSAGES = [{"role": "user", "content": "Tell me a story."}]
 ENDLESS = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
 
 
@@ -39,7 +39,7 @@ def folder(tiny, tmp_path_factory):
 def texts(folder):
     def text(name):
         with Engine(folder / f"{name}.gguf", no_draft=True, threads=1) as engine:
-            return greedy(engine, max_tokens=20).text
+            return greedy(engine, MESSAGES, max_tokens=20).text
 
     texts = {name: text(name) for name in NAMES}
     assert len(set(texts.values())) == len(NAMES)
@@ -60,7 +60,7 @@ def pool(folder):
 def ask(server, name):
     body = {
         "model": name,
-        "messages": [{"role": "user", "content": PROMPT}],
+        "messages": MESSAGES,
         "temperature": 0,
         "max_tokens": 20,
     }

@@ -66,7 +66,7 @@ class OllamaOptions(RequestModel):
 
     model_config = ConfigDict(extra="allow")
 
-    num_predict: int = Field(-1, description="Below 1, it takes the server's default.")
+    num_predict: int = Field(default=-1, description="Below 1, it takes the server's default.")
 
 
 class OllamaRequest(_TextOnly):

@@ -41,7 +41,9 @@ def detect_format(template: ChatTemplate) -> type[TaggedFormat] | None:
     if not syntax and (derived := derive_syntax(template, variables, tags_of_template(template) or THINK)):
         syntax = with_slips(derived, template.source)
     syntax = syntax or next((syntax for sign, syntax in UNPRINTED if sign in template.source), None)
-    return syntax and (Hermes if syntax == Hermes.syntax else TaggedFormat.of(syntax))
+    if syntax is None:
+        return None
+    return Hermes if syntax == Hermes.syntax else TaggedFormat.of(syntax)
 
 
 @dataclass(frozen=True)
