@@ -46,6 +46,9 @@ def serve(
     from eagle3_gguf.server.lifecycle import listen, run_pool, run_server
     from eagle3_gguf.server.offers import fetch_offers
 
+    has_model = engine_options.model or server_engine_options.hub_model
+    if pool.offers_more and not has_model and server_engine_options.names_a_drafter_type:
+        raise Eagle3Error("A drafter's --spec-type is for one model. Give that model with -m.")
     arguments = server_engine_options.engine_arguments(engine_options)
     variables = template.variables()
     check_range("The timeout (--timeout)", timeout, 0.1, 1e9)

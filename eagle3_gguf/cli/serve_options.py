@@ -93,6 +93,10 @@ class ServerEngineOptions:
             "batch_size": min(self.physical_batch, self.logical_batch or self.physical_batch),
         }
 
+    @property
+    def names_a_drafter_type(self) -> bool:
+        return any(name.startswith("draft-") for name in self._types())
+
     def check_drafting(self, draft_type: str | None, *, has_lookup: bool) -> None:
         """Refuses, or warns of, a --spec-type that does not suit what was loaded."""
         check_drafter_type(self._types(), draft_type)

@@ -1,6 +1,7 @@
 """Chooses one of the wheels that llama-cpp-python's makers publish, which install with no compiler."""
 
 from eagle3_gguf.doctor.gpus import BACKENDS, SystemGpu, cuda_toolkit_version
+from eagle3_gguf.process.library import install_command
 from eagle3_gguf.process.pin import PINNED_VERSION
 
 INDEXES = "https://abetlen.github.io/llama-cpp-python/whl"
@@ -23,4 +24,4 @@ def index_for(gpu: SystemGpu) -> str:
 def wheel_command(index: str) -> str:
     """Returns the command that installs a wheel from that index. It changes nothing if there is none."""
     options = f"--force-reinstall --no-deps --only-binary :all: --index-url {INDEXES}/{index}"
-    return f"pip install {options} llama-cpp-python=={PINNED_VERSION}"
+    return f"{install_command()} {options} llama-cpp-python=={PINNED_VERSION}"

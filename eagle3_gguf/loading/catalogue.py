@@ -59,7 +59,7 @@ class ModelFacts:
 
 def name_of(model: ModelArgument) -> str:
     """Returns the name in the API of a model from the command line: its file's name, or what was typed."""
-    return valid_text(Path(model).name if os.path.exists(model) else model)
+    return valid_text(Path(os.path.abspath(model)).name if os.path.exists(model) else model)
 
 
 def matching_name(name: str, names: Iterable[str]) -> str | None:

@@ -41,6 +41,15 @@ def local_models() -> list[ListedModel]:
     return list(found.values())
 
 
+def local_models_with_drafters() -> list[tuple[ListedModel, Path | None]]:
+    """Pairs each of `local_models` with its default drafter, if that came from the model's own repository.
+
+    A run finds that drafter by the repository, which the model's path alone does not give.
+    """
+    drafters = {each.name: each.path for each in list_stored() if each.kind == DRAFTER}
+    return [(each, drafters.get(each.drafter or "")) for each in local_models()]
+
+
 def list_stored() -> list[ListedModel]:
     """Returns the models, drafters and checkpoints in our cache and in other programs' stores."""
     stored, rows = stored_models(), []

@@ -15,7 +15,7 @@ from eagle3_gguf.models.writing import quantisation_of
 MODEL, DRAFTER = "model", "drafter"
 
 # The cache folder may hold the user's own files too. Ours have a digest in their names.
-_OUR_NAME = re.compile(r".*-[0-9a-f]{12}(-[A-Z0-9_]+)?\.gguf")
+_OUR_NAME = re.compile(r".*-(?P<digest>[0-9a-f]{12})(-[A-Z0-9_]+)?\.gguf")
 _RECORDS = Records("conversions", "kind", "source", "commit", "target", "stamp")
 
 
@@ -66,5 +66,11 @@ def cached_ggufs() -> dict[Path, Origin]:
     found = {}
     for path in sorted(filter(os.path.isfile, paths), key=os.path.getmtime, reverse=True):
         record = _RECORDS.get(path.name)
-        found[path] = Origin(record["kind"], record["source"], record["commit"], record["target"])
+        if record["kind"] or not _may_end_in_a_date(path):
+            found[path] = Origin(record["kind"], record["source"], record["commit"], record["target"])
     return found
+
+
+def _may_end_in_a_date(path: Path) -> bool:
+    """Tells whether a name's digest is all digits, as a date and time in one of the user's names would be."""
+    return (name := _OUR_NAME.fullmatch(path.name)) is not None and name["digest"].isdigit()

@@ -77,6 +77,8 @@ def _nothing_to_remove(name: str, found: list[StoredModel], checkpoint_only: boo
 
 def _matches(name: str, stored: list[StoredModel], checkpoint_only: bool) -> list[StoredModel]:
     hub_name, in_ollama = parse_hub_name(name), ollama.find_model(name)
+    if hub_name and hub_name.names_main:
+        hub_name = replace(hub_name, revision="main")  # With no revision, every one would match.
     if checkpoint_only and hub_name:
         hub_name = replace(hub_name, tag=None)  # All conversions come from the same checkpoint.
     found = [

@@ -3,9 +3,11 @@
 import atexit
 import ctypes
 import importlib
+import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
@@ -20,9 +22,16 @@ _BUILD_OPTIONS = {
 }  # fmt: skip
 
 
+def install_command() -> str:
+    """Returns the start of a command that installs into this environment. One that uv made has no pip."""
+    return "pip install" if find_spec("pip") else f"uv pip install --python {shlex.quote(sys.executable)}"
+
+
 def reinstall_command(backends: Iterable[str] = ()) -> str:
     """Returns the command that rebuilds llama.cpp with those backends. On Windows it is for PowerShell."""
-    command = f"pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={PINNED_VERSION}"
+    command = (
+        f"{install_command()} --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={PINNED_VERSION}"
+    )
     options = " ".join(f"-DGGML_{_BUILD_OPTIONS[name]}=ON" for name in backends if name in _BUILD_OPTIONS)
     if not options:
         return command

@@ -14,7 +14,7 @@ from eagle3_gguf.api.service import Service
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.loading.catalogue import ModelFacts, matching_name, models_in, name_of
-from eagle3_gguf.loading.listing import local_models
+from eagle3_gguf.loading.listing import local_models_with_drafters
 from eagle3_gguf.loading.load import fetch_sources, has_room_beside
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.defaults import NO_DRAFTER
@@ -71,12 +71,15 @@ def fetch_offers(
     The others take those arguments too, except for the drafter and the chat template. A fault in an `added`
     model is an error, but one that was found in the `folder` or on the machine is only left out.
     """
-    found = models_in(folder) if folder else []
-    found += [(valid_text(each.name), each.path) for each in local_models()] if with_local else []
+    found: list[tuple[str, Path, Path | None]] = []
+    if folder:
+        found += [(name, path, None) for name, path in models_in(folder)]
+    if with_local:
+        found += [(valid_text(each.name), each.path, own) for each, own in local_models_with_drafters()]
     offers = {first_name: Offer.fetch(first_name, arguments, service_maker)} if first_name else {}
-    draft = NO_DRAFTER if arguments["draft"] == NO_DRAFTER else None
 
-    def add(name: str, model: ModelArgument) -> None:
+    def add(name: str, model: ModelArgument, drafter: Path | None = None) -> None:
+        draft = NO_DRAFTER if arguments["draft"] == NO_DRAFTER else drafter
         own = {"model": model, "draft": draft, "chat_template_file": None}
         offer = Offer.fetch(name, arguments | own, service_maker)
         if (taken := matching_name(name, offers)) is None:
@@ -86,9 +89,9 @@ def fetch_offers(
 
     for model in added:
         add(name_of(model), model)
-    for name, path in found:
+    for name, path, drafter in found:
         try:
-            add(name, path)
+            add(name, path, drafter)
         except Eagle3Error as error:
             logger.warning("%s is left out. %s", path, error)
     if not offers:

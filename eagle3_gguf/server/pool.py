@@ -30,6 +30,11 @@ class _Resident:
     users: int = 0
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
+    async def until_idle(self) -> None:
+        while self.users:
+            self.released.clear()
+            await self.released.wait()
+
 
 class ModelPool(ModelSet):
     """Keeps up to `most` of the offered models loaded.
@@ -99,9 +104,14 @@ class ModelPool(ModelSet):
 
     async def unload(self, name: str | None) -> bool:
         name = self.resolve(name)
-        async with self._turn:
-            if name in self._residents:
-                await self._evict(name)
+        # The wait is outside the turn, so that other models can load meanwhile.
+        while resident := self._residents.get(name):
+            await resident.until_idle()
+            async with self._turn:
+                if self._residents.get(name) is resident and not resident.users:
+                    del resident
+                    await self._evict(name)
+                    break
         return True
 
     def _all_residents(self) -> list[_Resident]:
@@ -129,9 +139,9 @@ class ModelPool(ModelSet):
         engines = [model.engine for model in self.loaded().values()]
         if not engines:
             return True  # Alone, a model shrinks to fit the memory or is refused, as on any other command.
-        if len(engines) >= self._most:
-            return False
-        return await asyncio.wrap_future(self._thread.submit(self._offers[name].fits_beside, engines))
+        # This comes before the count, so that a model that cannot load fails before it displaces another.
+        fits = await asyncio.wrap_future(self._thread.submit(self._offers[name].fits_beside, engines))
+        return fits and len(engines) < self._most
 
     async def _load_or_evict(self, name: str) -> None:
         """Loads a model if it has room. Otherwise it unloads the least recently used one, idle if any is."""
@@ -145,9 +155,7 @@ class ModelPool(ModelSet):
     async def _evict(self, name: str) -> None:
         """Unloads a model once its requests have ended. New ones wait for it to be loaded again."""
         self._leaving = resident = self._residents.pop(name)
-        while resident.users:
-            resident.released.clear()
-            await resident.released.wait()
+        await resident.until_idle()
         await asyncio.to_thread(resident.worker.stop)
         await asyncio.wrap_future(self._thread.submit(resident.model.engine.close))
         self._leaving = None

@@ -89,6 +89,8 @@ def test_paths_comments_and_indented_lines_are_messages(chat, monkeypatch):
         ("/regen", "no reply"),
         ("/save", "needs a file"),
         ("/save notes.txt", "not a saved conversation"),
+        ("/save request.json", "not a saved conversation"),
+        ("/save a\0b", "NUL"),
         ("/save absent/chat.json", "folder does not exist"),
         ("/save .", "is a folder"),
         ("/load absent.json", "Cannot read"),
@@ -108,6 +110,7 @@ def test_paths_comments_and_indented_lines_are_messages(chat, monkeypatch):
 def test_a_wrong_command_is_refused_and_changes_nothing(plain, tmp_path, monkeypatch, line, pattern):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").write_text("Mine")
+    (tmp_path / "request.json").write_text('{"model": "mine", "messages": []}')
     (tmp_path / "other.json").write_text("{}")
     (tmp_path / "tools.json").write_text(
         json.dumps([{"role": role, "content": ""} for role in ("system", "tool")])

@@ -32,6 +32,12 @@ def test_the_index_suits_the_gpu_and_the_toolkit(monkeypatch, maker, toolkit, in
     assert wheels.index_for(SystemGpu(maker, "a card")) == index
 
 
+def test_an_environment_without_pip_is_named_for_uv(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pip", None)
+    monkeypatch.setattr(sys, "executable", "/my tools/python")
+    assert wheels.wheel_command("cpu").startswith("uv pip install --python '/my tools/python' --force")
+
+
 def publish(index, version):
     """Adds an empty wheel of llama-cpp-python to an index."""
     (folder := index / "llama-cpp-python").mkdir(parents=True)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from eagle3_convert.files.inputs import describe_size
-from eagle3_gguf.loading.listing import list_stored, local_models
+from eagle3_gguf.loading.listing import list_stored, local_models, local_models_with_drafters
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models import general, known
 from eagle3_gguf.models.trained import keep_trained_drafter
@@ -77,6 +77,8 @@ def test_the_listed_drafter_is_the_one_that_a_run_takes(
     check("org/t-GGUF", "the small model target")
     here.repos["org/t-GGUF"]["eagle3-t-Q8_0.gguf"] = tiny.good.read_bytes()
     path = check("org/t-GGUF", "org/t-GGUF/eagle3-t-Q8_0.gguf")
+    (drafter,) = [own for each, own in local_models_with_drafters() if each.path == path]
+    assert drafter.read_bytes() == tiny.good.read_bytes()
     keep_trained_drafter(path, tiny.good)
     check("org/t-GGUF", "the drafter that you trained")
     with_head = next(iter(targets_with_heads.values()))

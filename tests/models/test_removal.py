@@ -60,6 +60,15 @@ def test_an_older_commit_is_listed_and_removed_by_itself(here, versions):
     assert gguf_of("org/target:F16").is_file()  # The blobs that both commits linked to are still there.
 
 
+def test_naming_the_main_branch_spares_other_revisions(here, versions):
+    old = commit_of(here.repos["org/t-GGUF"])
+    pinned = gguf_of(f"org/t-GGUF@{old}")
+    here.repos["org/t-GGUF"]["t-Q4_K_M.gguf"] = versions[2]
+    latest = gguf_of("org/t-GGUF")
+    remove(["https://huggingface.co/org/t-GGUF/blob/main/t-Q4_K_M.gguf"])
+    assert (pinned.exists(), latest.exists()) == (True, False)
+
+
 def test_other_programs_models_are_refused_by_every_name(here, versions):
     env = here.env
     blob = add_to_ollama(env["OLLAMA_MODELS"], "registry.ollama.ai/library/tiny/latest", model=versions[2])
@@ -67,7 +76,7 @@ def test_other_programs_models_are_refused_by_every_name(here, versions):
     add_as_older_llama_cpp(env["LLAMA_CACHE"], "org/old", "a.gguf", versions[0])
     add_as_llama_cpp(env["LLAMA_CACHE"], "org/new", "a.gguf", versions[0])
     add_as_llama_cpp(env["HF_HUB_CACHE"], "org/shared", "a.gguf", versions[0])
-    users = write(here.cache / "my-own.gguf", versions[0])
+    users = write(here.cache / "mine-202501011200-Q4_K_M.gguf", versions[0])
     assert gguf_of("org/t-GGUF") == studio
     gguf_of("org/target")
     before = contents(env["HF_HOME"])

@@ -10,9 +10,11 @@ import pytest
 
 from eagle3_convert import convert_target
 from eagle3_gguf import Engine
+from eagle3_gguf.loading.catalogue import name_of
 from tests.support import tiny_models, with_fixed_costs
 from tests.support.commands import assert_refused, run_cli
 from tests.support.generation import greedy
+from tests.support.gguf_files import edit_gguf
 from tests.support.serving import CHAT, start_server
 
 NAMES = ["one", "two", "maker/Three"]
@@ -158,6 +160,29 @@ def test_a_busy_model_stays_while_an_idle_one_can_leave_and_is_otherwise_waited_
         assert server.process.wait() == 0
 
 
+def test_a_wait_to_unload_a_busy_model_holds_up_no_other(folder, texts):
+    with serving("--models-dir", folder, context=50_000) as server, ThreadPoolExecutor(1) as thread:
+        with server.streaming(CHAT, ENDLESS | {"model": "one"}) as busy:
+            next(busy)
+            unloading = thread.submit(server.call, "/api/generate", {"model": "one", "keep_alive": 0})
+            assert [ask(server, name) for name in NAMES] == [texts[name] for name in NAMES]
+            assert not unloading.done()
+        assert unloading.result()[0] == 200
+        assert loaded(server) == NAMES[1:]
+
+
+def test_a_model_that_cannot_load_displaces_none(tiny, tmp_path):
+    odd = edit_gguf(tiny.target, tmp_path / "odd.gguf", {"tokenizer.ggml.pre": "unheard-of"})
+    with serving("-m", tiny.target, "--alias", "main", "--add-model", odd, "--models-max", 1) as server:
+        assert ask(server, "odd")[0] == 500
+        assert loaded(server) == ["main"]
+
+
+def test_the_current_folder_has_its_own_name(tiny, monkeypatch):
+    monkeypatch.chdir(tiny.folder)
+    assert name_of(".") == tiny.folder.name
+
+
 def test_models_leave_to_stay_within_the_memory(folder, texts):
     with Engine(folder / "one.gguf", threads=1, ctx_size=256, parallel=-1, batch_size=512) as engine:
         size = engine.fit.footprint.total()
@@ -205,6 +230,7 @@ def test_mistakes_in_the_flags_are_refused(tiny, folder, tmp_path):
             ["--add-model", folder / "one.gguf", "--add-model", twin],
             "Two models would have the name one.gguf",
         ),
+        (["--models-dir", folder, "--spec-type", "draft-mtp"], "Give that model with -m"),
         (["--local-models"], "There is no model to serve"),
     ):
         assert_refused(

@@ -26,6 +26,7 @@ class HubName:
     revision: str | None = None  # None means the main branch.
     tag: str | None = None  # a quantisation, in capitals
     has_host: bool = field(default=False, compare=False)  # whether it was written as an address
+    names_main: bool = field(default=False, compare=False)  # whether the main branch was written out
 
     @property
     def is_file(self) -> bool:
@@ -68,6 +69,7 @@ def parse_hub_name(text: str) -> HubName | None:
         None if revision in ("", "main") else revision,
         None if tag.lower() in ("", "latest") else tag.upper(),
         has_host=host is not None,
+        names_main=revision == "main",
     )
     return name if _is_valid(name) and (revision or not at) else None
 

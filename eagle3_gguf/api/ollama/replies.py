@@ -119,6 +119,10 @@ class OllamaGenerateReply(OllamaReply):
     def _body(content: str, extras: Json) -> Json:
         return {"response": content, **extras}
 
+    def _totals(self) -> Json:
+        # A client that sends this back is refused. Without it, the client would lose its history unawares.
+        return super()._totals() | {"context": list(self._sequence.tokens)}
+
 
 def start_generating(service: Service, prompter: Prompter, request: OllamaGenerateRequest) -> ChatReply:
     """Starts the answer to `/api/generate`. With `raw` or a suffix, its text is not parsed."""

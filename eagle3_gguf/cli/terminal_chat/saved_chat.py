@@ -17,6 +17,8 @@ def _path(command: str, text: str) -> Path:
     """Returns the file that a command names. A terminal quotes the name of a file that is dropped on it."""
     if not (name := text[1:-1] if text[:1] == text[-1:] and text[:1] in "'\"" else text):
         raise Eagle3Error(f"{command} needs a file, as in {command} chat.json.")
+    if "\0" in name:
+        raise Eagle3Error("A file's name cannot hold a NUL character. Give another name.")
     return Path(os.path.expanduser(name))
 
 
@@ -43,16 +45,21 @@ def _read(path: Path) -> list[dict[str, str]]:
     return [{key: item[key] for key in _FIELDS if item.get(key) is not None} for item in messages]
 
 
+def _holds_only_a_conversation(path: Path) -> bool:
+    """Tells whether /save could have written a file. /load also reads files that hold more, such as requests."""
+    try:
+        return bool(parse_json(read_text(path), path) == {"messages": _read(path)})
+    except Eagle3Error:
+        return False
+
+
 def save(conversation: Conversation, text: str) -> str:
     """Writes the conversation, and returns a note. It replaces no file but a saved conversation."""
     path = _path("/save", text)
     if os.path.isdir(path):
         raise Eagle3Error(f"{path} is a folder. Name a file, as in /save {path / 'chat.json'}.")
-    if os.path.isfile(path) and path.stat().st_size:
-        try:
-            _read(path)
-        except Eagle3Error:
-            raise Eagle3Error(f"{path} exists, and is not a saved conversation. Give another name.") from None
+    if os.path.isfile(path) and path.stat().st_size and not _holds_only_a_conversation(path):
+        raise Eagle3Error(f"{path} exists, and is not a saved conversation. Give another name.")
     system = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
     saved = json.dumps({"messages": system + conversation.turns}, ensure_ascii=False, indent=2)
     with atomic_output(path) as partial:

@@ -145,6 +145,12 @@ def test_the_model_is_listed_and_shown(unscripted, tiny, server):
         assert connection.getresponse().status == 200
 
 
+def test_a_context_that_is_sent_back_is_refused_and_not_ignored(unscripted):
+    first = unscripted.generate("any", "Once", options=GREEDY)
+    with pytest.raises(ollama.ResponseError, match="/api/chat"):
+        unscripted.generate("any", "And then?", context=first.context)
+
+
 def test_the_only_model_is_always_loaded(unscripted):
     assert unscripted.chat("any").done_reason == unscripted.generate("any").done_reason == "load"
     with pytest.raises(ollama.ResponseError, match="keeps its one model loaded"):
