@@ -57,6 +57,8 @@ def is_of_revision(commit: str, repo_id: str, revision: str | None, cache: Path 
     with suppress(Eagle3Error):
         if read_text(repository_folder(repo_id, cache) / "refs" / revision).strip() == commit:
             return True
+    if revision == "main":  # Only other revisions are recorded.
+        return all(each["commit"] != commit for each in _remembered(repo_id))
     return any((each["revision"], each["commit"]) == (revision, commit) for each in _remembered(repo_id))
 
 

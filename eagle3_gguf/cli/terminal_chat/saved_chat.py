@@ -46,7 +46,7 @@ def _read(path: Path) -> list[dict[str, str]]:
 
 
 def _holds_only_a_conversation(path: Path) -> bool:
-    """Tells whether /save could have written a file. /load also reads files that hold more, such as requests."""
+    """Tells whether /save could have written a file. /load also reads files that hold more than that."""
     try:
         return bool(parse_json(read_text(path), path) == {"messages": _read(path)})
     except Eagle3Error:
