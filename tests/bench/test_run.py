@@ -61,6 +61,7 @@ def test_the_table_has_a_row_for_each_task(tiny):
     assert rows == ["chat", "code", "maths", "questions", "summaries", "translation", "overall"]
 
 
+@pytest.mark.slow
 def test_bad_peers_and_prompts(tiny):
     bench = ["bench", "-m", tiny.target, "-md", tiny.good]
     assert_refused(run_cli(*bench, "--peer", "absent-server"), "absent-server", "--peer")

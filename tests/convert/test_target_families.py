@@ -213,7 +213,9 @@ def test_the_recommended_sampling_is_kept(tmp_path):
 
 
 def test_a_checkpoint_on_the_hub_is_first_downloaded():
-    remedy = pass_a_gguf(Checkpoint("org/name/sub", SimpleNamespace(id="org/name"), subfolder="sub/"))
+    remedy = pass_a_gguf(
+        Checkpoint("org/name/sub", SimpleNamespace(id="org/name", revision=None), subfolder="sub/")
+    )
     assert remedy.splitlines()[1:] == [
         "  hf download org/name --include 'sub/*' --local-dir name-sub",
         "  python convert_hf_to_gguf.py name-sub/sub --outtype q8_0 --outfile ./name-sub-Q8_0.gguf",

@@ -21,6 +21,7 @@ from scripts import fuzz_readers
         pytest.param("deepseek", "exl3", 60, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_damaged_drafters_work_or_are_refused_and_never_abort(drafter, storage, count):
     done = subprocess.run(
         [

@@ -53,6 +53,7 @@ def test_the_bundled_drafter_keeps_its_acceptance_and_wrong_taps_would_not(smoll
         assert acceptance_length(engine) < floor
 
 
+@pytest.mark.slow
 def test_so_does_the_one_that_is_bundled_whole(smollm):
     with Engine(smollm.model_path, EXAMPLE_DRAFTER, ctx_size=512, chain=3) as engine:
         assert acceptance_length(engine) > 1.85

@@ -1,8 +1,11 @@
 """A short run of scripts/soak.py gets right answers, and would notice wrong ones."""
 
+import pytest
+
 from scripts import soak
 
 
+@pytest.mark.slow
 def test_a_short_soak(server, plain, drafting, monkeypatch):
     cases = soak.make_cases(plain)
     outcomes = soak.send_all(server, cases, range(150))

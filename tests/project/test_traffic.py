@@ -1,10 +1,13 @@
 """scripts/traffic.py counts few bytes crossing to a device in a round."""
 
+import pytest
+
 from scripts import traffic
 from tests.support.systems import needs_kernels
 
 
 @needs_kernels
+@pytest.mark.slow
 def test_a_greedy_round_moves_under_2_mb_with_a_large_vocabulary(start_worker, tmp_path, monkeypatch):
     files = traffic.make_files(tmp_path)
     with traffic.behind_a_relay(files) as running:

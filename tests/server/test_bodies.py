@@ -50,6 +50,7 @@ def test_a_large_body_is_refused_before_it_is_sent_or_if_it_hides_its_size(serve
         assert connection.getresponse().status == 413
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     with start_server("-m", tiny.target, "-md", tiny.good, "-t", 1, "-c", 256, "-n", 8) as server:
         options = "--checks not_a_server_error,content_type_conformance,response_schema_conformance --seed 1"

@@ -138,6 +138,7 @@ def test_many_clients_each_get_their_own_models_text(pool, texts):
     pool.wait_for(processing=0)
 
 
+@pytest.mark.slow
 def test_a_busy_model_stays_while_an_idle_one_can_leave_and_is_otherwise_waited_for(folder, texts):
     with (
         serving("--models-dir", folder, "--models-max", 2, context=50_000) as server,
@@ -219,6 +220,7 @@ def test_the_flags_of_one_model_apply_to_the_first_and_a_lost_file_fails_only_it
         assert loaded(server) == ["main"]
 
 
+@pytest.mark.slow
 def test_mistakes_in_the_flags_are_refused(tiny, folder, tmp_path):
     twin = shutil.copy(folder / "two.gguf", tmp_path / "one.gguf")
     (empty := tmp_path / "empty").mkdir()
