@@ -16,9 +16,9 @@ from scripts import fuzz_readers
         ("dspark", "safetensors", 100),
         ("deepseek", "safetensors", 60),
         ("eagle3", "bin", 40),
-        pytest.param("dspark", "legacy-bin", 100, marks=pytest.mark.slow),
-        pytest.param("eagle3", "exl3", 200, marks=pytest.mark.slow),
-        pytest.param("deepseek", "exl3", 60, marks=pytest.mark.slow),
+        ("dspark", "legacy-bin", 100),
+        ("eagle3", "exl3", 200),
+        ("deepseek", "exl3", 60),
     ],
 )
 @pytest.mark.slow
