@@ -34,8 +34,12 @@ class ListedModel:
 
 def local_models() -> list[ListedModel]:
     """Returns the targets that can run with no download or conversion. Of those of one name, ours wins."""
+    return _targets_among(list_stored())
+
+
+def _targets_among(rows: list[ListedModel]) -> list[ListedModel]:
     found: dict[str, ListedModel] = {}
-    for each in list_stored():
+    for each in rows:
         if each.kind == MODEL:
             found.setdefault(each.name, each)
     return list(found.values())
@@ -46,8 +50,9 @@ def local_models_with_drafters() -> list[tuple[ListedModel, Path | None]]:
 
     A run finds that drafter by the repository, which the model's path alone does not give.
     """
-    drafters = {each.name: each.path for each in list_stored() if each.kind == DRAFTER}
-    return [(each, drafters.get(each.drafter or "")) for each in local_models()]
+    rows = list_stored()
+    drafters = {each.name: each.path for each in rows if each.kind == DRAFTER}
+    return [(each, drafters.get(each.drafter or "")) for each in _targets_among(rows)]
 
 
 def list_stored() -> list[ListedModel]:

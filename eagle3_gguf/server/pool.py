@@ -109,7 +109,7 @@ class ModelPool(ModelSet):
             await resident.until_idle()
             async with self._turn:
                 if self._residents.get(name) is resident and not resident.users:
-                    del resident
+                    del resident  # This reference would keep its memory from being collected.
                     await self._evict(name)
                     break
         return True
