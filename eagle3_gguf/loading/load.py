@@ -19,7 +19,13 @@ from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
 from eagle3_gguf.loading.default_drafter import DrafterRoom
 from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
-from eagle3_gguf.loading.memory_fit import MemoryFit, fit_to_memory, fit_with_room_to_spare, fits_beside
+from eagle3_gguf.loading.memory_fit import (
+    MemoryFit,
+    fit_to_memory,
+    fit_with_room_to_spare,
+    fits_beside,
+    require_room_alone,
+)
 from eagle3_gguf.loading.pair import ModelFiles, ModelPair, open_drafter, open_pair
 from eagle3_gguf.loading.sizing import DecoderSizes, choose_sizes
 from eagle3_gguf.loading.sources import ModelSources
@@ -58,9 +64,22 @@ def fetch_sources(config: EngineConfig) -> ModelSources:
 
 
 def has_room_beside(sources: ModelSources, config: EngineConfig, loaded: list[MemoryFit]) -> bool:
-    """Returns whether the models fit in memory as the flags ask, beside others that are `loaded`."""
+    """Returns whether the models fit in memory as the flags ask, beside others that are `loaded`.
+
+    It raises an error if unloading the others would not help, so that they can stay.
+    """
     with ExitStack() as stack:
-        return fits_beside(ModelFiles.of(sources), config, choose_layout(config.devices, stack), loaded)
+        files, layout = ModelFiles.of(sources), choose_layout(config.devices, stack)
+        if fits_beside(files, config, layout, loaded):
+            return True
+        if _drafter_is_optional(sources, config):
+            files = replace(files, drafter=None)
+        require_room_alone(files, config, layout, loaded)
+        return False
+
+
+def _drafter_is_optional(sources: ModelSources, config: EngineConfig) -> bool:
+    return bool(sources.default and sources.default.is_optional and config.chain is None)
 
 
 def plan_load(
@@ -79,7 +98,7 @@ def plan_load(
         _require_fp8_cache(files)
     if config.devices.draft_graph == OWN_GRAPH and files.drafter:
         _require_own_graph(files.headers[files.drafter])
-    if sources.default and sources.default.is_optional and config.chain is None:
+    if _drafter_is_optional(sources, config):
         fit = fit_with_room_to_spare(files, config, layout)
     else:
         fit = fit_to_memory(files, config, layout)

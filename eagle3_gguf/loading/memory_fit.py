@@ -92,14 +92,23 @@ def fits_beside(
     )
 
 
+def require_room_alone(
+    files: ModelFiles, config: EngineConfig, layout: DeviceLayout, loaded: list[MemoryFit]
+) -> None:
+    """Refuses models that would not fit even after all those that are `loaded` had been unloaded."""
+    _fit(files, config, layout, unloading=loaded)
+
+
 def _concessions(plan: LoadPlan) -> tuple[object, ...]:
     """Returns the choices by which a plan saves memory at the cost of the target's speed."""
     layout = plan.layout
     return layout.gpu_layers, layout.cpu_expert_layers, layout.placement.stays_mapped, plan.small_cache
 
 
-def _fit(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> tuple[LoadPlan, MemoryFit]:
-    """Returns the plan that the flags ask for, and the one that fits."""
+def _fit(
+    files: ModelFiles, config: EngineConfig, layout: DeviceLayout, unloading: Iterable[MemoryFit] = ()
+) -> tuple[LoadPlan, MemoryFit]:
+    """Returns the plan that the flags ask for, and the one that fits. `unloading` counts as free memory."""
     with ExitStack() as stack:
         estimate = MemoryEstimator(files, config, layout, stack)
         target = estimate.pair.target
@@ -107,6 +116,9 @@ def _fit(files: ModelFiles, config: EngineConfig, layout: DeviceLayout) -> tuple
         size = sizing.wanted_context_size(target, config.ctx_size)
         asked = LoadPlan(layout, size, sizing.wants_small_cache(target, contexts * size))
         fitter = _Fitter(estimate, config)
+        for each in unloading:
+            for name in fitter.room:
+                fitter.room[name] += sum(each.footprint[name, part] for part in PARTS)
         plan = fitter.split_layers(asked)
         if config.devices.fit:
             plan = fitter.onto_host(fitter.onto_devices(plan))

@@ -52,6 +52,12 @@ def serving(*flags, context=256):
     return start_server(*flags, "-t", 1, "-c", context, program=(with_fixed_costs.__file__,))
 
 
+def with_free_memory(size):
+    """Returns Python's arguments for a command that always finds this many bytes free."""
+    patch = f"import eagle3_gguf.loading.memory_fit as fit; fit.available_memory = lambda: {size}"
+    return "-c", f"{patch}\nimport eagle3_gguf.__main__"
+
+
 @pytest.fixture(scope="module")
 def pool(folder):
     with serving("--models-dir", folder, "--models-max", 2) as server:
@@ -179,6 +185,18 @@ def test_a_model_that_cannot_load_displaces_none(tiny, tmp_path):
         assert loaded(server) == ["main"]
 
 
+def test_a_model_that_would_not_fit_alone_displaces_none(tiny, tmp_path):
+    deep, context = tmp_path / "deep.gguf", 32768
+    convert_target(tiny_models.target(num_hidden_layers=100).save(tmp_path / "deep"), deep, "f32")
+    with Engine(tiny.target, threads=1, ctx_size=context, parallel=-1, batch_size=512) as engine:
+        program = with_free_memory(1.5 * engine.fit.footprint.total())
+    flags = ["-m", tiny.target, "--alias", "main", "--add-model", deep, "-t", 1, "-c", context]
+    with start_server(*flags, program=program) as server:
+        status, message = ask(server, "deep")
+        assert (status, loaded(server)) == (500, ["main"])
+        assert "Lower -c" in message
+
+
 def test_the_current_folder_has_its_own_name(tiny, monkeypatch):
     monkeypatch.chdir(tiny.folder)
     assert name_of(".") == tiny.folder.name
@@ -187,11 +205,8 @@ def test_the_current_folder_has_its_own_name(tiny, monkeypatch):
 def test_models_leave_to_stay_within_the_memory(folder, texts):
     with Engine(folder / "one.gguf", threads=1, ctx_size=256, parallel=-1, batch_size=512) as engine:
         size = engine.fit.footprint.total()
-    program = (
-        f"import eagle3_gguf.loading.memory_fit as fit; fit.available_memory = lambda: {2.7 * size}\n"
-        "import eagle3_gguf.__main__"
-    )
-    with start_server("--models-dir", folder, "-t", 1, "-c", 256, program=("-c", program)) as server:
+    program = with_free_memory(2.7 * size)
+    with start_server("--models-dir", folder, "-t", 1, "-c", 256, program=program) as server:
         assert [ask(server, name) for name in NAMES] == [texts[name] for name in NAMES]
         assert loaded(server) == NAMES[1:]
 
