@@ -149,8 +149,11 @@ def _fetch_known(known: KnownTarget, target_file: Path) -> Path | None:
     if not known.published:
         return cached_bundled_drafter(known, target_file)
     drafter = locate(known.published, drafter=True)
-    announce_download(f"{_UNLESS_DECLINED}, {known.name} gets the published drafter", drafter)
-    return drafter.fetch() if isinstance(drafter, Gguf) else cached_drafter(drafter, locate(target_file))
+    announce = partial(announce_download, f"{_UNLESS_DECLINED}, {known.name} gets the published drafter")
+    if not isinstance(drafter, Gguf):
+        return cached_drafter(drafter, locate(target_file), announce)
+    announce(drafter)
+    return drafter.fetch()
 
 
 def announce_download(reason: str, source: Source) -> None:

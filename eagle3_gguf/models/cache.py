@@ -51,13 +51,20 @@ def is_converted(checkpoint: Checkpoint) -> bool:
     return os.path.isfile(cache_folder() / _conversion_name(checkpoint, ""))
 
 
-def cached_drafter(checkpoint: Checkpoint, target: Source) -> Path:
-    """Returns the GGUF of a drafter, as it is converted for `target`."""
+def cached_drafter(
+    checkpoint: Checkpoint, target: Source, announce: Callable[[Checkpoint], None] = lambda _: None
+) -> Path:
+    """Returns the GGUF of a drafter for `target`. If it has to be converted, `announce` runs first."""
+
+    def write(output: Path) -> None:
+        announce(checkpoint)
+        write_converted(checkpoint, target, output, quantisation_of(checkpoint))
+
     target_file = target.local_files()[0] if isinstance(target, Gguf) and not target.repository else None
     return _cached_file(
         _conversion_name(checkpoint, f"{_DRAFTER_CACHE_VERSION} {target.fingerprint()}"),
         Origin.of(checkpoint, DRAFTER, target_file),
-        lambda output: write_converted(checkpoint, target, output, quantisation_of(checkpoint)),
+        write,
     )
 
 

@@ -265,6 +265,11 @@ def test_a_published_drafter_is_announced_and_fetched_for_its_target_alone(tiny,
     assert answer(done)["tokens"] == answer(without)["tokens"]
     assert answer(generate("org/target", "--chain", 2))["stats"]["draft_n_accepted"] > 0
 
+    assert run_cli("rm", "--checkpoint-only", "org/drafter", env=hub.env).returncode == 0
+    later = generate(tiny.target, "--chain", 2)
+    assert answer(later)["tokens"] == answer(done)["tokens"]
+    assert "a download of" not in later.stderr
+
 
 # The command, with the tiny target as the general drafter of every model. Its importance matrix is empty.
 WITH_GENERAL = """
