@@ -38,6 +38,10 @@ _REFUSED = {
     "save_state load_state": "the KV cache cannot be copied. A prefix of the last text is always reused",
     "ctx model model_params context_params": "llama.cpp's own objects are not exposed. Use llama_cpp.Llama",
 }
+# At a negative temperature, llama-cpp-python draws from the model's own probabilities, after any penalties.
+_UNCHANGED_DISTRIBUTION = {
+    "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "mirostat_mode": 0,
+}  # fmt: skip
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +99,10 @@ class Llama(LlamaCppPythonMethods):
         self.prompter, self._constructor_arguments = self.engine.prompter, given | kwargs
         self.model_path, self.verbose, self.draft_model = os.fspath(model_path), verbose, draft_model
         self.n_threads, self.n_batch = self.engine.threads, min(n_batch, self.n_ctx())
-        self.last_n_tokens_size = last_n_tokens_size
+        self.n_threads_batch, self.last_n_tokens_size = self.n_threads, last_n_tokens_size
+        self.tensor_split, self.numa, self.spm_infill = tensor_split, numa, spm_infill
+        self.lora_base, self.lora_scale, self.lora_path = lora_base, lora_scale, lora_path
+        self.kv_overrides, self.cache = kv_overrides, None
         self.metadata = metadata_of(self.prompter.model.header)
         self.tokenizer_ = Tokenizer(self.prompter)
         if chat_format is None and chat_handler is None:
@@ -226,6 +233,8 @@ class Llama(LlamaCppPythonMethods):
             seed = self._seeds.randrange(MAX_SEED)
         else:
             self.set_seed(seed)
+        if isinstance(temperature := arguments["temperature"], int | float) and temperature < 0:
+            arguments = arguments | _UNCHANGED_DISTRIBUTION
         may_use_cache, self._may_use_cache = self._may_use_cache, True
         return arguments | {
             "seed": -1 if seed == MAX_SEED else seed,

@@ -54,8 +54,8 @@ def test_arguments_have_the_same_names_order_and_defaults(name):
     assert [mine[key].default for key in optional] == [other[key].default for key in optional]
 
 
-def test_every_public_method_is_there_or_is_refused_by_name(ours):
-    missing = [name for name in dir(llama_cpp.Llama) if name[0] != "_" and not hasattr(ours, name)]
+def test_every_public_member_is_there_or_is_refused_by_name(ours, theirs):
+    missing = [name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name)]
     assert "embed" in missing
     for name in missing:
         with pytest.raises(Eagle3Error, match=f"Llama.{name} is not supported"):
@@ -66,7 +66,7 @@ def test_every_public_method_is_there_or_is_refused_by_name(ours):
 def test_the_facts_about_a_model_are_the_same(ours, theirs):
     for name in ("n_ctx", "n_embd", "n_vocab", "token_bos", "token_eos", "token_nl"):
         assert getattr(ours, name)() == getattr(theirs, name)(), name
-    for name in ("metadata", "model_path", "chat_format", "n_batch", "n_threads"):
+    for name in ("metadata", "model_path", "chat_format", "n_batch", "n_threads", "n_threads_batch", "cache"):
         assert getattr(ours, name) == getattr(theirs, name), name
 
 
@@ -88,6 +88,14 @@ def test_a_completion_is_the_same_and_is_drafted(ours, theirs, tiny):
     options = GREEDY | {"stop": ["Q:", "\n"], "echo": True}
     assert steady(ours("Q: Which moons? A: ", **options)) == steady(theirs("Q: Which moons? A: ", **options))
     assert ours.engine.draft_path == tiny.good
+
+
+def test_a_negative_temperature_draws_from_the_whole_distribution(ours):
+    def text(**options):
+        return ours("Hi", max_tokens=20, seed=3, logit_bias=ASCII, **options)["choices"][0]["text"]
+
+    assert text(temperature=-1, top_k=1) == text(temperature=1, top_k=0, top_p=1, min_p=0)
+    assert text(temperature=-1, top_k=1) != text(temperature=1, top_k=1)
 
 
 @pytest.mark.parametrize("name", ["llama-2", "llama-3", "chatml", "chatml-function-calling", "gemma"])
