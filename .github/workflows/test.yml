@@ -53,7 +53,7 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 150
     env:
-      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_RPC=ON
+      CMAKE_ARGS: -DGGML_RPC=ON
       # With Metal, every model would be offloaded, and the tests of the CPU kernels would have none to test.
       # llama-cpp-python builds it on every Mac, whatever CMAKE_ARGS says, so its devices are hidden.
       GGML_METAL_DEVICES: "0"
@@ -70,6 +70,8 @@ jobs:
             ~/.cache/eagle3-gguf-dev/*/models
           key: models-${{ runner.os }}-${{ hashFiles('eagle3_gguf/models/known.py', 'eagle3_gguf/process/pin.py', 'tests/project/test_real_models.py') }}
       - run: python -m pip install --editable '.[test]'
+        env:
+          CMAKE_TOOLCHAIN_FILE: ${{ github.workspace }}/llama-only.cmake
       - run: python scripts/llama_source.py --server
       - name: Check that the tests will run on the CPU
         run: python -c "from eagle3_gguf.llama.devices import local_gpus; assert not local_gpus(), local_gpus()"
@@ -82,7 +84,8 @@ jobs:
     runs-on: macos-15
     timeout-minutes: 60
     env:
-      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DGGML_METAL=ON
+      CMAKE_ARGS: -DGGML_METAL=ON
+      CMAKE_TOOLCHAIN_FILE: ${{ github.workspace }}/llama-only.cmake
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -106,5 +109,5 @@ jobs:
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends glslc
       - run: python -m pip install --editable '.[torch]'
         env:
-          CMAKE_ARGS: -DLLAVA_BUILD=OFF
+          CMAKE_TOOLCHAIN_FILE: ${{ github.workspace }}/llama-only.cmake
       - run: scripts/vulkan_check
