@@ -60,7 +60,7 @@ def _explain_low_acceptance(how_often: str, *, is_draft_model: bool) -> str:
             "prompts. Try a model of the target's own family, or train a drafter with `eagle3-gguf train`."
         )
     return (
-        f"This drafter is {how_often} right, and no other setting mends that. Either it needs more training, "
+        f"This drafter is {how_often} right, and no other setting fixes that. Either it needs more training, "
         "on prompts like these, or it was trained for another model. If it comes from `eagle3-gguf train`, "
         "raise --collect-minutes and --fit-minutes."
     )

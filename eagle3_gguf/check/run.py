@@ -100,8 +100,11 @@ def _record_answers(recorder: Recorder, prompts: list[list[int]], seconds: float
     return samples
 
 
-def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
-    """Scores the engine's drafter on `cases`, then tries other settings and another chat template."""
+def evaluate_pair(engine: "Engine", cases: list[PromptCase], *, draft_fp8_cache: bool = False) -> Findings:
+    """Scores the engine's drafter on `cases`, then tries other settings and another chat template.
+
+    `draft_fp8_cache` should be the value that the engine was given.
+    """
     if (path := engine.draft_path) is None:
         raise Eagle3Error("There is no drafter to check. Give one with -md.")
     header, cases = read_header(path), interleave_tasks(cases[:MAX_CASES])
@@ -113,7 +116,7 @@ def evaluate_pair(engine: "Engine", cases: list[PromptCase]) -> Findings:
     recorder = Recorder(engine.prompter, {tap for taps in tap_lists for tap in taps}, engine.threads)
     scorer = Scorer(
         recorder.context, engine.layout.draft_gpu_layers, engine.threads,
-        min(engine.draft_window, engine.ctx_size), engine.layout.draft_placement,
+        min(engine.draft_window, engine.ctx_size), engine.layout.draft_placement, draft_fp8_cache,
     )  # fmt: skip
 
     logger.info("Answering prompts, with and without drafts")

@@ -78,6 +78,7 @@ class Scorer:
     threads: int
     window: int
     placement: Placement | None = None
+    fp8_cache: bool = False  # whether the drafter rounds its keys and values to FP8
 
     def score(
         self, path: Path, samples: list[RecordedAnswer], taps: Sequence[int] | None = None
@@ -100,6 +101,7 @@ class Scorer:
                 batch_size=DRAFTER_BATCH,
                 width=1,
                 depth=min(SCORED_DEPTH, kind.reach(model).depth),
+                fp8_cache=self.fp8_cache,
             )
             self.target.truncate(0, 0)
             drafter = kind.make(model, self.target, sizes)
@@ -118,7 +120,7 @@ def _score_batch(
     drafter: Drafter, samples: list[RecordedAnswer], taps: Sequence[int]
 ) -> list[NDArray[np.int64]]:
     features = [sample.features(taps) for sample in samples]
-    accepted = [_no_scores(each) for each in samples]
+    accepted = [_zero_counts(each) for each in samples]
     for slot, sample in enumerate(samples):
         drafter.truncate(slot, 0)
         if isinstance(drafter, ReadsFirstToken):
@@ -142,7 +144,7 @@ def _score_on_target_cache(
     drafter: Drafter, target: TargetContext, sample: RecordedAnswer, taps: Sequence[int]
 ) -> NDArray[np.int64]:
     """Scores a drafter that reads the target's KV cache. It goes backwards, so one prefill is enough."""
-    tokens, features, accepted = sample.tokens, sample.features(taps), _no_scores(sample)
+    tokens, features, accepted = sample.tokens, sample.features(taps), _zero_counts(sample)
     for start in range(0, len(tokens), target.batch_size):
         batch = Batch()
         batch.extend(tokens[start : start + target.batch_size], start, (0,), output=False)
@@ -156,7 +158,7 @@ def _score_on_target_cache(
     return accepted
 
 
-def _no_scores(sample: RecordedAnswer) -> NDArray[np.int64]:
+def _zero_counts(sample: RecordedAnswer) -> NDArray[np.int64]:
     # The first token of an answer is never drafted, and the last few have no whole chain to compare with.
     return np.zeros(max(len(sample.tokens) - sample.prompt_length - SCORED_DEPTH, 0), np.int64)
 

@@ -13,8 +13,11 @@ from eagle3_gguf.bench.prompts import BUNDLED_PROMPTS
 from eagle3_gguf.check.against_default import time_against_default
 from eagle3_gguf.check.report import as_json, format_report
 from eagle3_gguf.check.run import Findings, evaluate_pair
-from eagle3_gguf.check.scoring import AcceptanceScore
+from eagle3_gguf.check.scoring import AcceptanceScore, Scorer
+from eagle3_gguf.drafters.block import fp8_rounding
 from eagle3_gguf.text.prompt_files import read_prompts
+from tests.support import tiny_blocks
+from tests.support.block_drafters import converted
 from tests.support.commands import assert_refused, run_cli
 
 
@@ -45,6 +48,23 @@ def test_the_printed_command_mends_the_fault_and_the_status_says_so(tiny, tmp_pa
     assert "Against the default, the lookup alone: " in done.stdout
     assert report["against_default"]["prompts"] >= 5
     assert again.stderr.count("Drafting with") == 1
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_drafter_is_scored_with_the_fp8_cache_if_asked(tiny, tmp_path, monkeypatch, is_on):
+    drafter = converted(tiny_blocks.deepseek(tiny.model, head_dim=128), tiny.target, tmp_path)[1]
+    score, roundings = Scorer.score, []
+
+    def watched(scorer, path, answers, taps=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(fp8_rounding, "round_to_fp8", lambda *_: roundings.append(True))
+            return score(scorer, path, answers[:1], taps)
+
+    monkeypatch.setattr(Scorer, "score", watched)
+    monkeypatch.setattr("eagle3_gguf.check.run.suspects_of", lambda *_: [])
+    with Engine(tiny.target, drafter, draft_fp8_cache=is_on, threads=1, ctx_size=1024) as engine:
+        evaluate_pair(engine, read_prompts(BUNDLED_PROMPTS)[:2], draft_fp8_cache=is_on)
+    assert bool(roundings) == is_on
 
 
 def test_a_drafter_for_another_model_fails_and_none_is_an_error(tiny, few_prompts):
