@@ -1,8 +1,8 @@
 """Converts Hugging Face checkpoints to GGUF, without llama.cpp or transformers.
 
-Imports go one way, from the first of these layers to the last: the modules in this folder, `eagle3` and
-`block` (which do not import each other), `drafters`, `targets`, `transformer`, `writers`, `readers`, `files`
-and `errors`.
+Imports go one way, from the first of these layers to the last: the modules in this folder; `eagle3`, `block`
+and `assistant`, which do not import each other; then `drafters`, `targets`, `transformer`, `writers`,
+`readers`, `files` and `errors`.
 """
 # ruff: noqa: E402
 

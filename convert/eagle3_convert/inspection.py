@@ -1,18 +1,14 @@
 """Describes a checkpoint or a GGUF, without llama.cpp."""
 
-from gguf import GGMLQuantizationType as TensorType
-
 from eagle3_convert.drafters.detection import holds_dspark
 from eagle3_convert.drafters.reports import Report, checkpoint_size_report, size_report
 from eagle3_convert.formats import DRAFTER_FORMATS, format_of_checkpoint
-from eagle3_convert.readers.gguf_header import GgufHeader
+from eagle3_convert.readers.gguf_header import TYPE_NAMES, GgufHeader
 from eagle3_convert.readers.sources import Checkpoint, Gguf, ModelArgument, locate
 from eagle3_convert.roles import check_roles, holds_a_drafter, names_a_drafter
 from eagle3_convert.targets.facts import TAPPED_ARCHITECTURES, TargetFacts, header_tokens
 from eagle3_convert.targets.families import text_config
 from eagle3_convert.targets.mtp import head_prefix, is_only_a_head
-
-_TYPE_NAMES = {int(kind): kind.name for kind in TensorType}
 
 
 def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Report:
@@ -43,7 +39,7 @@ def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Repor
 
 def _describe_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
     tensors, vocabulary = header.tensors, len(header_tokens(header))
-    listed = ((name, each.shape, _TYPE_NAMES.get(each.type, "unknown")) for name, each in tensors.items())
+    listed = ((name, each.shape, TYPE_NAMES.get(each.type, "unknown")) for name, each in tensors.items())
     report = {"architecture": header.architecture} | size_report(
         listed, sum(each.end - each.offset for each in tensors.values())
     )

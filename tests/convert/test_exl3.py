@@ -98,6 +98,16 @@ def test_inspect_reports_the_format_and_its_size(tiny, deepseek, tmp_path):
         assert report["bytes"] == sum(stored.tensors[key].nbytes for key in own if "bias_vl" not in key)
 
 
+@pytest.mark.parametrize("kind", [*DRAFTERS, "nested sizes"])
+def test_inspect_does_not_count_the_padding(tiny, tmp_path, kind):
+    build = DRAFTERS.get(kind, lambda model: tiny_models.as_speculators(tiny_models.drafter(model)))
+    stored, plain = (
+        inspect(checkpoint.save(tmp_path / name), tiny.target)
+        for name, checkpoint in zip(("exl3", "plain"), in_exl3(build(tiny.model)), strict=True)
+    )
+    assert stored["parameters"] == plain["parameters"]
+
+
 def test_a_folder_given_to_generate_is_converted(tiny, tmp_path):
     folder = in_exl3(tiny_models.drafter(tiny.model))[0].save(tmp_path / "drafter")
     common = ["generate", "Hi", "-m", tiny.target, "-n", 8, "-t", 1, "--temp", 0]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from eagle3_convert import Eagle3Error, convert_drafter, convert_target
-from tests.support import tiny_models
+from tests.support import tiny_blocks, tiny_models
 
 
 @pytest.fixture
@@ -82,6 +82,15 @@ def test_tensors_that_the_graph_has_no_place_for_are_named(checkpoint, refused, 
 def test_other_kinds_of_drafter_are_named(checkpoint, refused, architecture, phrase):
     checkpoint.config["architectures"] = [architecture]
     refused(checkpoint, phrase)
+
+
+@pytest.mark.parametrize("build", [tiny_models.drafter, tiny_blocks.dflash])
+def test_a_drafter_with_no_fc_is_called_a_variant_and_not_incomplete(tiny, tmp_path, build):
+    checkpoint = build(tiny.model)
+    del checkpoint.tensors["fc.weight"]
+    with pytest.raises(Eagle3Error, match=r"has no fc\.weight .* variant that is not supported") as caught:
+        convert_drafter(checkpoint.save(tmp_path / "source"), tiny.target, tmp_path / "out.gguf")
+    assert "complete checkpoint" not in str(caught.value)
 
 
 def test_taps_that_disagree_with_the_width_of_fc(checkpoint, refused):

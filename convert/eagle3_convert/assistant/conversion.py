@@ -9,12 +9,10 @@ from eagle3_convert.drafters.overrides import Overrides
 from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, with_common_names
 from eagle3_convert.drafters.unknown_keys import unknown_key_warnings
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
 from eagle3_convert.readers.manifest import TensorEntry, check_manifest
 from eagle3_convert.readers.sources import Checkpoint, Gguf, Source
 from eagle3_convert.readers.weights import open_weights
 from eagle3_convert.targets.facts import TargetFacts
-from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import Conversion, write_gguf
 
 _CONFIG_ARCHITECTURES = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
@@ -88,16 +86,8 @@ def plan_assistant(checkpoint: Checkpoint, target: TargetFacts | None) -> Conver
         checkpoint.name, ASSISTANT_ARCHITECTURE, keys, tokenizer, entries, weights, derived
     )
     if target:
-        check_assistant_target(target, planned_header(conversion))
+        check_assistant_target(target, conversion.header())
     return conversion
-
-
-def planned_header(conversion: Conversion) -> GgufHeader:
-    """Returns the planned GGUF's metadata and the shapes of its weights."""
-    keys = {f"{ASSISTANT_ARCHITECTURE}.{key}": value for key, value in conversion.settings.items()}
-    keys["general.architecture"] = metadata.text(ASSISTANT_ARCHITECTURE)
-    shapes = {entry.name: GgufTensor(entry.shape, 0, 0) for entry in conversion.entries}
-    return GgufHeader(conversion.name, keys | conversion.tokenizer, shapes)
 
 
 def convert_assistant(
@@ -106,7 +96,7 @@ def convert_assistant(
     refuse_overrides(overrides, checkpoint.argument)
     conversion = plan_assistant(checkpoint, TargetFacts.read(target))
     if isinstance(target, Gguf):
-        check_shared_cache(target.header, planned_header(conversion))
+        check_shared_cache(target.header, conversion.header())
     for warning in unknown_key_warnings(checkpoint.config, KNOWN_KEYS, ["text_config"]):
         logger.warning("%s", warning)
     if checkpoint.config.flag("use_ordered_embeddings"):

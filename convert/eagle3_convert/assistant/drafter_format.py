@@ -4,13 +4,12 @@ from eagle3_convert.assistant.conversion import (
     convert_assistant,
     is_assistant,
     plan_assistant,
-    planned_header,
     refuse_overrides,
 )
 from eagle3_convert.assistant.facts import ASSISTANT_ARCHITECTURE, check_assistant_target
 from eagle3_convert.drafters.drafter_format import DrafterFormat
 from eagle3_convert.drafters.overrides import Overrides
-from eagle3_convert.drafters.reports import Report, checkpoint_size_report
+from eagle3_convert.drafters.reports import Report, checkpoint_size_report, refusal_report
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
 from eagle3_convert.readers.sources import Checkpoint
@@ -42,9 +41,9 @@ def _describe_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
 def _describe_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None) -> Report:
     report: Report = {"architecture": checkpoint.config.architecture}
     try:
-        header = planned_header(plan_assistant(checkpoint, target))
+        header = plan_assistant(checkpoint, target).header()
     except Eagle3Error as error:
-        return report | {"converts": False, "problem": str(error), "runs_in_llama_server": False}
+        return report | refusal_report(error)
     vocabulary = header.tensors["token_embd.weight"].shape[0]
     return report | checkpoint_size_report(checkpoint) | _describe(header, vocabulary) | {"converts": True}
 

@@ -1,4 +1,4 @@
-"""Reads the attention layout of a Gemma 4 GGUF, and checks that an assistant's suits its target's."""
+"""Reads the attention layout of a Gemma 4 GGUF, and checks an assistant against its target."""
 
 from typing import NamedTuple
 
@@ -54,11 +54,11 @@ def check_shared_cache(target: GgufHeader, assistant: GgufHeader) -> None:
     """
     facts = TargetFacts.from_header(target)
     check_assistant_target(facts, assistant)
-    lent = layer_caches(target)[-2:]
-    if [each.is_sliding for each in lent] != [True, False]:
+    shared = layer_caches(target)[-2:]
+    if [each.is_sliding for each in shared] != [True, False]:
         raise facts.mismatch(assistant.name, "the target does not end in a sliding-window and a full layer")
     for wanted in layer_caches(assistant):
-        if wanted != (offered := lent[0 if wanted.is_sliding else 1]):
+        if wanted != (offered := shared[0 if wanted.is_sliding else 1]):
             raise facts.mismatch(assistant.name, f"it expects {wanted}, not {offered}")
     wanted_window, window = (each.count("attention.sliding_window") for each in (assistant, target))
     if wanted_window > window:

@@ -1,6 +1,7 @@
 """Reads an assistant's config.json, and turns it into GGUF metadata."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +10,14 @@ from eagle3_convert.assistant.facts import LayerCache
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.targets.conversion import MAX_LAYERS
+from eagle3_convert.transformer.layer import refuse_settings
+from eagle3_convert.transformer.rope import proportional_divisors
 from eagle3_convert.writers import metadata
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _REMEDY = "Use an assistant that was trained without it."
 # llama.cpp's graph allows only these values of these settings, which may also be absent.
-_FIXED = {
+_FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_activation": ("gelu_pytorch_tanh",),
     "attention_bias": (False,),
     "attn_logit_softcapping": (),
@@ -37,27 +40,26 @@ _ROPE = {
     _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _HEAD_SIZE, _FULL_HEAD_SIZE, _MAX_HEAD_SIZE = 256, 512, 1 << 14
-_UNROTATED = 1e30  # Dividing a frequency by this leaves its pair of channels where it is.
 
 
 @dataclass(frozen=True)
 class AssistantSettings:
     """The sizes of an assistant, checked against what llama.cpp's graph can run."""
 
-    config: CheckpointConfig  # with its text_config on top
+    config: CheckpointConfig  # overridden by its text_config
     layers: list[LayerCache]
 
     @classmethod
     def read(cls, outer: CheckpointConfig) -> "AssistantSettings":
         config = outer.overlaid("text_config")
         for section in (outer, config):
-            for key, allowed in _FIXED.items():
-                if section.get(key) not in (None, *allowed):
-                    raise section.unsupported(key, _REMEDY)
+            refuse_settings(section, _FIXED, _REMEDY)
         count, types = config.count("num_hidden_layers"), config.get("layer_types")
         is_listed = isinstance(types, list) and len(types) == count <= MAX_LAYERS
         if not is_listed or set(map(str, types)) != {_SLIDING, _FULL} or types[-1] != _FULL:
-            raise config.invalid("layer_types", f"a list of {count} layers: {_SLIDING}, and last {_FULL}")
+            raise config.invalid(
+                "layer_types", f"a list of {count} layer types that has {_SLIDING} and ends in {_FULL}"
+            )
         if config.get("num_kv_shared_layers") not in (None, 0, count):
             raise config.unsupported("num_kv_shared_layers", "Every layer must read the target's KV cache.")
         layers = [_layer(config, index, kind == _SLIDING) for index, kind in enumerate(types)]
@@ -75,11 +77,11 @@ class AssistantSettings:
         return rope
 
     def rope_factors(self) -> NDArray[np.float32]:
-        """Returns the divisors of the full layers' frequencies, which stop all but the first few pairs."""
+        """Returns the RoPE frequency divisors of the full-attention layers."""
         rope, size = self._rope(_FULL), self.layers[-1].head_size
-        if (share := rope.number("partial_rotary_factor", 1.0)) > 1:
+        if (fraction := rope.number("partial_rotary_factor", 1.0)) > 1:
             raise rope.invalid("partial_rotary_factor", "at most 1")
-        return np.where(np.arange(size // 2) < int(size * share / 2), 1.0, _UNROTATED).astype(np.float32)
+        return proportional_divisors(size, int(size * fraction / 2))
 
     def to_metadata(self) -> Metadata:
         """Returns the GGUF metadata, with keys that lack the architecture's prefix."""

@@ -76,18 +76,15 @@ def with_types(conversion: Conversion, outtype: str) -> Conversion:
     """
     single_pass = conversion.settings["hyper_connection.single_pass"].value
     exact = TensorType.F32 if outtype == "f32" else TensorType.BF16
-    for_fp8 = (
-        TensorType.Q4_0
-        if outtype == "q4_0"
-        else exact
-        if single_pass or outtype == "f32"
-        else TensorType.Q8_0
-    )
-    in_full = ("ffn_gate_inp.weight", "conf_proj.weight") if single_pass else ()
+    if outtype == "q4_0":
+        for_fp8 = TensorType.Q4_0
+    else:
+        for_fp8 = exact if single_pass or outtype == "f32" else TensorType.Q8_0
+    kept_as_f32 = ("ffn_gate_inp.weight", "conf_proj.weight") if single_pass else ()
 
     def typed(entry: TensorEntry) -> TensorEntry:
         stored = conversion.weights[entry.source].type
-        if stored == "F32" or entry.name.endswith(in_full):
+        if stored == "F32" or entry.name.endswith(kept_as_f32):
             return replace(entry, type=TensorType.F32)
         if stored == EXL3 or len(entry.shape) == 3:
             return replace(entry, type=OUTPUT_TYPES[outtype][0])

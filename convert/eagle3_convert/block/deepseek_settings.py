@@ -48,7 +48,7 @@ class StageSettings:
     """The settings that all layers (stages) of a DeepSeek DSpark drafter have in common."""
 
     config: CheckpointConfig
-    # This is true of V4.1, where each sublayer reads the stream with weights that the one before computed.
+    # True for V4.1, where each sublayer's hyper-connection uses input weights from the sublayer before.
     single_pass: bool
     experts: int
     used_experts: int
@@ -63,7 +63,11 @@ class StageSettings:
             (all_key, count(all_key) <= MAX_EXPERTS, f"at most {MAX_EXPERTS}"),
             (used_key, count(used_key) <= count(all_key), f"at most {all_key}"),
             ("o_groups", count("num_attention_heads") % count("o_groups") == 0, "a divisor of the heads"),
-            ("head_dim", count("head_dim") in range(2, MAX_HEAD_SIZE + 1, 2), f"even, to {MAX_HEAD_SIZE}"),
+            (
+                "head_dim",
+                count("head_dim") in range(2, MAX_HEAD_SIZE + 1, 2),
+                f"even, and at most {MAX_HEAD_SIZE}",
+            ),
             (
                 "qk_rope_head_dim",
                 count("qk_rope_head_dim") in range(2, count("head_dim") + 1, 2),

@@ -12,8 +12,8 @@ class MatrixStack:
     """Matrices of one shape that a checkpoint keeps apart, and that the GGUF holds as one tensor."""
 
     key: str  # the name of the joined weight
-    names: list[str]  # those of the matrices, without `.weight`
-    shape: tuple[int, int]  # that of one matrix
+    names: list[str]  # the matrices' names, without `.weight`
+    shape: tuple[int, int]  # the shape of one matrix
 
     def _is_mxfp4(self, weights: dict[str, Weight]) -> bool:
         return any(f"{name}.scale" in weights for name in self.names)

@@ -4,14 +4,13 @@ from eagle3_convert.block.conversion import plan_block
 from eagle3_convert.block.facts import BlockFacts
 from eagle3_convert.drafters.detection import named_target
 from eagle3_convert.drafters.layer_options import own_graph_note
-from eagle3_convert.drafters.reports import Report, borrowed_parts, plain_value, size_report
+from eagle3_convert.drafters.reports import Report, borrowed_parts, plain_value, refusal_report, size_report
 from eagle3_convert.errors import Eagle3Error
-from eagle3_convert.readers.gguf_header import GgufHeader, GgufTensor
+from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.readers.weights import ENCODED
 from eagle3_convert.targets.facts import TargetFacts, header_tokens
 from eagle3_convert.transformer.rope import DEFAULT_BASE
-from eagle3_convert.writers import metadata
 from eagle3_convert.writers.writer import Conversion, encoded_size
 
 
@@ -31,19 +30,11 @@ def describe_block_checkpoint(checkpoint: Checkpoint, target: TargetFacts | None
     }
     try:
         conversion = plan_block(checkpoint, target)
-        header, vocabulary = _as_header(conversion), conversion.settings["vocab_size"].value
+        header, vocabulary = conversion.header(), conversion.settings["vocab_size"].value
         facts = BlockFacts.read(header, vocabulary)
     except Eagle3Error as error:
-        return report | {"converts": False, "problem": str(error), "runs_in_llama_server": False}
+        return report | refusal_report(error)
     return report | _size(conversion) | _describe(header, facts, vocabulary, target) | {"converts": True}
-
-
-def _as_header(conversion: Conversion) -> GgufHeader:
-    """Returns the header that the planned GGUF would have, apart from its tensors' types and offsets."""
-    settings = {f"dflash.{key}": value for key, value in conversion.settings.items()}
-    settings |= conversion.tokenizer | {"general.architecture": metadata.text(conversion.architecture)}
-    tensors = {entry.name: GgufTensor(entry.shape, 0, 0) for entry in conversion.entries}
-    return GgufHeader(conversion.name, settings, tensors)
 
 
 def _size(conversion: Conversion) -> Report:

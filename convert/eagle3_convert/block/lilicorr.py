@@ -41,9 +41,8 @@ class _Sizes:
         )
         if width % heads:
             raise config.invalid("lilicorr_num_heads", f"a divisor of lilicorr_hidden_size ({width})")
-        if layers > config.count(
-            "num_hidden_layers"
-        ):  # llama.cpp keeps their tensors in the drafter's layers.
+        # llama.cpp keeps the tensors of the scorer's layers among those of the drafter's.
+        if layers > config.count("num_hidden_layers"):
             raise config.invalid("lilicorr_num_layers", "at most num_hidden_layers")
         # A config gives this width only as a ratio. If the matrix is missing, the manifest says so.
         up = weights.get(f"{SCORER}layers.0.mlp.up_proj.weight")

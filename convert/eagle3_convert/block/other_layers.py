@@ -14,11 +14,11 @@ from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.readers.weights import Weight
 from eagle3_convert.transformer.layer import refuse_settings
+from eagle3_convert.transformer.rope import proportional_divisors
 from eagle3_convert.writers import metadata
 
 _GELU, _CLAMPED_SWIGLU = "gelu_pytorch_tanh", "swigluoai"
 _GEMMA_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}  # its default
-_NO_ROTATION = 1e30  # Dividing a frequency by this leaves its channels as they are.
 _MINIMAX_PREFIX = "language_model.model.dspark."
 # llama.cpp's graph has these values built in.
 _MINIMAX_VALUES: dict[str, tuple[Any, ...]] = {
@@ -58,13 +58,12 @@ class Gemma4Layers(Qwen3Layers):
         }
         sizes = Qwen3Layers.read(replace(config, values=config.values | as_qwen3), rope_base).sizes
         if rope.get("rope_type") == "proportional":
-            # The frequencies are those of a whole head, but only the highest ones rotate.
             pairs = rope.number("partial_rotary_factor", 0.25) * size / 2
             if not pairs.is_integer() or pairs > size / 2:
                 raise rope.invalid(
                     "partial_rotary_factor", "such that whole pairs of a head's channels rotate"
                 )
-            divisors = np.where(np.arange(size // 2) < pairs, 1, _NO_ROTATION).astype(np.float32)
+            divisors = proportional_divisors(size, int(pairs))
             sizes = replace(sizes, rope=replace(sizes.rope, frequency_divisors=divisors))
         return cls(config, sizes)
 
@@ -96,7 +95,7 @@ class Gemma4Layers(Qwen3Layers):
 
 
 class MiniMaxLayers(Qwen3Layers):
-    """MiniMax-M3's dense layers. Their SwiGLU is clamped, and their norms store each gain less one."""
+    """MiniMax-M3's dense layers. Their SwiGLU is clamped, and their norms store each gain minus 1."""
 
     @classmethod
     def read(cls, config: CheckpointConfig, rope_base: float | None) -> "MiniMaxLayers":

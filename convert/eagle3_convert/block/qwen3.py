@@ -20,7 +20,13 @@ from eagle3_convert.block.qwen3_layers import Qwen3Layers
 from eagle3_convert.drafters.draft_vocabulary import VOCABULARY_MAPS, read_draft_ids
 from eagle3_convert.drafters.layer_options import bias_entries
 from eagle3_convert.drafters.overrides import Overrides
-from eagle3_convert.drafters.tensors import CHECKPOINT_EMBEDDING, CHECKPOINT_HEAD, folded, with_common_names
+from eagle3_convert.drafters.tensors import (
+    CHECKPOINT_EMBEDDING,
+    CHECKPOINT_HEAD,
+    folded,
+    require_fc,
+    with_common_names,
+)
 from eagle3_convert.readers.config import CheckpointConfig
 from eagle3_convert.readers.fp8 import dequantised
 from eagle3_convert.readers.gguf_header import Metadata
@@ -61,8 +67,9 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
         raise config.invalid("num_hidden_layers", f"at most {MAX_LAYERS}")
 
     weights = _read_weights(checkpoint, family, layers)
+    require_fc(weights, "layers.0.", name)
     draft_ids = read_draft_ids(weights, block.vocabulary_size, name)
-    # Such a head is a copy of the target's, which the drafter borrows at run time.
+    # A DSpark head of the whole vocabulary is a copy of the target's, so it is borrowed at run time.
     is_copy = family.method == DSPARK and not layers.keeps_whole_head
     if is_copy and (draft_ids is None or len(draft_ids) == block.vocabulary_size):
         weights.pop(CHECKPOINT_HEAD, None)
@@ -85,8 +92,10 @@ def plan_qwen3(checkpoint: Checkpoint, target: TargetFacts | None, overrides: Ov
         *_head_entries(weights, method, width, block.vocabulary_size, head_rows),
         *(entry for each in additions for entry in each.entries),
     ]
-    apart = {key for key in weights if method == LILICORR and key.startswith(lilicorr.SCORER)}
-    check_manifest(entries, {key: weights[key] for key in weights.keys() - apart - {*VOCABULARY_MAPS}}, name)
+    in_scorer = {key for key in weights if method == LILICORR and key.startswith(lilicorr.SCORER)}
+    check_manifest(
+        entries, {key: weights[key] for key in weights.keys() - in_scorer - {*VOCABULARY_MAPS}}, name
+    )
 
     settings = {"block_count": metadata.count(layer_count), **layers.metadata(), **block.settings()}
     settings |= _attention_settings(config, layer_count) | _target_settings(target, layers.sizes)

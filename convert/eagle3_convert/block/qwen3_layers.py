@@ -28,7 +28,7 @@ class Qwen3Layers:
     sizes: LayerSettings
     # Whether a DSpark drafter keeps a head of the whole vocabulary, instead of borrowing the target's.
     keeps_whole_head: ClassVar[bool] = False
-    suits_own_graph: ClassVar[bool] = True  # Only our own graph has biases.
+    suits_own_graph: ClassVar[bool] = True  # whether our own graph can run them, which biases require
 
     @classmethod
     def read(cls, config: CheckpointConfig, rope_base: float | None) -> "Qwen3Layers":

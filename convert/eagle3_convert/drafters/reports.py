@@ -1,14 +1,15 @@
 """Builds the parts of `inspect`'s reports that are the same for every kind of model."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.text import lossy_text
 from eagle3_convert.readers.exl3 import with_exl3_decoded
 from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.readers.sources import Checkpoint
-from eagle3_convert.readers.weights import open_weights
+from eagle3_convert.readers.weights import Weight, open_weights
 
 Report = dict[str, Any]
 
@@ -38,9 +39,26 @@ def plain_value(settings: Metadata, key: str, default: Any = None) -> Any:
     return value if isinstance(value, int | float) and math.isfinite(value) else default
 
 
-def checkpoint_size_report(checkpoint: Checkpoint) -> Report:
+def refusal_report(error: Eagle3Error) -> Report:
+    """Reports that a checkpoint does not convert, and why."""
+    return {"converts": False, "problem": str(error), "runs_in_llama_server": False}
+
+
+def checkpoint_size_report(
+    checkpoint: Checkpoint, true_shapes: Mapping[str, tuple[int, ...]] | None = None
+) -> Report:
+    """Does `size_report` for a checkpoint.
+
+    EXL3 pads its tensors. `true_shapes` gives their shapes without that, by names that lack `model.`.
+    """
     weights = with_exl3_decoded(open_weights(checkpoint), checkpoint.config, checkpoint.argument)
+
+    def shape_of(name: str, weight: Weight) -> tuple[int, ...]:
+        if true_shapes and weight.padded_to:
+            return true_shapes.get(name.removeprefix("model."), weight.shape)
+        return weight.shape
+
     return size_report(
-        ((name, each.shape, each.type) for name, each in weights.items()),
+        ((name, shape_of(name, each), each.type) for name, each in weights.items()),
         sum(each.bytes for each in weights.values()),
     )

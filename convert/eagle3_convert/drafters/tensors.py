@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import FLOAT_TYPES, Weight
 
+CHECKPOINT_EMBEDDING = "embed_tokens.weight"
+CHECKPOINT_HEAD = "lm_head.weight"
 _VLLM_NAMES = {"draft_id_to_target_id": "d2t", "target_id_to_draft_id": "t2d"}
 
 
@@ -23,6 +25,15 @@ def with_common_names(weights: dict[str, Weight], name: str) -> dict[str, Weight
     }
 
 
+def require_fc(weights: dict[str, Weight], layer_prefix: str, name: str) -> None:
+    """Refuses a drafter that has its layer but no `fc`, which is another design and not a damaged file."""
+    if "fc.weight" not in weights and any(key.startswith(layer_prefix) for key in weights):
+        raise Eagle3Error(
+            f"{name} has no fc.weight to fuse the target's hidden states, a variant that is not supported. "
+            "Use a drafter that was trained with fc, on the hidden states of several of the target's layers."
+        )
+
+
 def _is_zero(weight: Weight) -> bool:
     return len(weight.shape) == 1 and weight.type in FLOAT_TYPES and not weight.read().any()
 
@@ -36,8 +47,3 @@ def folded(fc: Weight, gains: NDArray[np.float32] | None, columns: int) -> Weigh
         return np.pad(rows, ((0, 0), (0, columns - fc.shape[1])))
 
     return Weight((fc.shape[0], columns), fc.type, read_rows)
-
-
-CHECKPOINT_EMBEDDING = "embed_tokens.weight"
-
-CHECKPOINT_HEAD = "lm_head.weight"

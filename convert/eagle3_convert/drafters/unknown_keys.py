@@ -18,12 +18,12 @@ _LAYER_KEYS = """
     rotary_pct sliding_window tie_word_embeddings use_qk_norm use_sliding_window vocab_size
 """
 # These matter only to training, or to transformers' own bookkeeping.
-_IDLE_KEYS = """
+_IRRELEVANT_KEYS = """
     _attn_implementation _attn_implementation_autoset _name_or_path architectures attention_dropout auto_map
     bos_token_id dtype eos_token_id initializer_range max_window_layers pad_token_id pretraining_tp
     torch_dtype transformers_version use_cache
 """
-_COMMON_KEYS = frozenset((_LAYER_KEYS + _IDLE_KEYS).split())
+_COMMON_KEYS = frozenset((_LAYER_KEYS + _IRRELEVANT_KEYS).split())
 _MAX_KEYS_SHOWN, _MAX_SETTING_LENGTH = 12, 80
 
 

@@ -1,4 +1,4 @@
-"""Warns of the settings in a drafter's config that are known to mislead. Only measuring can tell."""
+"""Warns of settings that trainers are known to write wrongly. Only `eagle3-gguf check` can tell if one is."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,8 @@ def config_warnings(drafter: Eagle3Checkpoint, taps: Taps, overrides: Overrides 
     found = [*_norm_warnings(drafter, overrides), *_rope_warnings(drafter, overrides)]
     if taps.rule != GIVEN_RULE and taps.layers and abs(taps.layers[0] - _USUAL_FIRST_TAP) == 1:
         found.append(
-            f"Its first tap is one off the usual {_USUAL_FIRST_TAP}, so it may count otherwise; see --taps."
+            f"Its first tap is one off the usual {_USUAL_FIRST_TAP}, so its trainer may number the layers "
+            "differently; see --taps."
         )
     return found
 

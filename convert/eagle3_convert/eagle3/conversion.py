@@ -147,7 +147,8 @@ def _feature_norms(drafter: Eagle3Checkpoint, taps: int, width: int) -> list[Ten
     if INPUT_NORM in drafter.weights:
         if tap_norm(0) in drafter.weights:
             raise Eagle3Error(
-                f"{drafter.name} has both norm_before_fc and fc_norm, in no known order. Use another."
+                f"{drafter.name} has both norm_before_fc and fc_norm, and the order in which they apply is "
+                "not known. Use a drafter with only one of them."
             )
         return [TensorEntry(INPUT_NORM, "enc.output_norm.weight", (taps * width,))]
     has_any = any(key.startswith("fc_norm.") for key in drafter.weights)

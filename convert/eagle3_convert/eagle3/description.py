@@ -11,6 +11,7 @@ from eagle3_convert.drafters.reports import (
     borrowed_parts,
     checkpoint_size_report,
     plain_value,
+    refusal_report,
 )
 from eagle3_convert.eagle3.checkpoint import Eagle3Checkpoint
 from eagle3_convert.eagle3.config_warnings import config_warnings, rope_base_hint, unknown_settings
@@ -23,6 +24,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader, Metadata
 from eagle3_convert.readers.sources import Checkpoint
 from eagle3_convert.targets.facts import TargetFacts, header_tokens, lacks_taps
 from eagle3_convert.transformer.rope import DEFAULT_BASE
+from eagle3_convert.writers.writer import Conversion
 
 
 def describe_eagle3_gguf(header: GgufHeader, target: TargetFacts | None) -> Report:
@@ -53,7 +55,8 @@ def describe_eagle3_checkpoint(checkpoint: Checkpoint, target: TargetFacts | Non
         taps = read_taps(config, drafter.dialect, target.layers if target else None)
         conversion, wiring = plan_eagle3(drafter, taps, target)
     except Eagle3Error as error:
-        return report | {"converts": False, "problem": str(error), "runs_in_llama_server": False}
+        return report | refusal_report(error)
+    report |= checkpoint_size_report(checkpoint, _true_shapes(drafter, conversion))
     shapes = {entry.name: entry.shape for entry in conversion.entries}
     vocabulary = conversion.settings["vocab_size"].value
     report |= _describe(
@@ -65,6 +68,15 @@ def describe_eagle3_checkpoint(checkpoint: Checkpoint, target: TargetFacts | Non
         *filter(None, [rope_base_hint(drafter)]),
     ]
     return report | {"taps": list(taps.layers) or None, "converts": True, "doubts": advice}
+
+
+def _true_shapes(drafter: Eagle3Checkpoint, conversion: Conversion) -> dict[str, tuple[int, ...]]:
+    """Returns each tensor's shape without padding: neither EXL3's, nor the zeros that the GGUF adds to fc."""
+    planned = {entry.source: entry.shape for entry in conversion.entries}
+    return {
+        name: tuple(map(min, weight.shape, planned.get(name, weight.shape)))
+        for name, weight in drafter.weights.items()
+    }
 
 
 def _describe(

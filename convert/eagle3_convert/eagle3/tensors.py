@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from eagle3_convert.drafters.tensors import require_fc
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.weights import Weight
 from eagle3_convert.transformer.layer import LayerSettings
@@ -43,6 +44,7 @@ def refuse_inexpressible(weights: dict[str, Weight], prefix: str, name: str) -> 
                 f"{name} has {what} ({found}), a variant that is not supported. Use a drafter with Llama's "
                 "or Qwen3's layers."
             )
+    require_fc(weights, prefix, name)
 
 
 def layer_prefixes(weights: dict[str, Weight], first: str, name: str) -> tuple[str, ...]:

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Wiring:
-    """Says how the target's hidden states reach a drafter's graphs, and its own state the next depth."""
+    """Describes how a drafter is fed: with the target's hidden states, and with its own at later depths."""
 
     taps: tuple[int, ...]
     target_width: int  # the target's hidden size

@@ -13,7 +13,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUFValue, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValue, GGUFValueType
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import DOWNLOAD_AGAIN, MIB, open_input, read_start
@@ -36,6 +36,7 @@ class NewerType(IntEnum):
 # This gives the weights and the bytes in a block of each type.
 BLOCK_SIZES: dict[int, tuple[int, int]] = {NewerType.Q2_0: (64, 18), NewerType.F8_E4M3: (1, 1)}
 BLOCK_SIZES.update(GGML_QUANT_SIZES.items())
+TYPE_NAMES = {int(kind): kind.name for kind in (*NewerType, *GGMLQuantizationType)}
 
 _SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _STRUCT_CODES = {

@@ -15,9 +15,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.inputs import paths_matching, read_json_object
 
 OLLAMA = "Ollama"
-SERVICE_STORE = Path(
-    "/usr/share/ollama/.ollama/models"
-)  # where the service that Linux's installer adds keeps them
+SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # the store of Ollama's system service on Linux
 
 _REGISTRY, _LIBRARY, _LATEST, _HUB = "registry.ollama.ai", "library", "latest", "hf.co"
 _SAME_HOSTS = {"ollama.com": _REGISTRY, "ollama.ai": _REGISTRY, "huggingface.co": _HUB}

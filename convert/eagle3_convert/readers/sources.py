@@ -216,7 +216,7 @@ def _only_subfolder(place: str, names: list[str]) -> str:
 
 
 def _locate_by_name(text: str, name: HubName, drafter: bool) -> Source:
-    """Returns the model of a name that could be the hub's or Ollama's. Each stands in for the other."""
+    """Returns the model of a name that could be the hub's or Ollama's. Each is the other's fallback."""
     in_ollama = ollama.find_model(text)
     # Ollama keeps no drafters from the hub, so a repository's drafter is never the model of the same name.
     if in_ollama and not drafter and not _SHORT_HUB_NAME.fullmatch(text):

@@ -133,14 +133,13 @@ def _in_lm_studio(wanted: str | None) -> Iterator[StoredGguf]:
 
 
 def matches(path: Path, size: int | None, etag: str | None) -> bool:
-    """Tells whether a file has the size and the ETag that the hub gives. A large file's is its SHA-256."""
+    """Tells whether a file has the size and the ETag that the hub gives. A large file's ETag is its hash."""
     try:
         if size not in (None, path.stat().st_size):
             return False
         blob = os.path.basename(os.readlink(path) if path.is_symlink() else path).removeprefix("sha256-")
-        if (
-            etag and len(blob) == len(etag) and re.fullmatch("[0-9a-f]+", blob)
-        ):  # A blob is named by its hash.
+        # A blob is named by its hash, so it need not be read.
+        if etag and len(blob) == len(etag) and re.fullmatch("[0-9a-f]+", blob):
             return blob == etag
         return not _SHA256.fullmatch(etag or "") or _sha256(path) == etag
     except OSError:

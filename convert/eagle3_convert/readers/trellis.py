@@ -80,7 +80,7 @@ def decode_stripe(
     """Returns the weights of one block of 128 outputs, as [outputs, inputs], from those outputs' tiles."""
     stripe = np.empty((BLOCK, len(input_scales)), np.float32)
     with np.errstate(all="ignore"):  # The writer reports values that are not finite.
-        # Both transforms are normalised here, and the output scales ride on the first of them.
+        # Both transforms are normalised here, and the output scales are folded into the first of them.
         to_outputs = _hadamard() * (output_scales[:, None] / BLOCK)
         for start in range(0, len(input_scales), _INPUTS_AT_ONCE):
             stop = start + _INPUTS_AT_ONCE

@@ -36,7 +36,7 @@ def _all_but_each_last(period: int, layers: int) -> list[bool]:
 
 @trait()
 def heads_fill_the_width(plan: TargetPlan) -> None:
-    """Refuses a head size of its own, for graphs in which the queries are as wide as the hidden state."""
+    """Requires head_dim to be hidden_size / num_attention_heads, for graphs that assume it."""
     if plan.layer.heads * plan.layer.head_size != plan.layer.width:
         raise plan.config.unsupported("head_dim", plan.remedy)
 

@@ -11,6 +11,7 @@ from eagle3_convert.readers.gguf_header import Metadata
 from eagle3_convert.writers import metadata
 
 DEFAULT_BASE = 10000.0
+_NO_ROTATION = 1e30  # Dividing a frequency by this leaves its pair of channels unrotated.
 
 _TARGET_KINDS = ("default", "linear", "llama3")
 # For text, mRoPE's axes all have the same position. Dynamic scaling starts only past the trained length.
@@ -88,6 +89,14 @@ def rotated_channels(settings: CheckpointConfig, head_size: int) -> int:
     if size % 2 or not 0 < size <= head_size:
         raise settings.invalid(key, f"such that an even number of a head's {head_size} channels rotate")
     return size
+
+
+def proportional_divisors(head_size: int, rotated_pairs: int) -> NDArray[np.float32]:
+    """Returns the frequency divisors of Gemma 4's proportional RoPE.
+
+    Its frequencies are those of a whole head, but only the first `rotated_pairs` pairs of channels rotate.
+    """
+    return np.where(np.arange(head_size // 2) < rotated_pairs, 1, _NO_ROTATION).astype(np.float32)
 
 
 def _yarn(

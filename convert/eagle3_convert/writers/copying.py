@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
@@ -22,7 +22,7 @@ class EncodedTensor:
     """A tensor whose data is already in the form that a GGUF stores."""
 
     shape: tuple[int, ...]
-    type: TensorType
+    type: int  # ggml's number for it, which the gguf package may not know
     pieces: Iterable[NDArray[Any]]  # the data, in consecutive pieces
 
     @property
@@ -34,7 +34,7 @@ class EncodedTensor:
         """Returns a tensor of another GGUF, whose data is read only as it is written."""
         tensor, data = file.tensor(name), file.raw(name)
         pieces = (data[start : start + MIB] for start in range(0, len(data), MIB))
-        return cls(tensor.shape, TensorType(tensor.type), pieces)
+        return cls(tensor.shape, tensor.type, pieces)
 
 
 def write_encoded(
@@ -46,7 +46,8 @@ def write_encoded(
         if key not in ("general.architecture", "general.alignment") and value.value != []:
             writer.add_key_value(key, value.value, value.type, value.sub_type)
     for name, tensor in tensors.items():
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)
+        kind = cast(TensorType, tensor.type)  # The writer only stores the number.
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size, kind)
     with atomic_output(output, sum(tensor.size for tensor in tensors.values())) as partial:
         write_header(writer, partial)
         with partial.open("ab") as file:

@@ -17,7 +17,7 @@ from rich.progress import Progress
 from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.files.outputs import atomic_output
 from eagle3_convert.files.text import valid_text
-from eagle3_convert.readers.gguf_header import Metadata
+from eagle3_convert.readers.gguf_header import BLOCK_SIZES, GgufHeader, GgufTensor, Metadata
 from eagle3_convert.readers.manifest import TensorEntry
 from eagle3_convert.readers.weights import ENCODED, Weight
 from eagle3_convert.writers import metadata
@@ -47,10 +47,17 @@ class Conversion:
     name: str
     architecture: str
     settings: Metadata  # keys without the architecture's prefix
-    tokenizer: Metadata
+    tokenizer: Metadata  # the tokenizer's keys, and any others that are written with no prefix added
     entries: Sequence[TensorEntry]
     weights: dict[str, Weight]
     derived: dict[str, NDArray[Any]]  # small computed tensors, written as they are
+
+    def header(self) -> GgufHeader:
+        """Returns the planned metadata and the shapes of `entries`. Their types and offsets are left as 0."""
+        settings = {f"{self.architecture}.{key}": value for key, value in self.settings.items()}
+        settings |= self.tokenizer | {"general.architecture": metadata.text(self.architecture)}
+        tensors = {entry.name: GgufTensor(entry.shape, 0, 0) for entry in self.entries}
+        return GgufHeader(self.name, settings, tensors)
 
 
 def check_output_type(outtype: str) -> str:
@@ -123,9 +130,9 @@ def _tensor_type(shape: tuple[int, ...], matrix_type: TensorType) -> TensorType:
     return TensorType.F16 if shape[-1] % block else matrix_type
 
 
-def encoded_size(shape: tuple[int, ...], kind: TensorType) -> int:
+def encoded_size(shape: tuple[int, ...], kind: int) -> int:
     """Returns the number of bytes that a tensor takes in a GGUF."""
-    block, block_bytes = GGML_QUANT_SIZES[kind]
+    block, block_bytes = BLOCK_SIZES[kind]
     return math.prod(shape) // block * block_bytes
 
 
