@@ -69,7 +69,7 @@ def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]
     if system_gpus and not system_gpus[0].is_driven_by(backends):
         wanted = BACKENDS[system_gpus[0].maker][0]
         yield {
-            "problem": f"This machine has {system_gpus[0].name}, and the engine was built without {wanted}. "
+            "problem": f"This machine has {system_gpus[0].name}, and llama.cpp was built without {wanted}. "
             f"With {BUILD_NEEDS[wanted]} installed, run:",
             "command": reinstall_command([wanted, *backends]),
             "wheel_command": wheel_command(index_for(system_gpus[0])),
@@ -78,7 +78,7 @@ def _advice(backends: list[str], gpus: list[Device]) -> Iterator[dict[str, str]]
         yield {"problem": f"A backend of llama.cpp did not start ({START_UP_ERROR}). Check the GPU's driver."}
     elif system_gpus and system_gpus[0].is_driven_by(backends) and not gpus:
         yield {
-            "problem": f"The engine could use {system_gpus[0].name}, but does not see it. Check its driver."
+            "problem": f"llama.cpp could use {system_gpus[0].name}, but does not see it. Check its driver."
         }
 
 

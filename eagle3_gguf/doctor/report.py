@@ -14,7 +14,7 @@ def _size(size: int | None) -> str:
 def _rows(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
     engine, kernels = found["engine"], found["kernels"]
     yield "eagle3-gguf", f"{found['version']}, on Python {found['python']} and {found['system']}"
-    yield "Engine", f"llama-cpp-python {engine['version']}"
+    yield "llama.cpp", f"from llama-cpp-python {engine['version']}"
     yield "Backends", ", ".join(engine["backends"])
     yield "Built for", " ".join(engine["cpu_features"])
     for index, device in enumerate(found["devices"]):

@@ -26,7 +26,7 @@ _PLAIN_SETTINGS = {
 }
 
 
-def _sight(settings: Mapping[str, Any], layer_type: str) -> AttentionRule:
+def _attention_rule(settings: Mapping[str, Any], layer_type: str) -> AttentionRule:
     window = settings["sliding_window"] if layer_type == "sliding_attention" else None
     if "transformer_layer_config" in settings:
         causal = window is not None and not settings.get("sliding_window_non_causal", True)
@@ -61,7 +61,7 @@ class Qwen3BlockReference(BlockReference):
             block_size=settings["block_size"],
             anchor_row_drafts=settings.get("sample_from_anchor", anchor_row_drafts),
             mask_token=settings["mask_token_id"],
-            sights=[_sight(settings, each) for each in layer_types],
+            sights=[_attention_rule(settings, each) for each in layer_types],
             vocabulary=len(embedding),
             eps=settings["rms_norm_eps"],
         )
@@ -96,11 +96,11 @@ class Qwen3BlockReference(BlockReference):
         # Consecutive query heads share a KV head.
         k, v = (each.repeat_interleave(len(q) // len(each), dim=0) for each in (k, v))
         scores = q / math.sqrt(self._head_dim) @ k.mT
-        mixed = self._shares(name, scores.masked_fill(~mask, -math.inf)) @ v
+        mixed = self._attention_weights(name, scores.masked_fill(~mask, -math.inf)) @ v
         return self._linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
-    def _shares(self, name: str, scores: Tensor) -> Tensor:
-        """Returns the softmax of the scores. A head's sink, if it has one, takes a share and adds nothing."""
+    def _attention_weights(self, name: str, scores: Tensor) -> Tensor:
+        """Returns the softmax of the scores. A head's attention sink adds only to the denominator."""
         if (sinks := self._weights.get(f"{name}.attention_sink_bias")) is None:
             return scores.softmax(dim=-1)
         return (scores - scores.logsumexp(dim=-1, keepdim=True).logaddexp(sinks.float()[:, None, None])).exp()

@@ -12,9 +12,9 @@ from eagle3_convert.files.inputs import describe_size
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.text.prompter import Prompter
-from eagle3_gguf.training import questions as prompts
 from eagle3_gguf.training.generation import Answerer
 from eagle3_gguf.training.progress import Ticker, duration
+from eagle3_gguf.training.questions import from_cases, invented
 from eagle3_gguf.training.recipe import Recipe
 from eagle3_gguf.training.samples import MIN_SAMPLES, TrainingSample, bytes_per_token
 from eagle3_gguf.training.shards import ShardFolder
@@ -97,9 +97,9 @@ def collect(
         raise Eagle3Error(f"-n {recipe.max_tokens} leaves no room in a context of {context}. Lower it.")
     prompter, answered = Prompter(model, context), data.keys
     questions = (
-        prompts.invented(prompter, longest, recipe.seed, answered)
+        invented(prompter, longest, recipe.seed, answered)
         if cases is None
-        else prompts.from_cases(prompter, cases, longest, recipe.seed, answered)
+        else from_cases(prompter, cases, longest, recipe.seed, answered)
     )
     answerer = Answerer(
         model, data.origin.taps, questions, context=context, longest_answer=recipe.max_tokens,

@@ -49,18 +49,15 @@ class ExistingDrafter:
         if kind_of_file(header) is not EAGLE3:
             raise Eagle3Error(f"{path} is a {header.architecture} drafter. Give an EAGLE-3 one as --init.")
         preflight.check_model(header)
-        if options := Wiring.read(header).layer_options:
+        wiring = Wiring.read(header)
+        if options := wiring.layer_options:
             raise Eagle3Error(
                 f"The trainer cannot go on from {path.name}, which has {DESCRIPTIONS[options[0]]}. "
                 "Drop --init."
             )
         check_eagle3_file(header, path)
         check_eagle3_pair(target.header, header)
-        wiring, width, heads = (
-            Wiring.read(header),
-            header.count("embedding_length"),
-            header.count("attention.head_count"),
-        )
+        width, heads = header.count("embedding_length"), header.count("attention.head_count")
         head_size = header.count("attention.key_length", width // heads)
         unsupported = {
             "partial RoPE": header.count("rope.dimension_count", head_size) != head_size,

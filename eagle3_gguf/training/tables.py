@@ -33,7 +33,7 @@ class TargetTable:
     def __init__(self, target: GgufRows, name: str, weights: Tensor) -> None:
         self._target, self._name = target, name
         self.fractions = (weights + 0.05).sqrt() / (weights + 0.05).sqrt().sum()
-        self._mean = torch.zeros(())
+        self._mean = torch.zeros(())  # `_chunks` subtracts this, so the next line reads the rows as stored.
         self._mean = torch.stack([self.fractions[at] @ rows for at, rows in self._chunks()]).sum(0)
         self.covariance = torch.zeros(len(self._mean), len(self._mean))
         for at, rows in self._chunks():

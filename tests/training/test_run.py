@@ -184,8 +184,8 @@ def test_a_sample_of_the_head_stands_for_all_of_it(wide, monkeypatch):
     network, tables = Network(existing.shape), existing.tables()
     monkeypatch.setattr(objective, "DEPTH", 1)
     losses = []
-    for rivals in (256, 48):
-        monkeypatch.setattr(objective, "_SAMPLED_RIVALS", rivals)
+    for negatives in (256, 48):
+        monkeypatch.setattr(objective, "_SAMPLED_NEGATIVES", negatives)
         scorer = objective.Objective(network, tables, corpus.token_weights(288), 0)
         torch.manual_seed(0)
         losses.append(np.mean([scorer.loss(rows, 0).item() for _ in range(60)]))
