@@ -14,7 +14,7 @@ _REWRITTEN = 8
 # A checkpoint lies this many tokens before a boundary. Another text may merge the last token with what
 # follows it, and the last token that two texts have in common is decoded again.
 _MARGIN = 2
-_MIN_SAVING = 32  # A checkpoint where two texts part must save this many tokens.
+_MIN_SAVING = 32  # A checkpoint where two texts diverge must save this many tokens.
 
 
 def turn_checkpoints(sequence: TokenSequence) -> list[int]:
@@ -26,7 +26,7 @@ def turn_checkpoints(sequence: TokenSequence) -> list[int]:
 def checkpoint_positions(sequence: TokenSequence, kept: int) -> list[int]:
     """Returns the positions past `kept` at which a prefill should take checkpoints, in order.
 
-    They lie at user turns, at the end of the prompt, and where it parts from another cached text. The last
+    They lie at user turns, at the end of the prompt, and where it diverges from another cached text. The last
     kind serves prompts whose turns are not known.
     """
     last, shared = sequence.prompt_length - _REWRITTEN, sequence.shared_length
@@ -37,7 +37,7 @@ def checkpoint_positions(sequence: TokenSequence, kept: int) -> list[int]:
 
 
 class Snapshot(NamedTuple):
-    """A recurrent state, and the number of positions that it has read."""
+    """A recurrent state, and the number of positions that it covers."""
 
     length: int
     state: Any
@@ -74,7 +74,7 @@ class Checkpoints:
         return bool(spare)
 
     def latest(self, slot: int, length: int) -> Snapshot | None:
-        """Returns the slot's last snapshot that has read at most `length` positions."""
+        """Returns the slot's last snapshot that covers at most `length` positions."""
         return next((each for each in reversed(self._saved.get(slot, ())) if each.length <= length), None)
 
     def drop_after(self, slot: int, length: int) -> None:

@@ -41,7 +41,7 @@ class Decoder:
     def step(self, sequences: list[TokenSequence]) -> None:
         """Runs one pass of the target for some unfinished sequences, each in its own slot."""
         for sequence in sequences:
-            # Doing this at the end of the prefill would delay the first token.
+            # The drafter prefills only now, so that it does not delay the first token.
             if sequence.is_decoding and not sequence.tally.rounds:
                 started = time.perf_counter()
                 self.planner.prepare(sequence, len(sequences))
@@ -72,7 +72,7 @@ class Decoder:
         start, was_decoding = sequence.cached, sequence.has_output
         try:
             path = accept(verified)
-        except Exception as error:  # It came from a grammar or a caller's hook, so the others may go on.
+        except Exception as error:  # A grammar or a caller's hook failed, which ends only this sequence.
             sequence.error = error
             return
         sequence.cached += self.target.settle(verified, path)
@@ -116,7 +116,7 @@ class Decoder:
         self.clear(sequence.slot, kept)
 
     def cut_back(self, sequence: TokenSequence, length: int) -> None:
-        """Frees a sequence's cells past `length`, or more if it must. It can go on after a prefill."""
+        """Rolls a sequence back to at most `length` positions. It must prefill the rest to go on."""
         kept = self.target.nearest(sequence.slot, length)
         sequence.cached = sequence.committed = kept
         self.clear(sequence.slot, kept)

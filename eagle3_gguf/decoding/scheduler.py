@@ -68,7 +68,7 @@ class Scheduler:
         return self._assigned.get(sequence.slot) is sequence
 
     def _choose(self, waiting: list[TokenSequence]) -> list[TokenSequence]:
-        """Picks the round's sequences. When cells run short the latest wait, and later prefill again."""
+        """Picks the round's sequences. When cells run short, the latest arrivals are preempted."""
         chosen: list[TokenSequence] = []
         free = self._cells
         for sequence in waiting[: self._parallel]:
@@ -112,7 +112,7 @@ class Scheduler:
         return kept > 0 and kept >= whole
 
     def _make_room(self, chosen: list[TokenSequence]) -> None:
-        """Trims the ends of the least recently used texts. A cell counts once for each that holds it."""
+        """Trims the least recently used texts until the round fits. A shared cell counts once per text."""
         idle = [each for each in self._assigned.values() if each not in chosen]
         lacking = (
             sum([len(each.tokens) for each in chosen]) + sum([each.cached for each in idle]) - self._cells

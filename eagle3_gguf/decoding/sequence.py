@@ -19,7 +19,11 @@ def common_prefix_length(one: list[int], other: list[int]) -> int:
 
 
 class TokenSequence:
-    """A prompt and its answer so far, with its sampler and its stop state. `limit` bounds them together."""
+    """A prompt and its answer so far, with its sampler and its stop state.
+
+    `limit` bounds the tokens of the prompt and the answer together. `fine` holds the extra sampling settings,
+    and `steering` the logits processors.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class TokenSequence:
         self.prompt_length = len(prompt)
         self.slot = slot  # the place in the KV caches that the scheduler gave it
         self.cached = 0  # the tokens that the target's KV cache holds
-        self.committed = 0  # This exceeds `cached` after an accepted branch that must be decoded again.
+        self.committed = 0  # This exceeds `cached` while accepted tokens wait to be decoded again.
         self.snapshot_at = 0  # A chunk of prefill must end here, so that a recurrent state can be saved.
         self.snapshots_due: list[int] = []  # the later values of `snapshot_at`, in order
         # These are the positions at which its first and last user turns begin, and the last one ends.

@@ -6,7 +6,7 @@ from statistics import NormalDist, fmean, geometric_mean, stdev
 from typing import Any, Literal
 
 MIN_PROMPTS = 5
-MIN_GAIN = 1.03  # Two loads of one model can differ by less than this on every prompt.
+MIN_GAIN = 1.03  # A smaller gain can appear on every prompt just from loading the same model again.
 _CONFIDENCE = 0.95
 
 Outcome = Literal["faster", "slower", "no clear difference"]

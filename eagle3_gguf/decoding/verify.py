@@ -55,8 +55,8 @@ class Target:
     """Verifies trees on a target's context. Each slot owns a lane for each leaf that a tree may have.
 
     Between rounds each of those lanes holds the whole sequence, so a round touches only its own positions.
-    Attention rounds according to the order in which it sums. With `in_order`, or with several slots, our
-    kernels are told each pass's sequences, and sum in the order of the positions wherever the cells are.
+    Attention is not batch-invariant if it sums in the order of the cells. So with `in_order`, or with several
+    slots, our kernels are told each pass's sequences, and sum in the order of the positions.
     """
 
     def __init__(self, context: TargetContext, slots: int, *, in_order: bool = False) -> None:
@@ -64,7 +64,7 @@ class Target:
         self._in_order = in_order
         self.slots = slots
         self._leaves = context.lanes // slots
-        self._before: dict[int, Snapshot] = {}  # recurrent states by slot, from before a pass with drafts
+        self._snapshots: dict[int, Snapshot] = {}  # recurrent states by slot, from before the last pass
         self.checkpoints = Checkpoints()
 
     def _lanes(self, slot: int) -> range:
@@ -75,8 +75,8 @@ class Target:
         batch = Batch()
         verified = [self._add(batch, plan) for plan in plans]
         if not self.context.model.can_roll_back:
-            risky = [plan for plan in plans if plan.tree and len(plan.tree) > self.context.undo_depth + 1]
-            self._before = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in risky}
+            too_deep = [plan for plan in plans if plan.tree and len(plan.tree) > self.context.undo_depth + 1]
+            self._snapshots = {plan.sequence.slot: self._save(plan.sequence.slot) for plan in too_deep}
         if self.slots > 1 or self._in_order:
             batch.shares = [(plan.size, plan.sequence.cached) for plan in plans]
         batch.top_k = max([plan.sequence.top_k_needed for plan in plans])
@@ -87,8 +87,8 @@ class Target:
     def settle(self, verified: Verified, path: list[int]) -> int:
         """Rolls back the drafts that are not on `path`. Returns how many positions the slot has gained."""
         slot = verified.plan.sequence.slot
-        if slot in self._before and len(path) < len(verified.node_lanes):
-            self._restore(slot, self._before[slot])
+        if slot in self._snapshots and len(path) < len(verified.node_lanes):
+            self._restore(slot, self._snapshots[slot])
             return 0
         verified.keep(kept := path[: self.keepable(path)])
         return verified.plan.reading + len(kept)
@@ -98,7 +98,7 @@ class Target:
         return len(path)
 
     def time_pass(self, size: int) -> float:
-        """Returns the seconds for a chain in an empty KV cache. Its tokens vary, to use several experts."""
+        """Times a pass over `size` tokens in an empty KV cache. The tokens vary, to use several experts."""
         batch, vocabulary = Batch(top_k=1), self.context.model.vocabulary_size
         tokens = [(1000 + 37 * position) % vocabulary for position in range(size)]
         batch.extend(tokens, 0, self._lanes(0), output=True)

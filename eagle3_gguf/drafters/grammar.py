@@ -14,7 +14,7 @@ class GrammarScout(Protocol):
     """Walks ahead of an answer through its grammar. It has its own state, so it cannot change the answer."""
 
     def commit(self, tokens: list[int]) -> None:
-        """Takes back every `advance`, and then follows the tokens that the answer has gained."""
+        """Rolls back every `advance`, and then follows the tokens that the answer has gained."""
 
     def advance(self, token: int) -> bool:
         """Follows a draft token, if the grammar allows it. Returns whether it does."""

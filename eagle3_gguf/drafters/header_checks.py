@@ -1,4 +1,4 @@
-"""The header checks that EAGLE-3 and block drafters have in common."""
+"""The header checks that several kinds of drafter have in common."""
 
 import math
 from pathlib import Path
@@ -44,6 +44,12 @@ def check_tensor_types(header: GgufHeader) -> None:
             require(typed, header, f"its {name} has the wrong type")
 
 
+def check_rope_size(header: GgufHeader, rotated: int, head_size: int) -> None:
+    """Refuses a RoPE whose `rotated` channels are not whole pairs within a head."""
+    fits = 0 < rotated <= head_size and rotated % 2 == head_size % 2 == 0
+    require(fits, header, f"its RoPE covers {rotated} channels of a head of {head_size}")
+
+
 def _check_heads(header: GgufHeader, is_latent: bool) -> None:
     heads = header.count("attention.head_count")
     require(heads > 0 and header.count("attention.head_count_kv", heads) > 0, header, "it has no heads")
@@ -52,8 +58,7 @@ def _check_heads(header: GgufHeader, is_latent: bool) -> None:
     value_size = header.count("attention.value_length", usual)
     require(is_latent or size == value_size, header, "its key and value lengths differ")
     rotated = header.count("rope.dimension_count", size)
-    fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
-    require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
+    check_rope_size(header, rotated, size)
     # The drafters' graphs give all layers one shape, whatever llama.cpp reads for their caches.
     for key, usual in (
         ("attention.key_length", size),

@@ -22,8 +22,12 @@ if TYPE_CHECKING:
 
 # The window of drafters that were trained on long text. Attending further costs more than it gains.
 LONG_WINDOW = 4096
-# A drafter's KV cache has this many cells past the committed ones, for a chain, a probe and late arrivals.
+# A drafter's KV cache has this many cells past the committed ones, for a chain, a probe and new positions.
 SPARE_POSITIONS = 64
+# A drafter's window always keeps this many of a text's first positions.
+ATTENTION_SINKS = 32
+# At most this many uncached positions join the pass that drafts, since each gets a row of logits.
+MAX_PIGGYBACKED = 12
 
 _Model = TypeVar("_Model", bound=DraftModel)
 

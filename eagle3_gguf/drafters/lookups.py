@@ -53,15 +53,15 @@ class SlotTexts:
     def __init__(self) -> None:
         self._by_slot: dict[int, Lookup] = {}  # the oldest first
 
-    def open(self, slot: int, hints: list[int], *, shares: bool) -> Lookups:
-        """Returns the lookups of a slot's new sequence. They include the text that it takes the place of.
+    def open(self, slot: int, hints: list[int], *, cache_prompt: bool) -> Lookups:
+        """Returns the lookups of a slot's new sequence. They include the slot's previous text.
 
-        A sequence that `shares` nothing neither looks up the others, nor is looked up by them.
+        Without `cache_prompt`, a sequence neither looks up the others, nor is looked up by them.
         """
         own, others = Lookup(), [Lookup(hints)] if hints else []
-        if shares:
+        if cache_prompt:
             others += reversed(self._by_slot.values())
         self._by_slot.pop(slot, None)
-        if shares:
+        if cache_prompt:
             self._by_slot[slot] = own
         return Lookups(own, others)

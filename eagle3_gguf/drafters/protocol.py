@@ -17,12 +17,13 @@ if TYPE_CHECKING:  # These load llama.cpp.
 
 # Tokens that may come next, with their probabilities. The likeliest is first, and there is always one.
 Guesses = list[tuple[int, float]]
+NO_GUESS: Guesses = [(0, 0.0)]  # A drafter returns this when it has nothing to propose.
 # A node to expand: its parent's index among the nodes of the depth before, and its token.
 Step = tuple[int, int]
 
 
 class DraftLimits(NamedTuple):
-    """Says how deep a drafter is worth drafting."""
+    """Says how deep a drafter can draft, and whether each depth takes a pass."""
 
     depth: int = MAX_DEPTH
     in_one_pass: bool = False  # whether `begin` does the work of every depth
@@ -56,7 +57,7 @@ class DraftContext(Protocol):
     lanes: int
     batch_size: int
     state_width: int  # of the hidden state that goes with each token
-    can_share: bool
+    can_share: bool  # whether `share` works
     footprint: Footprint  # filled in only for a dry model
 
     def encode(self, features: Rows) -> Rows:
@@ -142,7 +143,7 @@ class ReadsFirstToken(Protocol):
 
 @runtime_checkable
 class DeclinesText(Protocol):
-    """A drafter that can tell from a text alone, with no pass, that drafting for it would not pay."""
+    """A drafter that can tell from a text alone, with no pass, that its guesses would be poor."""
 
     def declines(self, slot: int) -> bool:
         """Returns whether the planner should leave it out of this slot's next round."""

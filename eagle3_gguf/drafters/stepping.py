@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 
-from eagle3_gguf.drafters.kind import SPARE_POSITIONS, DrafterSizes
+from eagle3_gguf.drafters.kind import ATTENTION_SINKS, MAX_PIGGYBACKED, SPARE_POSITIONS, DrafterSizes
 from eagle3_gguf.drafters.protocol import DraftContext, Guesses, Step, draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Batch, Rows
@@ -18,10 +18,6 @@ from eagle3_gguf.llama.batch import Batch, Rows
 if TYPE_CHECKING:
     from eagle3_gguf.llama.footprint import Footprint
 
-# The window always keeps this many of a text's first positions, which are attention sinks.
-_OPENING = 32
-# At most this many waiting positions join the pass that drafts, since each gets a row of unused logits.
-_MAX_PIGGYBACKED = 12
 
 _Context = TypeVar("_Context", bound=DraftContext)
 
@@ -35,7 +31,7 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
     features: list[Rows] = field(default_factory=list)
     cached: int = 0  # This many are in the KV cache. The rest join the next draft's first pass.
-    skipped: int = 0  # the positions that were left out after the opening
+    skipped: int = 0  # the positions that were left out after the attention sinks
     used: set[int] = field(default_factory=set)  # the lanes that the tree has written to
     depth: int = 0
     frontier: list[tuple[int, int]] = field(default_factory=list)  # each deepest node's row and lane
@@ -61,9 +57,9 @@ def context_sizes(sizes: DrafterSizes, lanes_in_a_slot: int | None = None) -> di
 class SteppingDrafter(Generic[_Context]):
     """Drafts trees on a `DraftContext`, whose KV cache holds only committed positions between trees.
 
-    It attends to at most `window` positions. Past that it starts again with half as many: the opening and the
-    most recent, joined into one text. So it never meets a distance, or a length, that training on short text
-    left out. A context that `selects_rows` takes batches in which only some rows ask for outputs.
+    It attends to at most `window` positions. Past that it starts again with half as many: the attention sinks
+    and the most recent, joined into one text. So it never meets a distance, or a length, that training on
+    short text left out. A context that `selects_rows` takes batches in which only some rows ask for outputs.
     """
 
     def __init__(
@@ -78,11 +74,11 @@ class SteppingDrafter(Generic[_Context]):
         self._selects_rows = selects_rows
         self.context = context
         self.width = width
-        self._window, self._opening = window, min(_OPENING, window // 4)
-        self._sliding = sliding = sliding_window
+        self._window, self._sinks = window, min(ATTENTION_SINKS, window // 4)
+        self._sliding_window = sliding_window
         self._slots = [
-            _Slot(range(lane, lane + width), lane + width if sliding else None)
-            for lane in range(0, context.lanes, lanes_per_slot(width, sliding))
+            _Slot(range(lane, lane + width), lane + width if sliding_window else None)
+            for lane in range(0, context.lanes, lanes_per_slot(width, sliding_window))
         ]
 
     @property
@@ -94,12 +90,12 @@ class SteppingDrafter(Generic[_Context]):
         state.tokens += following
         state.features.extend(features)
         if len(state.tokens) > self._window:
-            middle = slice(self._opening, self._opening + len(state.tokens) - self._window // 2)
+            middle = slice(self._sinks, self._sinks + len(state.tokens) - self._window // 2)
             del state.tokens[middle], state.features[middle]
             state.skipped += middle.stop - middle.start
-            self._uncache(state, self._opening)
-        if state.cached < self._opening < len(state.tokens):  # Every probe attends to the opening.
-            self._prefill_up_to(slot, self._opening)
+            self._uncache(state, self._sinks)
+        if state.cached < self._sinks < len(state.tokens):  # Every probe attends to the sinks.
+            self._prefill_up_to(slot, self._sinks)
 
     def lag(self, slot: int) -> int:
         state = self._slots[slot]
@@ -134,17 +130,17 @@ class SteppingDrafter(Generic[_Context]):
 
         A single layer's keys don't depend on the window, so only the rows with outputs need this.
         """
-        if state.backup_lane is not None and position >= self._sliding:
+        if state.backup_lane is not None and position >= self._sliding_window:
             state.used.add(state.backup_lane)
             self.context.share(state.lanes[0], state.backup_lane, 0, state.cached)
             for lane in lanes:
-                self.context.forget_before(lane, position - self._sliding + 1)
+                self.context.forget_before(lane, position - self._sliding_window + 1)
 
     def begin(self, slots: Collection[int]) -> dict[int, Guesses]:
         if not all(map(self.lag, slots)):
             raise ValueError("a drafter needs a newly observed position to draft from")
         for slot in slots:
-            most = math.inf if self._selects_rows else min(_MAX_PIGGYBACKED, self._sliding or math.inf)
+            most = math.inf if self._selects_rows else min(MAX_PIGGYBACKED, self._sliding_window or math.inf)
             if self.lag(slot) > min(most, self.context.batch_size // len(slots)):
                 self.catch_up(slot)
         self._prefill({slot: self.lag(slot) for slot in slots}, output=True)
@@ -221,7 +217,7 @@ class SteppingDrafter(Generic[_Context]):
 
     def truncate(self, slot: int, length: int) -> None:
         state = self._slots[slot]
-        kept = max(length - state.skipped, min(length, self._opening))
+        kept = max(length - state.skipped, min(length, self._sinks))
         del state.tokens[kept:], state.features[kept:]
         state.skipped = length - kept
         self._uncache(state, kept)

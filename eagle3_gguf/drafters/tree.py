@@ -40,7 +40,7 @@ class Tree:
 
     @property
     def spine(self) -> int:
-        """The number of nodes, from the root on, that form a chain."""
+        """The number of nodes in the first branch, including the root."""
         return next((node for node, depth in enumerate(self.depths) if depth != node), len(self))
 
     def best_first(self, leaves: int) -> list[int]:
@@ -58,7 +58,7 @@ class Tree:
         return kept
 
     def part(self, nodes: Iterable[int]) -> "Tree":
-        """Returns the tree of some drafts, each given after its parent. First children form its spine."""
+        """Returns the subtree of `nodes`, which lists parents first. Its first branch is numbered first."""
         spine = [ROOT]
         branches: list[int] = []
         for node in nodes:

@@ -1,4 +1,4 @@
-"""Writes down one ggml graph, with named inputs and outputs."""
+"""Builds one ggml graph, with named inputs and outputs."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -19,21 +19,19 @@ from eagle3_gguf.graph.model import GraphModel
 from eagle3_gguf.graph.runner import GraphRunner, Recipe
 from eagle3_gguf.llama.batch import Rows
 from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.device_outputs import EXACT_IN_A_FLOAT
 from eagle3_gguf.llama.devices import HOST
-from eagle3_gguf.llama.footprint import CACHE, COMPUTE, WEIGHTS, Footprint
-from eagle3_gguf.llama.guess_picker import MAX_GUESSES, GuessPicker, among_the_likeliest
+from eagle3_gguf.llama.footprint import CACHE, COMPUTE, USUAL_DRAFTER_ROWS, WEIGHTS, Footprint
+from eagle3_gguf.llama.guess_picker import MAX_GUESSES, GuessPicker, guesses_from_top_k
 from eagle3_gguf.llama.handle import Handle
 from eagle3_gguf.process.llama_log import logging_call
-
-_USUAL_OUTPUT_ROWS = 16  # On the host, rows that are never written take no memory.
-_EXACT_IN_A_FLOAT = 1 << 24  # A device's ranking sends the head's row numbers as floats.
 
 
 class GraphContext(Handle):
     """The base class of a drafter's context on our graph. Closing its model or its target closes it.
 
-    The head has a row only for each token that it covers. On a device the graph also ranks those, so that
-    one small transfer brings back the guesses and the states.
+    The head has a row only for each token that it covers. On a device the graph also takes the top-k, so
+    that one small transfer brings back the guesses and the states.
     """
 
     can_share = True
@@ -54,11 +52,11 @@ class GraphContext(Handle):
             self._head, copied = find_head(model, target.model, stack)
             self._cache = allocate_kv_cache(model, self._cells.count, stack)
             self._runner = GraphRunner(
-                hardware, threads, target.clock, stack, shares_threads=not target.model.is_all_ours
+                hardware, threads, target.clock, stack, shares_threads=not target.model.runs_only_our_kernels
             )
             self._allocate(stack)
             self._choose_operations()
-            outputs = min(batch_size, _USUAL_OUTPUT_ROWS) if model.dry and not model.offloaded else batch_size
+            outputs = min(batch_size, USUAL_DRAFTER_ROWS) if model.dry and not model.offloaded else batch_size
             working, inputs = self._runner.reserve(self._largest_graphs(outputs), stack)
             super().__init__(stack.pop_all(), ExitStack.close, [model, target])
         self.footprint: Footprint = Counter({(HOST, COMPUTE): inputs + self._cells.bytes})
@@ -69,15 +67,15 @@ class GraphContext(Handle):
         """Allocates any other tensors that the graphs need."""
 
     def _largest_graphs(self, outputs: int) -> list[Recipe]:
-        """Returns the largest graph of each kind, with about so many rows of logits."""
+        """Returns the largest graph of each kind, with about `outputs` rows of logits."""
         raise NotImplementedError
 
     def _choose_operations(self) -> None:
-        """Uses flash attention, and ranks the logits in the graph, as far as the device can."""
+        """Uses flash attention, and takes the top-k in the graph, as far as the device can."""
         placement, missing = self.model.placement, None
         flash = (True, False) if placement.flash_attention is None else (placement.flash_attention,)
-        can_rank = self.model.offloaded and MAX_GUESSES <= len(self._head_tokens) < _EXACT_IN_A_FLOAT
-        for self._flash_attention, self._ranks in product(flash, (can_rank, False)):
+        can_top_k = self.model.offloaded and MAX_GUESSES <= len(self._head_tokens) < EXACT_IN_A_FLOAT
+        for self._flash_attention, self._has_top_k in product(flash, (can_top_k, False)):
             if not (missing := self._runner.missing_operation(self._largest_graphs(self.batch_size))):
                 return
         remedy = "Drop -fa on" if placement.flash_attention else "Run the drafter on the CPU with -ngld 0"
@@ -95,17 +93,17 @@ class GraphContext(Handle):
         return logits if self._head_scale == 1 else node("scale", logits, self._head_scale)
 
     def _write_outputs(self, node: GraphBuilder, logits: int, states: int | None, rows: int) -> None:
-        """Ends a graph. The "summary" of a row is its state, and then any ranking of its logits."""
+        """Ends a graph. The "summary" of a row is its state, and then any top-k of its logits."""
         size, parts = len(self._head_tokens), [states] if states else []
         node.output("logits", logits, rows, size)
-        if self._ranks:
+        if self._has_top_k:
             probabilities = node("soft_max", logits)
             best = node("top_k", probabilities, MAX_GUESSES)
             theirs = node("get_rows", node("reshape_3d", probabilities, 1, size, rows), best)
             parts += node("cast", best, TensorType.F32), node("reshape_2d", theirs, MAX_GUESSES, rows)
         if parts:
             summary = reduce(lambda whole, part: node("concat", whole, part, 0), parts)
-            node.output("summary", summary, rows, self.state_width + 2 * MAX_GUESSES * self._ranks)
+            node.output("summary", summary, rows, self.state_width + 2 * MAX_GUESSES * self._has_top_k)
 
     def _require_open(self) -> None:
         _ = self.pointer  # Reading it raises an error once the context is closed.
@@ -137,11 +135,9 @@ class GraphContext(Handle):
     def likeliest(self, row: int) -> list[tuple[int, float]]:
         """Returns the likeliest token and any close rivals, in order, with their probabilities."""
         row = self._output_row(row)
-        if self._ranks:
+        if self._has_top_k:
             ranking = self._runner.output("summary")[row, self.state_width :].tolist()
-            guesses = among_the_likeliest(
-                ranking[:MAX_GUESSES], ranking[MAX_GUESSES:], len(self._head_tokens)
-            )
+            guesses = guesses_from_top_k(ranking[:MAX_GUESSES], ranking[MAX_GUESSES:], len(self._head_tokens))
         else:
             logits = self._runner.output("logits")[row]
             guesses = self._picker.pick(logits, logits.ctypes.data)
@@ -163,7 +159,7 @@ class GraphContext(Handle):
         return self._runner.passes - self._runner.graphs_built
 
     def hold(self, lane: int) -> None:
-        """Announces that the lane will be rolled back to its present length. Attention needs no notice."""
+        """Does nothing, because a KV cache can roll back without a snapshot."""
 
     def can_return_to(self, lane: int, length: int) -> bool:
         return True

@@ -21,7 +21,7 @@ from eagle3_gguf.llama.output_arrays import floats_at
 from eagle3_gguf.process.library import first_error, first_lines, metal_failure
 from eagle3_gguf.process.llama_log import logging_call
 
-# A description of a graph: the function that writes it down, and that function's other arguments.
+# A description of a graph: the function that builds it, and that function's other arguments.
 Recipe = tuple[Callable[..., None], tuple[Hashable, ...]]
 
 _MAX_GRAPHS = 256
@@ -60,7 +60,7 @@ class GraphRunner:
         self.passes = self.graphs_built = 0
 
     def padded(self, rows: int, most: int) -> int:
-        """Returns the size of the graph that takes so many rows. On a device, a row of padding is free."""
+        """Returns the size of the graph that takes `rows` rows. On a device, a row of padding is free."""
         if self._hardware.device:
             return min(rows and 1 << (rows - 1).bit_length(), most)
         return rows if rows <= _EXACT_ROWS_ON_A_CPU else min(rows + -rows % _ROW_MULTIPLE, most)
@@ -77,7 +77,7 @@ class GraphRunner:
 
     def reserve(self, largest: Iterable[Recipe], stack: ExitStack) -> tuple[int, int]:
         """Makes room for the given graphs. Returns the bytes of the working memory, and of the inputs."""
-        hardware, working, input_bytes = self._hardware, 0, 0
+        hardware, working = self._hardware, 0
         with ExitStack() as builders:
             graphs = []
             for write, arguments in largest:

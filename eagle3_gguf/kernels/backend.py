@@ -87,7 +87,7 @@ class Backend:
         library = open_backend_library()
         if (ours := library.e3_api_version()) != (theirs := bindings.backend_api_version()):
             raise UnavailableError(
-                f"ours speak version {ours} of ggml's backend interface, and this engine {theirs}"
+                f"ours need version {ours} of ggml's backend interface, and llama.cpp has {theirs}"
             )
         library.e3_cpu_runs.restype = c_bool
         names = [name for name in variants_for(platform.machine()) if library.e3_cpu_runs(name.encode())]

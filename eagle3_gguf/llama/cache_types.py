@@ -28,7 +28,7 @@ def _can_store(device: Device, name: str) -> bool:
 
 
 def _overflows_graph(model: LlamaModel) -> bool:
-    """Returns whether quantising both caches would give llama.cpp more tensors than it has room for.
+    """Returns whether quantising keys and values would give llama.cpp more tensors than it has room for.
 
     It allows eight for each tensor in the file, rounded up to about a power of two. Granite's mixtures have
     few tensors for their work, and rotating the heads of a quantised cache adds to the work.
@@ -53,11 +53,11 @@ def for_model(model: LlamaModel) -> tuple[int, int]:
             )
     if is_quantised(keys) and is_quantised(values) and _overflows_graph(model):
         raise Eagle3Error(
-            f"With both caches quantised, the graph of {model.header.name} is larger than the pinned "
+            f"With keys and values quantised, the graph of {model.header.name} is larger than the pinned "
             "llama.cpp can schedule. Use -ctv f16."
         )
     for flag, name in (("-ctk", keys), ("-ctv", values)):
         for device in model.devices:
             if name != DEFAULT_CACHE_TYPE and not _can_store(device, name):
-                raise Eagle3Error(f"{device.name} cannot keep a cache in {name}. Use {flag} q8_0 or f16.")
+                raise Eagle3Error(f"{device.name} cannot keep a KV cache in {name}. Use {flag} q8_0 or f16.")
     return CACHE_TYPES[keys], CACHE_TYPES[values]

@@ -28,7 +28,8 @@ class Context(KvCache, PassLogits):
     """Wraps a llama.cpp context. It is the base class of targets' contexts and of drafters'.
 
     A drafter's context names its target's as `other`, which llama.cpp calls `ctx_other`. The context of a dry
-    model cannot run, and only works out its `footprint`.
+    model cannot run, and only works out its `footprint`. `catcher` is the hidden-state hook, `undo_depth` is
+    llama.cpp's `n_rs_seq`, `small_cache` turns `swa_full` off, and `of_head` runs the model's MTP head.
     """
 
     # A pass copies this many of each row's likeliest tokens from a device, unless its batch asks for more.
@@ -49,7 +50,7 @@ class Context(KvCache, PassLogits):
         self.clock = other.clock if other else Clock()
         # llama.cpp's threads spin after their work, and would starve ours. So where it keeps part of the
         # work, they run our kernels too.
-        self._shares_threads: bool = not model.is_all_ours or bool(other and other._shares_threads)
+        self._shares_threads: bool = not model.runs_only_our_kernels or bool(other and other._shares_threads)
 
         params = _default_params(model, flash_attention, is_target=other is None)
         params.n_ctx = max(cells, batch_size)  # llama.cpp would shrink the batch to fit a smaller KV cache.
@@ -96,7 +97,7 @@ class Context(KvCache, PassLogits):
         return logged + footprint.of_bookkeeping(cells, rows * self.model.vocabulary_size)
 
     def _written_output_rows(self) -> int:
-        """Returns how many rows of logits take memory, which those that are never written do not."""
+        """Returns how many rows of logits are ever written. The others take no memory."""
         return self.max_outputs
 
     def _decode(self, batch: Batch, states: Rows | None) -> None:
@@ -188,7 +189,7 @@ def _default_params(model: LlamaModel, flash_attention: bool | None, *, is_targe
     if flash_attention is not None:
         params.flash_attn_type = int(flash_attention)
     elif model.kernels and HOST in model.layer_devices:
-        # Left to decide, llama.cpp turns it off on seeing that another device computes it.
+        # On auto, llama.cpp would turn flash attention off, because our backend is not the CPU's device.
         params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
     return params
 

@@ -24,7 +24,7 @@ from eagle3_gguf.process.ggml_hooks import intercept_output_copies
 
 MAX_TOP_K = 64
 _MAX_HELD = 16
-_EXACT_IN_A_FLOAT = 1 << 24  # Token ids travel as floats.
+EXACT_IN_A_FLOAT = 1 << 24  # A device sends token ids as floats, which are exact below this.
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +65,9 @@ class DeviceOutputs:
 
     @classmethod
     def of(cls, devices: Sequence[Device], vocabulary: int, width: int) -> "DeviceOutputs | None":
-        """Returns None where llama.cpp must do the copying. Only their width tells logits from states."""
-        is_possible = MAX_TOP_K <= vocabulary < _EXACT_IN_A_FLOAT and vocabulary != width
+        """Returns None where llama.cpp must copy all the logits itself."""
+        # `outputs.c` tells logits from hidden states only by their width.
+        is_possible = MAX_TOP_K <= vocabulary < EXACT_IN_A_FLOAT and vocabulary != width
         if not (devices and is_possible) or os.environ.get("EAGLE3_GGUF_HOST_LOGITS"):
             return None
         try:

@@ -7,6 +7,7 @@ import numpy as np
 
 from eagle3_gguf.llama.batch import Batch, Rows
 from eagle3_gguf.llama.context import Context
+from eagle3_gguf.llama.footprint import USUAL_DRAFTER_ROWS
 from eagle3_gguf.llama.guess_picker import GuessPicker, pick_among
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.output_arrays import floats_at, states_at
@@ -14,7 +15,6 @@ from eagle3_gguf.process.library import lib
 from eagle3_gguf.process.llama_log import logging_call
 
 _DEVICE_TOP_K = 16  # On a device, a guess's probability is normalised over this many tokens.
-_USUAL_OUTPUT_ROWS = 16
 
 
 class LlamaDraftContext(Context):
@@ -49,7 +49,7 @@ class LlamaDraftContext(Context):
 
     def _written_output_rows(self) -> int:
         """Returns fewer rows on the host, since a drafter seldom asks for more."""
-        return self.max_outputs if self._devices else min(self.max_outputs, _USUAL_OUTPUT_ROWS)
+        return self.max_outputs if self._devices else min(self.max_outputs, USUAL_DRAFTER_ROWS)
 
     def _first_pass(self) -> None:
         """Runs a pass that sizes the buffers, and that shows which tokens the head covers."""
@@ -71,7 +71,7 @@ class LlamaDraftContext(Context):
         self._decode(batch, states if self.state_width else None)
 
     def hold(self, lane: int) -> None:
-        """Announces that the lane will be rolled back to its present length. Attention needs no notice."""
+        """Does nothing, because a KV cache can roll back without a snapshot."""
 
     def likeliest(self, row: int) -> list[tuple[int, float]]:
         """Returns the likeliest token and any close rivals, in order, with their probabilities."""

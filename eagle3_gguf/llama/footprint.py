@@ -17,6 +17,8 @@ from eagle3_gguf.process.library import REINSTALL
 Footprint = Counter[tuple[str, str]]  # bytes, by a device's name and one of the parts below
 WEIGHTS, CACHE, COMPUTE, DRAFTER = PARTS = ("weights", "cache", "compute", "drafter")
 
+# On the host, rows of logits that are never written take no memory, and a drafter seldom writes more.
+USUAL_DRAFTER_ROWS = 16
 _NEVER_OFFLOADED = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
 # These were measured on byte-pair vocabularies, for our copy of the header and for llama.cpp's tokenizer.
 _HEADER_BYTES_PER_TOKEN, _TOKENIZER_BYTES_PER_TOKEN = 180, 330

@@ -41,10 +41,8 @@ def _with_close_rivals(first: tuple[int, float], *rivals: tuple[int, float]) -> 
     return [first, *[guess for guess in rivals if guess[1] >= _MIN_PROBABILITY]]
 
 
-def among_the_likeliest(
-    tokens: list[float], probabilities: list[float], size: int
-) -> list[tuple[int, float]]:
-    """Returns the guesses among those of `size` tokens that a device has found likeliest, in any order."""
+def guesses_from_top_k(tokens: list[float], probabilities: list[float], size: int) -> list[tuple[int, float]]:
+    """Returns the guesses from a device's unsorted top-k of a head with `size` rows."""
     if not (all(0 <= each < size for each in tokens) and all(0 <= each <= 1.01 for each in probabilities)):
         return [(0, 0.0)]  # Broken weights must not harm the answer.
     ranked = sorted(zip(map(int, tokens), probabilities, strict=True), key=lambda guess: -guess[1])

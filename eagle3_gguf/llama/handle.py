@@ -50,7 +50,7 @@ class Handle:
     def pointer(self) -> Any:
         pointer = self._allocation.pointer
         if pointer is None:
-            raise Eagle3Error(f"This {type(self).__name__.lower()} is closed. Open a new one.")
+            raise Eagle3Error(f"This {type(self).__name__} is closed. Open a new one.")
         return pointer
 
     def close(self) -> None:

@@ -25,7 +25,9 @@ class HiddenStateHook:
         try:
             self.callback = open_backend_library().e3_catch
         except UnavailableError as error:
-            raise Eagle3Error(f"This pair needs our compiled helpers for its taps, but {error}.") from error
+            raise Eagle3Error(
+                f"Reading this target's hidden states needs compiled kernels, but {error}."
+            ) from error
         self._indices = {tap: index for index, tap in enumerate(sorted(set(taps)))}
         self._layers = np.array(list(self._indices), np.int32) - 1
         self._filled = np.zeros_like(self._layers)

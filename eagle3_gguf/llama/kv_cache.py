@@ -55,7 +55,7 @@ class KvCache(Handle):
     def truncate(self, lane: int, length: int) -> None:
         """Rolls a lane back to its first `length` positions."""
         if not self.clock.call(lib.llama_memory_seq_rm, self._cache_with(lane), lane, length or -1, -1):
-            raise ValueError("this cache can't roll back")
+            raise ValueError("this KV cache can't roll back")
 
     def forget_before(self, lane: int, start: int) -> None:
         """Removes a lane's positions before `start`."""
@@ -64,7 +64,7 @@ class KvCache(Handle):
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
         """Adds a range of one lane's positions to another lane. They share the cells, so no data moves."""
         if not self.can_share:
-            raise ValueError("this cache can't share part of a lane")
+            raise ValueError("this KV cache can't share part of a lane")
         self.clock.call(
             lib.llama_memory_seq_cp, self._cache_with(source, destination), source, destination, start, stop
         )

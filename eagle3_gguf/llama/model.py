@@ -163,7 +163,7 @@ class LlamaModel(Handle):
             )
 
     @property
-    def is_all_ours(self) -> bool:
+    def runs_only_our_kernels(self) -> bool:
         """Whether our kernels do all the CPU's heavy work, which they don't for recurrent layers."""
         placement = self.placement
         has_our_attention = placement.flash_attention is not False and set(placement.cache_types) <= KV_TYPES

@@ -87,8 +87,8 @@ def _greet(address: Address, name: str) -> None:
             pass
     if len(reply) != _HELLO_REPLY.size or _HELLO_REPLY.unpack(reply) != (_HELLO_REPLY.size - 8, *_PROTOCOL):
         raise Eagle3Error(
-            f"{name} is not an RPC worker of this engine's version. Build ggml-rpc-server from the sources "
-            f"of llama-cpp-python {PINNED_VERSION}."
+            f"{name} is not an RPC worker of the pinned llama.cpp's version. Build ggml-rpc-server from the "
+            f"sources of llama-cpp-python {PINNED_VERSION}."
         )
 
 
@@ -137,7 +137,7 @@ def connect(workers: tuple[Address, ...], stack: ExitStack) -> list[Device]:
     """Returns the workers' devices, which stay connected until `stack` closes."""
     if workers and "RPC" not in backend_names():
         raise Eagle3Error(
-            "--rpc needs an engine that was built with RPC. "
+            "--rpc needs a llama.cpp that was built with RPC. "
             f"Run `{reinstall_command([*backend_names(), 'RPC'])}`."
         )
     names: dict[Address, str] = {}

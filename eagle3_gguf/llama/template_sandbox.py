@@ -51,12 +51,12 @@ def time_limit() -> Iterator[None]:
 def _check_time() -> None:
     # The wall clock is the cheaper to read, and it is never behind the other.
     if (deadline := _deadline.get()) and time.monotonic() > deadline[0] and time.thread_time() > deadline[1]:
-        _refuse(f"ran for over the limit of {MAX_SECONDS:g} seconds")
+        _refuse(f"ran for longer than the limit of {MAX_SECONDS:g} seconds")
 
 
 def _check_size(size: int) -> None:
     if size > MAX_CHARACTERS:
-        _refuse(f"made a text of over the limit of {MAX_CHARACTERS} characters")
+        _refuse(f"made a text over the limit of {MAX_CHARACTERS} characters")
 
 
 # Taking the context keeps Jinja from calling these filters while it compiles.
@@ -96,7 +96,7 @@ class _Sandbox(SandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MAX_BITS:
-                _refuse(f"made a number of over the limit of {_MAX_BITS} bits")
+                _refuse(f"made a number over the limit of {_MAX_BITS} bits")
         for sequence, count in ((left, right), (right, left)):
             if isinstance(sequence, str | list | tuple) and isinstance(count, int):
                 _check_size(len(sequence) * count)

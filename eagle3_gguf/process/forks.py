@@ -11,8 +11,8 @@ import weakref
 from eagle3_convert.errors import Eagle3Error
 
 _locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
-_childrens_obstacle = ""
-_obstacle = ""
+_childrens_obstacle = ""  # why a child that is forked from now on cannot use llama.cpp
+_obstacle = ""  # why this process cannot
 
 
 def watched_lock() -> "threading.RLock":

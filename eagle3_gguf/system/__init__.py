@@ -1,1 +1,1 @@
-"""Questions about this machine: how much memory is free, and how many cores it has."""
+"""This package finds this machine's free memory and its cores, and mutes one thread's log messages."""

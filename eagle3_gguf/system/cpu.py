@@ -36,7 +36,7 @@ def default_threads() -> int:
 
 
 def _performance_cores(cpus: set[int]) -> int:
-    """Counts the cores behind some of Linux's logical CPUs. Efficiency cores count only if alone."""
+    """Counts the cores behind some of Linux's logical CPUs. Efficiency cores are a last resort."""
     if (listing := _DEVICES / "cpu_core/cpus").exists():  # Only Intel's hybrid CPUs have this list.
         ranges = [[int(end) for end in part.split("-")] for part in listing.read_text().split(",")]
         cpus = {cpu for cpu in cpus if any(ends[0] <= cpu <= ends[-1] for ends in ranges)} or cpus

@@ -54,7 +54,10 @@ def has_address_space_limit() -> bool:
 
 
 def available_memory() -> float:
-    """Returns the tightest figure that the system gives, in bytes. macOS compresses others to make room."""
+    """Returns the bytes that this process can still allocate, under the tightest of the system's limits.
+
+    On macOS all of the memory counts, because it compresses other programs' pages to make room.
+    """
     system = psutil.virtual_memory()
     free = system.total if sys.platform == "darwin" else system.available
     return min([free, *_left_in_cgroups(), *_left_under_ulimits()])

@@ -86,7 +86,7 @@ def impostor(reply):
     ("reply", "phrase"),
     [
         (b"", "one client at a time"),
-        (b"HTTP/1.1 400 Bad Request\r\n" * 3, "not an RPC worker of this engine"),
+        (b"HTTP/1.1 400 Bad Request\r\n" * 3, "not an RPC worker of the pinned llama.cpp"),
     ],
 )
 def test_something_else_on_the_port(tiny, start_worker, monkeypatch, reply, phrase):

@@ -30,10 +30,8 @@ class Backoff:
     @property
     def allows_drafting(self) -> bool:
         """Whether the planner should consider the drafter in this round."""
-        is_its_turn = (
-            self._idle_rounds < _RECONSIDER_INTERVAL or self._idle_rounds % _RECONSIDER_INTERVAL == 0
-        )
-        return is_its_turn or self._costs.doubts_draft_cost
+        is_due = self._idle_rounds < _RECONSIDER_INTERVAL or self._idle_rounds % _RECONSIDER_INTERVAL == 0
+        return is_due or self._costs.draft_needs_retiming
 
     def note_drafted(self) -> None:
         """Ends the back-off, because the drafter has just been used."""

@@ -10,13 +10,10 @@ _PROBABILITY_CLIP = 0.005  # Probabilities nearer than this to 0 or 1 carry no m
 
 
 def log_odds(probability: float) -> float:
-    probability = (
-        _PROBABILITY_CLIP
-        if probability < _PROBABILITY_CLIP
-        else 1 - _PROBABILITY_CLIP
-        if probability > 1 - _PROBABILITY_CLIP
-        else probability
-    )
+    if probability < _PROBABILITY_CLIP:
+        probability = _PROBABILITY_CLIP
+    elif probability > 1 - _PROBABILITY_CLIP:
+        probability = 1 - _PROBABILITY_CLIP
     return math.log(probability / (1 - probability))
 
 
@@ -63,9 +60,7 @@ class Calibrator:
 
         Its weights are those learned here, moved a little towards the prior, and its variances are reset.
         """
-        a, b, c = (
-            _blend(last, first) for first, last in zip(self._prior.weights, self._weights, strict=True)
-        )
+        a, b, c = map(_blend, self._weights, self._prior.weights)
         return Calibrator(replace(self._prior, weights=(a, b, c)))
 
 

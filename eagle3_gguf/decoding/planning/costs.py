@@ -21,12 +21,12 @@ _MAX_BASELINE_INTERVAL = 200  # in passes
 # their rough costs. The interval doubles while such trials confirm the estimates.
 _TRIAL_SIZES = range(2, 9)
 _MIN_TRIAL_INTERVAL, _FIRST_TRIAL, _MAX_TRIAL_INTERVAL = 2, 24, 256
-_SURPRISE = 0.75  # A trial that takes less than this fraction of its price has found a bad estimate.
+_SURPRISE = 0.75  # A trial that takes less than this fraction of its estimate shows that the estimate is bad.
 # Kernels take tokens in groups, so the cost rises in steps, which the curve would smooth over. So until a
 # size has been timed this often, it is offered at little more than the size before it.
 ENOUGH_TIMINGS, _UNTIMED_STEP = 2, 1.05
 _PREFILL_TIMINGS = 5
-_DRAFT_OVER_PREFILL = 1.2  # A draft token costs this many of prefill, because it also needs logits.
+_DRAFT_OVER_PREFILL = 1.2  # A draft token costs this many prefill tokens, because it also needs logits.
 
 
 @dataclass
@@ -39,7 +39,7 @@ class RangeCosts:
     plain_due: int = 0  # the value of `passes` at which the next baseline pass is due
     draft_timed: int = 0  # the value of `passes` when a draft was last timed
     draft_timings: dict[int, deque[float]] = field(default_factory=dict)  # the latest, by depth
-    retiming_due: int = _MIN_RETIMING_INTERVAL  # the value of `passes` at which to doubt the drafter's cost
+    retiming_due: int = _MIN_RETIMING_INTERVAL  # the value of `passes` at which to time the drafter again
     retiming_interval: int = _MIN_RETIMING_INTERVAL
     trial_due: int = _FIRST_TRIAL  # the value of `passes` from which the small sizes are offered cheaply
     trial_interval: int = _FIRST_TRIAL
@@ -62,15 +62,15 @@ class CostModel:
         self._range = RangeCosts()
         self._timings: list[tuple[int, float, bool]] = []
         self._last_size = 0
-        self._prices: list[float] = []
+        self._estimates: list[float] = []  # the optimistic estimate of each size's cost
         self._drafts: list[float] = []
         self._prefill_seconds: deque[float] = deque(maxlen=_PREFILL_TIMINGS)  # for each token
 
     def costs(self, context: int, *, may_insist: bool = True) -> Costs:
         """Returns the costs to plan with at a context of that length.
 
-        If `may_insist` is true and a baseline pass is due, the costs allow only a pass with no drafts.
-        Nothing else can show that all the sizes in use are too expensive.
+        A baseline pass is one with no drafts. Nothing else can show that all the sizes in use are too
+        expensive, so if one is due and `may_insist` is true, the costs allow no other.
         """
         if (index := (context // _SHORT_CONTEXT).bit_length()) != self._index:
             self.catch_up()
@@ -81,23 +81,23 @@ class CostModel:
             self._range.verify.pause()
             self.catch_up()
         needs_baseline = may_insist and self._range.passes >= self._range.plain_due
-        prices = self._prices[:2] if needs_baseline else self._prices
+        verify = self._estimates[:2] if needs_baseline else self._estimates
         if self._range.passes >= self._range.trial_due:
-            prices = [
-                ROUGH_COSTS[size] if self._is_on_trial(size) else each for size, each in enumerate(prices)
+            verify = [
+                ROUGH_COSTS[size] if self._is_on_trial(size) else each for size, each in enumerate(verify)
             ]
         drafts = self._drafts
-        if self.doubts_draft_cost:
+        if self.draft_needs_retiming:
             drafts = [min(drafts[0], _UNTIMED_DRAFT_COST), *drafts[1:]]
-        return Costs(prices, drafts, prices[RESHAPE], self._last_size)
+        return Costs(verify, drafts, verify[RESHAPE], self._last_size)
 
     def _is_on_trial(self, size: int) -> bool:
         is_due = self._range.passes >= self._range.trial_due
-        return is_due and size in _TRIAL_SIZES and ROUGH_COSTS[size] < _SURPRISE * self._prices[size]
+        return is_due and size in _TRIAL_SIZES and ROUGH_COSTS[size] < _SURPRISE * self._estimates[size]
 
     def _end_trial(self, size: int, seconds: float) -> None:
         costs, cost = self._range, self.in_units(seconds)
-        was_surprising = cost is not None and cost < _SURPRISE * self._prices[size]
+        was_surprising = cost is not None and cost < _SURPRISE * self._estimates[size]
         interval = _MIN_TRIAL_INTERVAL if was_surprising else 2 * costs.trial_interval
         costs.trial_interval = min(interval, _MAX_TRIAL_INTERVAL)
         costs.trial_due = costs.passes + costs.trial_interval
@@ -105,7 +105,7 @@ class CostModel:
             costs.timings.clear()
 
     @property
-    def doubts_draft_cost(self) -> bool:
+    def draft_needs_retiming(self) -> bool:
         """Whether the drafter has gone unused for so long that a bad timing may be the reason.
 
         Its first depth is then offered cheaply, so that it is timed again unless its guesses are poor.
@@ -123,10 +123,10 @@ class CostModel:
         # The first depth does the most work, so a depth that seems to cost far more was timed badly.
         known = [min(cost, 1.5 * timed[0]) * max(discount, 0.25) for cost in timed]
         self._drafts = known + known[-1:] * (MAX_DEPTH - len(known))
-        self._prices, timings = self._range.verify.prices(), self._range.timings
+        self._estimates, timings = self._range.verify.prices(), self._range.timings
         for size in range(2, MAX_PASS + 1):
             if timings[size] < ENOUGH_TIMINGS <= timings[size - 1]:
-                self._prices[size] = min(self._prices[size], _UNTIMED_STEP * self._prices[size - 1])
+                self._estimates[size] = min(self._estimates[size], _UNTIMED_STEP * self._estimates[size - 1])
 
     @property
     def plain_seconds(self) -> float | None:
@@ -171,8 +171,8 @@ class CostModel:
         is_routine = size == 1 and not reshaped and costs.passes % _TIMINGS_PER_UPDATE
         if size <= MAX_PASS and seconds > 0 and not is_routine:
             self._timings.append((size, seconds, reshaped))
-        is_news = costs.passes <= 2 * _TIMINGS_PER_UPDATE or costs.timings[size] <= ENOUGH_TIMINGS
-        if len(self._timings) >= (1 if is_news else _TIMINGS_PER_UPDATE):
+        is_urgent = costs.passes <= 2 * _TIMINGS_PER_UPDATE or costs.timings[size] <= ENOUGH_TIMINGS
+        if len(self._timings) >= (1 if is_urgent else _TIMINGS_PER_UPDATE):
             self.catch_up()
 
     def time_draft(self, depth: int, seconds: float) -> None:
@@ -181,12 +181,12 @@ class CostModel:
         if cost is None or depth > len(costs.draft):
             return
         costs.draft_timed = costs.passes
-        if depth not in costs.draft_timings or self.doubts_draft_cost:
+        if depth not in costs.draft_timings or self.draft_needs_retiming:
             # An old estimate counts as a single timing, and of two the lower wins.
             costs.draft_timings[depth] = deque(costs.draft[depth : depth + 1], _DRAFT_TIMINGS)
         costs.draft_timings[depth].append(cost)
         costs.draft[depth : depth + 1] = [median_low(costs.draft_timings[depth])]
-        if self.doubts_draft_cost:
+        if self.draft_needs_retiming:
             self.catch_up()
         elif depth == 0:
             costs.schedule_retiming(costs.retiming_interval // 2)

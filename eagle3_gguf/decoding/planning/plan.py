@@ -6,8 +6,8 @@ from eagle3_gguf.config.limits import MAX_INT32
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.drafters.tree import Tree
 
-# A sequence with more tokens than this to decode again gets no drafts. Otherwise a run of rejections could
-# pile such tokens up.
+# After a rejection, a recurrent target may have to decode accepted tokens again. A sequence with more of them
+# than this gets no drafts, or a run of rejections could pile them up.
 MAX_UNCOMPUTED = 8
 # The oldest prompt goes first after shorter ones have overtaken it in this many passes in a row.
 MAX_OVERTAKEN = 2

@@ -50,9 +50,9 @@ class _SequenceState:
 class TreePlanner:
     """A `Planner` that grows trees while that raises the expected throughput, and keeps their best nodes.
 
-    `leaves` bounds the leaves of each tree. If `run` is given, no tree branches across a multiple of that
-    many positions. `shared_piece` bounds the prefill in a pass, as in `plan_prefill`, and `reach` holds the
-    drafter's own limits.
+    `leaves` bounds the leaves of each tree. `run` is the size of our attention kernel's chunks, if given.
+    A tree that would cross the end of one is cut to a chain, which keeps the logits batch-invariant.
+    `shared_piece` bounds the prefill in a pass, as in `plan_prefill`. `reach` holds the drafter's own limits.
     """
 
     def __init__(
@@ -80,12 +80,13 @@ class TreePlanner:
     def _updated_state(self, sequence: TokenSequence) -> _SequenceState:
         """Returns the sequence's state, after learning from the tokens it gained since the last round."""
         if (state := self._states.get(sequence)) is None:
-            confidence = self._latest_confidence[sequence.greedy] = self._latest_confidence[
-                sequence.greedy
-            ].for_new_text()
+            confidence = self._latest_confidence[sequence.greedy].for_new_text()
+            self._latest_confidence[sequence.greedy] = confidence
             state = self._states[sequence] = _SequenceState(None, confidence)
             if self._texts:
-                state.lookup = self._texts.open(sequence.slot, sequence.hints, shares=sequence.cache_prompt)
+                state.lookup = self._texts.open(
+                    sequence.slot, sequence.hints, cache_prompt=sequence.cache_prompt
+                )
                 if isinstance(sequence.constraint, HasScout):
                     state.scout = sequence.constraint.scout()
             if self._backoff:
@@ -103,7 +104,7 @@ class TreePlanner:
     def _costs_at(self, context: int, sharing: int, *, allow_baseline: bool = True) -> Costs:
         """Returns the costs at a context length. A block drafter pays nearly all of its cost at depth 1."""
         costs = self._costs.costs(context, may_insist=allow_baseline)
-        if sharing > 1:  # Little is to be gained then, so an optimistic estimate would never pay for itself.
+        if sharing > 1:  # Drafts gain little in a batch, so exploring on optimistic estimates would not pay.
             costs = at_least_arithmetic(costs, self._costs.row_cost)
         if not self._draft_limits.in_one_pass:
             return costs
@@ -171,10 +172,10 @@ class TreePlanner:
         costs = self._costs_at(context, sequence_count, allow_baseline=len(running) == sequence_count)
         if len(running) < sequence_count:
             costs = beside_prefill(costs, fixed, sequence_count, self._costs.row_cost)
-        willing = {slot: each for slot, each in trees.items() if not self._declines(slot)}
-        drafter = self._drafter if willing and self._backoff and self._backoff.allows_drafting else None
+        draftable = {slot: each for slot, each in trees.items() if not self._declines(slot)}
+        drafter = self._drafter if draftable and self._backoff and self._backoff.allows_drafting else None
         chosen, depth = (
-            self._grow(drafter, costs, Round(len(running), fixed), trees, willing)
+            self._grow(drafter, costs, Round(len(running), fixed), trees, draftable)
             if drafter or drafts
             else ([], 0)
         )
@@ -193,7 +194,9 @@ class TreePlanner:
             plans.append(Plan(sequence, sequence.uncomputed, tree, candidates.first_guess))
             if self._backoff and depth:
                 self._backoff.note_drafted()
-            elif self._backoff and sequence.slot in willing and not chosen and len(costs.verify) > fixed + 1:
+            elif (
+                self._backoff and sequence.slot in draftable and not chosen and len(costs.verify) > fixed + 1
+            ):
                 self._backoff.note_idle_round(sequence, candidates.confidence)
         if chosen and not self._chunk_size and sequence_count == len(plans):
             self._pad(plans, padding_for(costs, sum(plan.size for plan in plans)))

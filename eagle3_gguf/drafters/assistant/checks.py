@@ -4,7 +4,7 @@ from pathlib import Path
 
 from eagle3_convert.assistant.facts import layer_caches, per_layer
 from eagle3_convert.readers.gguf_header import GgufHeader
-from eagle3_gguf.drafters.header_checks import check_tensor_types
+from eagle3_gguf.drafters.header_checks import check_rope_size, check_tensor_types
 from eagle3_gguf.llama.preflight import require
 
 # llama.cpp reads these keys for every architecture, but the assistant's graph can't honour them.
@@ -34,7 +34,5 @@ def check_assistant_file(header: GgufHeader, _: Path) -> None:
         is_square = header.count(f"attention.value_length{end}") == size
         require(is_square, header, "its key and value lengths differ")
         usual = header.count("rope.dimension_count", header.count("attention.key_length"))
-        rotated = header.count(f"rope.dimension_count{end}", usual)
-        fits = 0 < rotated <= size and rotated % 2 == size % 2 == 0
-        require(fits, header, f"its RoPE covers {rotated} channels of a head of {size}")
+        check_rope_size(header, header.count(f"rope.dimension_count{end}", usual), size)
     check_tensor_types(header)

@@ -33,7 +33,7 @@ def check_block_file(header: GgufHeader, path: Path) -> None:
     )
     sections = header.get("dflash.rope.dimension_sections", [0])
     usable = isinstance(sections, list) and all(type(each) is int for each in sections)
-    require(usable and not any(sections[1:]), header, "its RoPE has sections for more than time")
+    require(usable and not any(sections[1:]), header, "its mRoPE has sections besides the temporal one")
     if sections and sections[0]:
         rotated = header.count("attention.key_length", 0)
         require(

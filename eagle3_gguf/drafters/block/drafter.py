@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from eagle3_gguf.drafters.kind import LONG_WINDOW
-from eagle3_gguf.drafters.protocol import Guesses, Step, draft_chains
+from eagle3_gguf.drafters.protocol import NO_GUESS, Guesses, Step, draft_chains
 from eagle3_gguf.drafters.tree import Tree
 from eagle3_gguf.llama.batch import Rows
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:  # These load llama.cpp.
 MAX_WAITING, _KEPT_WAITING = 256, 32
 OFF_CHAIN = 0.5  # Scores are scaled by this after a token that the drafter did not expect.
 _PROBE_STRIDE = 2  # A probe skips positions, because each one takes a pass.
-NO_GUESS: Guesses = [(0, 0.0)]
 
 
 @dataclass
@@ -119,7 +118,7 @@ class BlockDrafter:
             self.context.decode_blocks(group := anchors[start : start + at_once], rows)
             for index, (slot, _, _) in enumerate(group):
                 guesses = map(self._guesses, range(index * rows + first, (index + 1) * rows))
-                # Picking takes time, so it waits to be asked, unless another pass is to overwrite the rows.
+                # Guesses are picked lazily, unless the next group's pass would overwrite their logits.
                 self._slots[slot].rows = iter(list(guesses)) if start + at_once < len(anchors) else guesses
         return {slot: self._next_row(self._slots[slot], on_chain=0) for slot in slots}
 

@@ -13,7 +13,7 @@ from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.ggml import bindings
 from eagle3_gguf.llama.batch import Rows
 
-# llama.cpp names each layer's vectors so, for the target's positions and for a block's own rows.
+# These start llama.cpp's names for a layer's KV vectors: at the target's positions, and at a block's rows.
 _STORED = (b"kv_injected-", b"kv-")
 _GROUP_SIZE = 64
 _MIN_PEAK = 1e-4  # A group's scale is never smaller than that of this magnitude.
@@ -23,7 +23,7 @@ _Callback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_bool, ctyp
 
 
 def round_to_fp8(rows: Rows) -> None:
-    """Rounds to E4M3 in place. Each group of a row has the least power of two as its scale that fits it."""
+    """Rounds to E4M3 in place. The scale of each group is the smallest power of two that fits it."""
     for start in range(0, rows.shape[1], _GROUP_SIZE):
         group = rows[:, start : start + _GROUP_SIZE]
         peaks = np.maximum(np.abs(group).max(axis=1, keepdims=True), _MIN_PEAK).astype(np.float64)
@@ -44,13 +44,12 @@ class Fp8RoundingHook:
             raise ValueError(f"{header.name} is not one of DeepSeek's drafters")
         self._head_size = header.count("attention.key_length")
         self._unrotated = self._head_size - header.count("rope.dimension_count", self._head_size)
-        self._name_of = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p)(bindings.address("get_name") or 0)
         self.callback = _Callback(self._visit)
 
-    def _visit(self, tensor: int, is_question: bool, _: int | None) -> bool:
+    def _visit(self, tensor: int, ask: bool, _: int | None) -> bool:
         """Tells llama.cpp which tensors to stop at, and rounds each of those once it has been computed."""
-        if is_question:
-            return bool(self._name_of(tensor).startswith(_STORED))
+        if ask:
+            return bool(bindings.call("get_name", tensor).startswith(_STORED))
         vectors = np.empty(bindings.call("nbytes", tensor) // 4, np.float32).reshape(-1, self._head_size)
         bindings.call("backend_tensor_get", tensor, vectors.ctypes.data, 0, vectors.nbytes)
         with np.errstate(all="ignore"):  # Broken weights must not harm the answer.

@@ -37,7 +37,9 @@ def _make(model: LlamaModel | GraphModel, target: TargetContext, sizes: DrafterS
 
     facts = BlockFacts.read(model.header)
     if sizes.depth > facts.most_drafts and not model.dry:
-        logger.warning("This drafter's block holds %d drafts, so chains are no longer.", facts.most_drafts)
+        logger.warning(
+            "This drafter's block holds %d drafts, so chains are cut to that length.", facts.most_drafts
+        )
     batch_size = max(sizes.batch_size, sizes.slots, facts.block_size)
     cells = sizes.positions + sizes.slots * SPARE_POSITIONS + batch_size
     room = {"cells": cells, "lanes": sizes.slots, "batch_size": batch_size, "threads": sizes.threads}

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from eagle3_gguf.drafters.block.context import Anchor, BlockContext
-from eagle3_gguf.drafters.block.drafter import NO_GUESS, OFF_CHAIN, BlockDrafter
+from eagle3_gguf.drafters.block.drafter import OFF_CHAIN, BlockDrafter
 from eagle3_gguf.drafters.block.graph import BlockGraphContext
 from eagle3_gguf.drafters.block.lattice_context import Lattice, LatticeContext
-from eagle3_gguf.drafters.protocol import Guesses, Step
+from eagle3_gguf.drafters.protocol import NO_GUESS, Guesses, Step
 from eagle3_gguf.llama.guess_picker import pick_among
 
 

@@ -20,7 +20,9 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Draf
     from eagle3_gguf.llama.draft_context import LlamaDraftContext  # This loads llama.cpp.
 
     if model.final_width != target.model.final_width:
-        raise TargetFacts.from_header(target.model.header).mismatch(model.header.name, "their states differ")
+        raise TargetFacts.from_header(target.model.header).mismatch(
+            model.header.name, "their hidden sizes differ"
+        )
     branches = model.header.architecture not in WITHOUT_BRANCHES
     sizes = sizes if branches else sizes._replace(width=1)
     context = LlamaDraftContext(

@@ -58,8 +58,8 @@ class TokenBoundaries:
         # Markers such as </think> come last in a vocabulary, but a model whose template has them uses them.
         template = target.model.chat_template.encode(errors="replace")
         self._markers = {marker for marker in _MARKER.findall(template) if marker in target.token_of}
-        self._targets = _CutTokens(target, drafter, self._split_roughly)
-        self._drafters = _CutTokens(drafter, target, target.split_unfinished)
+        self._target_cuts = _CutTokens(target, drafter, self._split_roughly)
+        self._drafter_cuts = _CutTokens(drafter, target, target.split_unfinished)
         self._usual_chance = lru_cache(_CACHED_STARTS)(self._chance_by_frequency)
         self._recent_starts: set[bytes] = set()
 
@@ -87,8 +87,8 @@ class TokenBoundaries:
         is_short_number = start[-1:].isdigit() and start + b"0" in token_of
         if is_short_number or any(marker.startswith(start) and marker != start for marker in self._markers):
             return _EVEN_CHANCE
-        tokens = np.sort(self._targets.longer_than(start))[:_MAX_SUMMED].tolist()
-        longer = sum(_frequency(token) for token in tokens if self._targets.is_cut_after(start, token))
+        tokens = np.sort(self._target_cuts.longer_than(start))[:_MAX_SUMMED].tolist()
+        longer = sum(_frequency(token) for token in tokens if self._target_cuts.is_cut_after(start, token))
         return longer and longer / (longer + (_frequency(token_of[start]) if start in token_of else 0))
 
     def healing_tokens(self, start: bytes, logits: Rows, least: float) -> list[int]:
@@ -96,7 +96,7 @@ class TokenBoundaries:
 
         They are among the likeliest by `logits`, and none has a logit below `least`.
         """
-        if not len(tokens := self._drafters.longer_than(start)):
+        if not len(tokens := self._drafter_cuts.longer_than(start)):
             return []
         likely = nlargest(_MAX_HEALING_TOKENS, tokens[logits[tokens] >= least].tolist(), key=logits.item)
-        return [token for token in likely if self._drafters.is_cut_after(start, token)]
+        return [token for token in likely if self._drafter_cuts.is_cut_after(start, token)]

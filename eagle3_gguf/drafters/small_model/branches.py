@@ -9,19 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from eagle3_gguf.drafters.kind import SPARE_POSITIONS
+from eagle3_gguf.drafters.kind import ATTENTION_SINKS, MAX_PIGGYBACKED, SPARE_POSITIONS
 from eagle3_gguf.drafters.protocol import Guesses
 from eagle3_gguf.llama.batch import Batch, Rows
 
 if TYPE_CHECKING:
     from eagle3_gguf.drafters.small_model.context import SmallModelContext
 
-# The window always keeps this many of a text's first tokens, which are attention sinks.
-_SINKS = 32
 # A prefill leaves this many tokens to the pass that drafts, because the guesses before them matter too.
 _LEFT_TO_THE_DRAFT = 4
-# At most this many tokens of the text join the pass that drafts, since each gets a row of logits.
-_MAX_PIGGYBACKED = 12
 
 
 class Node:
@@ -61,7 +57,7 @@ class Branches:
     """
 
     def __init__(self, context: SmallModelContext, lanes: range, window: int) -> None:
-        self._context, self._window, self._sinks = context, window, min(_SINKS, window // 4)
+        self._context, self._window, self._sinks = context, window, min(ATTENTION_SINKS, window // 4)
         self._tips = dict.fromkeys(lanes, _EMPTY)  # each lane's last token, the least recently used first
         self._tokens: list[int] = []  # the text's tokens within the window
         self._text = [_EMPTY]  # their nodes, by length
@@ -141,7 +137,7 @@ class Branches:
         return max(held, key=lambda each: (each[1].length, each[1] is self._tips[each[0]]))
 
     def _lane_for(self, node: Node, busy: Sequence[int] = ()) -> int:
-        """Returns a lane, not among the `busy` ones, that holds as much as can be of the way to a node."""
+        """Returns a lane that is not `busy`, after giving it the longest cached prefix of a node's text."""
         source, start = self._nearest(node)
         lane = source
         if lane in busy or self._tips[lane] is not start:
@@ -166,7 +162,7 @@ class Branches:
 
     def prefill_if_far_behind(self) -> None:
         lane, node = self._nearest(self.end)
-        if self.end.length - self._context.nearest(lane, node.length) > _MAX_PIGGYBACKED:
+        if self.end.length - self._context.nearest(lane, node.length) > MAX_PIGGYBACKED:
             self.prefill()
 
     def take_steps(self, wanted: Sequence[Node], room: int) -> dict[int, list[Node]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from eagle3_gguf.drafters.protocol import Guesses, Step, draft_chains
+from eagle3_gguf.drafters.protocol import NO_GUESS, Guesses, Step, draft_chains
 from eagle3_gguf.drafters.small_model.alignment import Alignment, TextEnd, Transcript
 from eagle3_gguf.drafters.small_model.branches import Branches, decode_towards
 from eagle3_gguf.drafters.small_model.context import SmallModelContext
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from eagle3_gguf.llama.footprint import Footprint
 
 _MAX_PASSES = 4  # for one depth, since one of the target's tokens may take several of the small model's
-_NO_GUESS: Guesses = [(0, 0.0)]
 
 
 @dataclass
@@ -116,7 +115,7 @@ class SmallModelDrafter:
                     if its_predictions[index].wanted:
                         its_predictions[index] = predict(state.branches, place)
         return {
-            slot: [each.guesses or _NO_GUESS for each in its_predictions]
+            slot: [each.guesses or NO_GUESS for each in its_predictions]
             for slot, its_predictions in zip(slots, predictions, strict=True)
         }
 

@@ -22,7 +22,9 @@ _WINDOW = 2048
 
 def _check(target: TargetFacts, header: GgufHeader) -> None:
     if header.count("context_length") < _MIN_CONTEXT:
-        raise Eagle3Error(f"{header.name} reads under {_MIN_CONTEXT} tokens. Give another model as -md.")
+        raise Eagle3Error(
+            f"{header.name} has a context length under {_MIN_CONTEXT} tokens. Give another model as -md."
+        )
     header_tokens(header)  # This refuses a file with no tokenizer.
 
 
@@ -33,7 +35,7 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Draf
     from eagle3_gguf.drafters.small_model.drafter import SmallModelDrafter
 
     model.require_text_generation("-md")
-    is_same = _has_same_words(target.model.header, model.header)
+    is_same = _has_same_vocabulary(target.model.header, model.header)
     width = sizes.width if model.can_roll_back else 1
     # A model with learned positions has none past its trained length, and llama.cpp would abort there.
     window = min(sizes.window, model.trained_context - SPARE_POSITIONS)
@@ -51,7 +53,7 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Draf
     return SmallModelDrafter(context, alignment, width=width, window=window)
 
 
-def _has_same_words(target: GgufHeader, drafter: GgufHeader) -> bool:
+def _has_same_vocabulary(target: GgufHeader, drafter: GgufHeader) -> bool:
     return TargetFacts.from_header(target).first_other_word(TargetFacts.from_header(drafter)) is None
 
 
@@ -61,6 +63,6 @@ SMALL_MODEL: DrafterKind[LlamaModel] = DrafterKind(
     taps=lambda _: [],
     make=_make,
     spec_type=lambda _: "draft-simple",
-    suits_llama_server=_has_same_words,
+    suits_llama_server=_has_same_vocabulary,
     window=lambda model: min(model.trained_context, _WINDOW),
 )
