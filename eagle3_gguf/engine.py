@@ -30,11 +30,12 @@ logger = logging.getLogger(__name__)
 
 
 class Engine(LlamaCppPythonMethods):
-    """A target model and its drafter. With no `model`, SmolLM2-360M-Instruct and its bundled drafter.
+    """A target model and its drafter, loaded and ready to generate.
 
-    Both may be a GGUF file, a checkpoint folder or a Hugging Face id. With no `draft`, a target gets its
-    default drafter, which "none" declines. The other arguments are the command line's flags.
-    Every mistake that a caller can fix raises `Eagle3Error`.
+    `model` and `draft` may each be a GGUF file, a checkpoint folder or a Hugging Face id. The default model
+    is SmolLM2-360M-Instruct. With no `draft`, a target gets its default drafter, and with "none" it gets no
+    drafter. The other arguments are the command line's flags. Every mistake that a caller can fix raises
+    `Eagle3Error`.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class Engine(LlamaCppPythonMethods):
 
         self._scheduler, self._saved_costs = loaded.scheduler, loaded.costs
         self._separator = ReasoningSeparator(self.prompter)
-        self._record = RoundCounters()  # This counts the drafter's first guesses over all answers.
+        self._first_guesses = RoundCounters()  # This counts the drafter's top-1 hits over all answers.
         self._warned, self._has_taps = False, bool(loaded.pair.taps)
 
     @property
@@ -116,7 +117,7 @@ class Engine(LlamaCppPythonMethods):
 
     def close(self) -> None:
         """Frees the models. The engine cannot be used afterwards."""
-        if is_refused_child():  # The models are its parent's to free.
+        if is_refused_child():  # A forked child leaves the models for its parent to free.
             return
         with self._lock, self.prompter.lock:
             self._resources.close()
@@ -169,7 +170,7 @@ class Engine(LlamaCppPythonMethods):
         model's reasoning goes to the result's `reasoning`, and `text` has only the answer.
         """
         pieces = self._answer(dict(locals()))
-        with self._lock:  # Threads take turns by the answer, not by the round.
+        with self._lock:  # Another thread waits for the whole answer, not only for a round.
             *_, last = pieces
         return cast(Result, last.result)
 
@@ -236,7 +237,7 @@ class Engine(LlamaCppPythonMethods):
             served = self._scheduler.step(waiting)
             for sequence in served:
                 if sequence.ended:
-                    self._warn_if_drafts_fail(sequence)
+                    self._warn_if_acceptance_is_near_zero(sequence)
                     if self._saved_costs:
                         self._saved_costs.save_now_and_then()
         return served
@@ -252,20 +253,20 @@ class Engine(LlamaCppPythonMethods):
         yield sequence.take_piece()
 
     def _run_to_end(self, sequence: TokenSequence) -> list[Piece]:
-        with self._lock:  # Threads take turns by the answer, not by the round.
+        with self._lock:  # Another thread waits for the whole answer, not only for a round.
             return list(self._run(sequence))
 
-    def _warn_if_drafts_fail(self, sequence: TokenSequence) -> None:
-        self._record.guesses += sequence.tally.guesses
-        self._record.right_guesses += sequence.tally.right_guesses
-        if self._record.acceptance_is_near_zero and not self._warned:
+    def _warn_if_acceptance_is_near_zero(self, sequence: TokenSequence) -> None:
+        self._first_guesses.guesses += sequence.tally.guesses
+        self._first_guesses.right_guesses += sequence.tally.right_guesses
+        if self._first_guesses.acceptance_is_near_zero and not self._warned:
             self._warned = True
             logger.warning(
                 "Acceptance is near zero: %d of the drafter's %d first guesses. The text is right, but "
                 "the drafter gains nothing. Likely causes: it was trained for another model or "
                 "fine-tune; %sthe chat template is missing or wrong; or the text is in a language or at a "
                 "temperature that it was not trained on. `eagle3-gguf check` looks for the cause.",
-                self._record.right_guesses,
-                self._record.guesses,
+                self._first_guesses.right_guesses,
+                self._first_guesses.guesses,
                 "its taps, RoPE base or norms are wrong; " if self._has_taps else "",
             )

@@ -10,9 +10,9 @@ FinishReason = Literal["stop", "length"]
 class Stats:
     """The timings and acceptance rates of one answer."""
 
-    tokens_per_second: float  # after the first token, which comes with the prompt
+    tokens_per_second: float  # after the first token, which comes with the prefill
     prompt_tokens_per_second: float
-    rounds: int  # the target's passes after the prompt
+    rounds: int  # the target's passes after the prefill
     acceptance_length: float
     acceptance_by_depth: list[float]
     draft_n: int

@@ -84,6 +84,7 @@ api.logprobs = api.openai.logprobs
 api.messages = api.chat_prompt
 api.replies = api.openai.replies
 api.requests = api.openai.requests  Items>BoundedList Model>RequestModel Generation>GenerationRequest
+    api.llama_server.requests: TokenizeRequest DetokenizeRequest
 api.usage = api.openai.usage
 
 bench.peaks = bench.peak_memory

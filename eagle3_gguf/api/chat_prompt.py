@@ -114,7 +114,7 @@ class ChatWriter:
 
     def markup(self) -> tuple[str, ...]:
         """Returns the markup that the parser must see, even where it consists of control tokens."""
-        return (*(self.marks or THINK).markup(), *(self.tool_support.form or Hermes).syntax.markup())
+        return (*(self.marks or THINK).markup(), *self.tool_support.syntax.markup())
 
     def _variables_of(self, request: ChatRequest) -> dict[str, Any]:
         variables = self._variables | request.chat_template_kwargs
@@ -134,7 +134,7 @@ class ChatWriter:
         if not support.form and not support.prints_tools:
             return spell_out(turns, [])
         if not support.prints_calls:
-            return calls_as_text(turns, (support.form or Hermes).syntax)
+            return calls_as_text(turns, support.syntax)
         return turns
 
     def _render(self, turns: list[Turn], variables: dict[str, Any]) -> str:
@@ -147,7 +147,7 @@ class ChatWriter:
     ) -> str:
         if not tools and not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             return render_all(turns, partial(self._render, variables=variables), Hermes.syntax)
-        turns, syntax = self._adapted(turns), (self.tool_support.form or Hermes).syntax
+        turns, syntax = self._adapted(turns), self.tool_support.syntax
         if not tools or not self.tool_support.prints_tools:
             if may_call:
                 turns = with_instruction(turns, [tool.model_dump() for tool in tools], syntax)
@@ -172,7 +172,8 @@ class ChatWriter:
         reasoning = Reasoning.after(prompt, continued, self.marks, inline=inline)
         if not callable_tools:
             return Chat(prompt, reasoning, None, must_call=False)
-        # A model that knows the format only from our instruction tends to repeat its call, so it gets one.
+        # A model that knows the format only from our instruction tends to repeat its call, so by default it
+        # may make only one.
         own_format = self.tool_support.form
         wanted = bool(own_format) if request.parallel_tool_calls is None else request.parallel_tool_calls
         parallel = wanted and not isinstance(request.tool_choice, NamedTool)

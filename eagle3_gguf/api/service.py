@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from eagle3_gguf.api.chat_prompt import Chat, ChatWriter
-from eagle3_gguf.api.foresight import add_foresight
+from eagle3_gguf.api.lookup_hints import add_lookup_hints
 from eagle3_gguf.api.openai.replies import ChatReply, CompletionReply
 from eagle3_gguf.api.openai.requests import (
     MAX_CHOICES,
@@ -17,6 +17,7 @@ from eagle3_gguf.api.openai.requests import (
     RequestError,
 )
 from eagle3_gguf.api.request_grammar import grammar_of
+from eagle3_gguf.api.turn_boundaries import add_turn_boundaries
 from eagle3_gguf.config.limits import MAX_INT32, MAX_SEED
 from eagle3_gguf.config.sampling import ExtraSampling, Sampling
 from eagle3_gguf.decoding.logits_processors import Hook, LogitsProcessors
@@ -76,7 +77,7 @@ class Service:
         self._vocabulary_lock = threading.Lock()
 
     def chat(self, request: ChatRequest, edit_logits: Hook | None = None) -> ChatReply:
-        """Prepares the reply to a chat request. `edit_logits` may change the logits before each draw."""
+        """Prepares the reply to a chat request. `edit_logits` may change the logits before sampling."""
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         chat = self._writer.write(request)
@@ -88,19 +89,18 @@ class Service:
             reasoning_budget=self._budget(request, chat),
         )
         sequences = self._start(request, [self._prompter.tokenize_rendered(chat.prompt)], processors, chat)
+        add_turn_boundaries(sequences, request, chat.prompt, self._prompter)
         parsers = [AnswerParser(chat.reasoning, chat.form) for _ in sequences]
         return ChatReply(request, self.name, self._model, sequences, parsers)
 
     def render(self, request: ChatRequest) -> str:
         """Returns the prompt that `chat` would use, without a BOS or EOS that the tokenizer adds."""
-        prompt, prompter = self._writer.write(request).prompt, self._prompter
-        prompt = prompt.removeprefix(prompter.bos) if self._model.adds_bos else prompt
-        return prompt.removesuffix(prompter.eos) if self._model.adds_eos else prompt
+        return self._prompter.without_added_tokens(self._writer.write(request).prompt)
 
     def complete(
         self, request: CompletionRequest, edit_logits: Hook | None = None, should_halt: Hook | None = None
     ) -> CompletionReply:
-        """Prepares the reply to a completion request. `should_halt` may end an answer before each draw."""
+        """Prepares the reply to a completion request. `should_halt` may end an answer before any token."""
         given: Any = request.prompt
         prompts = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
         top_logprobs = (
@@ -164,7 +164,7 @@ class Service:
             most = self._prompter.context_size - 1
             length = next(len(each) for each in prompts if len(each) > most)
             raise TooManyTokensError(str(error), length, most) from None
-        add_foresight(sequences, request, chat.prompt if chat else None, self._prompter)
+        add_lookup_hints(sequences, request, self._prompter)
         return sequences
 
     def _budget(self, request: ChatRequest, chat: Chat) -> ReasoningBudget | None:
@@ -222,9 +222,7 @@ class Service:
 
         Control tokens usually print nothing, but the parser must see these.
         """
-        model = self._model
-        tokens = set(self._prompter.split(" ".join(self._writer.markup()))) - set(model.ending_tokens)
-        return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}
+        return self._prompter.control_tokens_in(self._writer.markup())
 
     def describe_tools(self) -> str:
         """Returns a sentence that says whose prompt describes tools, and in which format calls are read."""

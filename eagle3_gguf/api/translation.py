@@ -1,4 +1,4 @@
-"""What the protocols share that are translated onto chat requests."""
+"""The base classes and helpers for protocols whose requests are translated into chat requests."""
 
 import logging
 from functools import lru_cache
@@ -8,9 +8,9 @@ from pydantic import ConfigDict, ValidationError, model_validator
 
 from eagle3_gguf.api.openai.requests import ChatRequest, Object, RequestModel, explain
 
-# An agent sends a tool's result again with every later request, so refusing one would end its conversation.
+# This replaces media in a tool's result. An agent sends that result again with every later request, so
+# refusing it would end the conversation.
 MEDIA_NOTE = "[An image or a file is left out here, because the model reads only text.]"
-MEDIA_REFUSAL = "Images, audio, video and files are not supported. Send text only."
 
 _Model = TypeVar("_Model", bound=RequestModel)
 

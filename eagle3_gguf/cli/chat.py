@@ -12,7 +12,7 @@ from eagle3_gguf.cli import options
 from eagle3_gguf.cli.flag_groups import with_flag_groups
 from eagle3_gguf.cli.sampling_options import SamplingOptions
 from eagle3_gguf.cli.summary import summary
-from eagle3_gguf.cli.template_options import ReasoningOptions, warn_of_no_switch
+from eagle3_gguf.cli.template_options import ReasoningOptions, warn_if_reasoning_is_fixed
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
 
 
@@ -35,6 +35,6 @@ def chat(
         engine_options = replace(engine_options, model=target)
     reasoning = template.generate_arguments()
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
-        warn_of_no_switch(engine, template.variables())
+        warn_if_reasoning_is_fixed(engine, template.variables())
         conversation = Conversation(engine, system, **sampling.generate_arguments(engine), **reasoning)
         run_chat(conversation, partial(summary, ctx_size=engine.ctx_size))

@@ -42,14 +42,22 @@ def convert(
     ] = None,
     taps: Annotated[
         str | None,
-        Option(metavar="A,B,C", help="The layers whose inputs feed the drafter, in place of its own."),
+        Option(metavar="A,B,C", help="Override the target layers whose inputs feed the drafter."),
     ] = None,
-    rope_base: Annotated[float | None, Option(help="The drafter's RoPE base, in place of its own.")] = None,
+    rope_base: Annotated[float | None, Option(help="Override the drafter's RoPE base.")] = None,
     norm_before_residual: Annotated[
-        bool | None, Option(help="Whether its residual takes the normed state.", show_default=False)
+        bool | None,
+        Option(
+            help="Override whether the drafter's residual is taken after its hidden-state norm.",
+            show_default=False,
+        ),
     ] = None,
     norm_output: Annotated[
-        bool | None, Option(help="Whether each depth takes the last one's normed state.", show_default=False)
+        bool | None,
+        Option(
+            help="Override whether the drafter's hidden state is normed before it feeds the next depth.",
+            show_default=False,
+        ),
     ] = None,
 ) -> None:
     """Convert a drafter (EAGLE-3, DFlash, DSpark, Gemma 4's assistant, ...) or a target to GGUF.
@@ -72,7 +80,7 @@ def _parse_taps(text: str | None) -> list[int] | None:
 
 
 def _llama_server_model(target: Gguf) -> list[str]:
-    """Returns the flags that give llama-server a GGUF. It has none for a revision on the hub."""
+    """Returns the flags that give llama-server a GGUF. llama-server cannot be told a revision on the hub."""
     if target.repository is None:
         return ["-m", target.argument]
     if target.repository.revision:

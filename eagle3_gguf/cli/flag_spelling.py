@@ -28,9 +28,10 @@ def _unknown_flag(flag: str, known: Mapping[str, bool]) -> SpellingError:
 
 
 def respell(arguments: list[str], takes_value: Mapping[str, bool]) -> list[str]:
-    """Returns the arguments with -hf as -m and -hfd as -md. Without -m, the value of -hf is the argument.
+    """Returns the arguments with -hf as -m and -hfd as -md.
 
-    `takes_value` has an entry for each flag of the command. A command that declares -hf reads it itself.
+    In a command that has no -m, the value of -hf becomes the positional argument. A command that declares
+    -hf reads it itself. `takes_value` has an entry for each flag of the command.
     """
     kept: list[str] = []
     seen, rest = set(), arguments[::-1]

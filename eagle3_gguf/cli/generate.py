@@ -16,7 +16,7 @@ from eagle3_gguf.cli.plain_answer import print_answer
 from eagle3_gguf.cli.prompt_input import read_prompt
 from eagle3_gguf.cli.sampling_options import SamplingOptions
 from eagle3_gguf.cli.summary import summary
-from eagle3_gguf.cli.template_options import ReasoningOptions, warn_of_no_switch
+from eagle3_gguf.cli.template_options import ReasoningOptions, warn_if_reasoning_is_fixed
 
 
 @with_flag_groups
@@ -50,7 +50,7 @@ def generate(
         )
     text = read_prompt(prompt, prompt_flag, file)
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
-        warn_of_no_switch(engine, variables)
+        warn_if_reasoning_is_fixed(engine, variables)
         request = {"system": system, "raw": raw, **sampling.generate_arguments(engine)}
         request |= {} if raw else template.generate_arguments()
         if as_json:

@@ -31,7 +31,9 @@ def inspect(
     ],
     target: Annotated[
         str | None,
-        Option(metavar="MODEL", help="A drafter's target, to work out its taps and check the fit."),
+        Option(
+            metavar="MODEL", help="A drafter's target, to work out its taps and check that the two match."
+        ),
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:

@@ -32,7 +32,7 @@ _REFUSED = {
     "--ssl-key-file --ssl-cert-file": "this server speaks plain HTTP. Put a TLS proxy in front of it",
     "--chat-template --no-jinja": "there are no built-in templates. Use the model's, or --chat-template-file",
     "--offline": "set HF_HUB_OFFLINE=1 instead",
-    "--dynatemp-range --adaptive-target": "that sampler is not here. Drop it",
+    "--dynatemp-range --adaptive-target": "that sampler is not supported. Leave it out",
     "--samplers": "the samplers' order is fixed. Leave it out",
     "--rope-scaling --rope-scale --yarn-orig-ctx": "the model's own RoPE is used. Leave it out",
     "-hff --hf-file": "files are chosen by their tag. Use -hf org/name:Q4_K_M",

@@ -49,7 +49,7 @@ Draft = Annotated[
         "--model-draft",
         metavar="MODEL",
         help=f"The drafter (EAGLE-3, DFlash, DSpark, MTP, ...), a smaller related model, or '{NO_DRAFTER}'. "
-        "[default: the target's MTP head, or a drafter that is known for it]",
+        "[default: the target's MTP head, or its default drafter if it has one]",
     ),
 ]
 ContextSize = Annotated[
@@ -113,7 +113,7 @@ class DraftingOptions:
         bool, Option("--no-lookup", help="Don't draft from the prompt and the answer so far.")
     ] = False
     no_tree: Annotated[
-        bool, Option("--no-tree", help="Size the drafts by their cost, but draft only chains.")
+        bool, Option("--no-tree", help="Draft only chains, whose length is still chosen by their cost.")
     ] = False
     draft_window: Annotated[
         int | None,

@@ -29,7 +29,7 @@ def _read_standard_input() -> str:
 
 
 def _has_input(seconds: float) -> bool:
-    """Waits for standard input to begin or end. Windows cannot time a wait on a pipe, so it says yes."""
+    """Returns whether standard input begins or ends in time. On Windows, which cannot poll, it is True."""
     return sys.platform == "win32" or bool(select.select([sys.stdin], [], [], seconds)[0])
 
 

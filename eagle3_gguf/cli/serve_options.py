@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class _NotGiven(str):
-    """The released default of --spec-type, in a type that tells it from the same word on a command line."""
+    """Marks the default of --spec-type, so that it can be told from the same value typed by the user."""
 
 
 _NO_SPEC_TYPE = _NotGiven(LENIENT_TYPE)
@@ -65,7 +65,8 @@ class ServerEngineOptions:
         int,
         Option(
             *PARALLEL_FLAG,
-            help="The number of slots, each with -c tokens of KV cache. -1 is 4 slots that share twice -c.",
+            help="The number of slots, each with -c tokens of KV cache. "
+            "With -1, 4 slots share a KV cache of twice -c.",
         ),
     ] = AUTO_PARALLEL
     logical_batch: Annotated[

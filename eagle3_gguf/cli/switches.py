@@ -1,6 +1,6 @@
 """The base of every command, which reads flags as llama.cpp spells them.
 
-Its on/off flags may be given without a value, as its older releases allowed.
+An on/off flag may be given without a value, as older releases of llama.cpp allowed.
 """
 
 from itertools import pairwise

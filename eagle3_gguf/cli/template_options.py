@@ -43,7 +43,7 @@ class ReasoningOptions:
         }
 
 
-def warn_of_no_switch(engine: "Engine", variables: dict[str, Any]) -> None:
+def warn_if_reasoning_is_fixed(engine: "Engine", variables: dict[str, Any]) -> None:
     """Warns if reasoning is switched on or off, and the chat template has no such switch."""
     if "enable_thinking" in variables and not engine.prompter.template.reads("enable_thinking"):
         logger.warning("This chat template does not read enable_thinking, so reasoning cannot be switched.")

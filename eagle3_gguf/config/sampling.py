@@ -8,7 +8,7 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.config.limits import MAX_CONTEXT, MAX_INT32, MAX_SEED, check_optional, check_range
 
 PENALTY_WINDOW = 64
-# llama.cpp would cut DRY's sequence breakers down to these limits without a word.
+# llama.cpp would cut DRY's sequence breakers down to these limits silently.
 MAX_BREAKERS = 64
 MAX_BREAKER_BYTES = 40
 
@@ -74,7 +74,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ExtraSampling:
-    """The samplers that only OpenAI-style requests can set. All are off by default."""
+    """The samplers that API requests can set, but `Engine.generate` cannot. All are off by default."""
 
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0

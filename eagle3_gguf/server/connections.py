@@ -99,7 +99,7 @@ class ConnectionWatch:
         return type("WatchedConnection", (Connection,), {"watch": self})
 
     def add(self, connection: Connection) -> None:
-        """Takes in a new connection. Past the limit, the one that has waited longest for a request goes."""
+        """Takes in a new connection. Past the limit, it drops the one that has been idle longest."""
         self._open.add(connection)
         if len(self._open) > self._limit:
             self._warn(

@@ -97,8 +97,8 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Replaces uvicorn's method, which raises the signal again, so that a clean stop exits with 0."""
-        heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-        with handling_signals(heeded, self.handle_exit):
+        not_ignored = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        with handling_signals(not_ignored, self.handle_exit):
             try:
                 yield
                 self._worker.stop()  # A second signal must also end the wait for a pass that is stuck.

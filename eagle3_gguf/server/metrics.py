@@ -12,26 +12,26 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Each counter has its help text, and a function that gives what a finished sequence adds to it.
 _COUNTERS: dict[str, tuple[str, Callable[[TokenSequence], float]]] = {
     "llamacpp:prompt_tokens": (
-        "Prompt tokens read.",
+        "Prompt tokens prefilled.",
         lambda each: max(min(each.committed, each.prompt_length) - each.tally.cached_tokens, 0),
     ),
-    "llamacpp:prompt_seconds": ("Time spent on prompts.", lambda each: each.tally.prompt_seconds),
+    "llamacpp:prompt_seconds": ("Time spent on prefill.", lambda each: each.tally.prompt_seconds),
     "llamacpp:tokens_predicted": ("Tokens generated.", lambda each: len(each.tokens) - each.prompt_length),
-    "llamacpp:tokens_predicted_seconds": ("Time spent on answers.", lambda each: each.tally.seconds),
+    "llamacpp:tokens_predicted_seconds": ("Time spent on decoding.", lambda each: each.tally.seconds),
     "llamacpp:spec_decode_num_drafts": (
-        "Rounds that checked a draft.",
+        "Rounds that verified a draft.",
         lambda each: each.tally.drafted_rounds,
     ),
-    "llamacpp:spec_decode_num_draft_tokens": ("Drafted tokens checked.", lambda each: each.tally.drafted),
+    "llamacpp:spec_decode_num_draft_tokens": ("Drafted tokens verified.", lambda each: each.tally.drafted),
     "llamacpp:spec_decode_num_accepted_tokens": (
         "Drafted tokens accepted.",
         lambda each: sum(each.tally.accepted_at),
     ),
     "eagle3:prompt_tokens_cached": (
-        "Prompt tokens found in the cache.",
+        "Prompt tokens found in the prompt cache.",
         lambda each: each.tally.cached_tokens,
     ),
-    "eagle3:rounds": ("Rounds after the prompt, drafted or not.", lambda each: each.tally.rounds),
+    "eagle3:rounds": ("Rounds after the prefill, drafted or not.", lambda each: each.tally.rounds),
 }
 
 
@@ -53,7 +53,7 @@ class Metrics:
         self._answers = Counter(
             "eagle3:answers", "Answers, by how they ended.", ["ending"], registry=registry
         )
-        self.passes = Counter("llamacpp:n_decode", "Passes of the target.", registry=registry)
+        self.passes = Counter("llamacpp:n_decode", "Forward passes of the target.", registry=registry)
         self.failed_passes = Counter(
             "eagle3:failed_passes",
             "Failed passes, by whether answers shared them.",

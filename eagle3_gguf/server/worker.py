@@ -19,7 +19,7 @@ from eagle3_gguf.server.metrics import Metrics
 # Waking the event loop takes a core from llama.cpp's threads, so fast rounds are sent a few at a time.
 _WAKE_SECONDS = 0.04
 # Free heap memory goes back to the system after this many answers.
-_ANSWERS_BETWEEN_TRIMS = 32
+_ANSWERS_BETWEEN_HEAP_TRIMS = 32
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Worker:
             try:
                 self._step()
             except BaseException as error:
-                # A panic in llguidance is no `Exception`. If this thread died, every request would hang.
+                # A panic in llguidance is not an `Exception`. If this thread died, all requests would hang.
                 log_failure(error)
                 jobs, self._jobs = set(self._jobs.values()), {}
                 for job in jobs:
@@ -182,7 +182,7 @@ class Worker:
             sequence.sampler.close()
             self._metrics.count(sequence)
             self._ended_count += 1
-            if self._ended_count % _ANSWERS_BETWEEN_TRIMS == 0:
+            if self._ended_count % _ANSWERS_BETWEEN_HEAP_TRIMS == 0:
                 release_free_memory()
         if not job.cancelled:
             job.deliver(sequence)

@@ -1,7 +1,7 @@
 """Rearranges a conversation that a chat template refuses, or from which it would drop a message.
 
-Templates accept fewer conversations than OpenAI's API does. One that a template prints in full is never
-changed. For any other, only those of the repairs here are made that this template needs.
+Templates accept fewer conversations than OpenAI's API does. A conversation that a template prints in full
+is never changed. Any other gets only the repairs that this template needs.
 """
 
 import hashlib
@@ -152,9 +152,13 @@ def _merged(turns: list[Turn], role: str) -> list[Turn]:
     return repaired
 
 
+def _leading_system_turns(turns: list[Turn]) -> int:
+    return len([*takewhile(lambda turn: turn["role"] == "system", turns)])
+
+
 def _other_roles_as_user(turns: list[Turn]) -> list[Turn]:
-    """Gives the user any turn of an unknown role, and any later system message, which keeps its place."""
-    first = len([*takewhile(lambda turn: turn["role"] == "system", turns)])
+    """Makes a user's turn of each turn with an unknown role, and of each system message after the start."""
+    first = _leading_system_turns(turns)
     return turns[:first] + [
         turn if turn["role"] in ("user", "assistant", "tool") else turn | {"role": "user"}
         for turn in turns[first:]
@@ -167,7 +171,7 @@ def _system_as_user(turns: list[Turn]) -> list[Turn]:
 
 def _user_first(turns: list[Turn]) -> list[Turn]:
     """Puts a user's turn before a conversation that does not start with one of the user's own."""
-    first = len([*takewhile(lambda turn: turn["role"] == "system", turns)])
+    first = _leading_system_turns(turns)
     if first < len(turns) and turns[first]["role"] == "user" and RESULT not in turns[first]["content"]:
         return turns
     return [*turns[:first], {"role": "user", "content": "Go on."}, *turns[first:]]
@@ -187,7 +191,7 @@ def _answer_before_user(turns: list[Turn]) -> list[Turn]:
     return repaired
 
 
-def _is_usual(turns: list[Turn]) -> bool:
+def _roles_alternate(turns: list[Turn]) -> bool:
     """Returns whether the user and the assistant simply take turns, with the user first and last.
 
     One system message may come before them.
@@ -200,9 +204,10 @@ def _is_usual(turns: list[Turn]) -> bool:
 
 
 def _marked(turns: list[Turn]) -> tuple[list[Turn], dict[str, int]]:
-    """Adds a numbered mark to every text and call. Also returns the index of the turn for each number.
+    """Adds a numbered mark to every text and call, so that a prompt shows which the template has dropped.
 
-    The text beside a call gets none, since some models were trained without it.
+    It also returns the index of the turn for each number. The text beside a call gets no mark, since some
+    models were trained without that text.
     """
     owners: dict[str, int] = {}
 
@@ -227,7 +232,7 @@ def _repaired(turns: list[Turn], repairs: list[Repair]) -> list[Turn]:
 
 def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: CallSyntax) -> str:
     """Returns a prompt that holds every message. `syntax` is for calls that must be written as text."""
-    if _is_usual(turns):
+    if _roles_alternate(turns):
         with suppress(TemplateRefusalError):  # The search below raises this again if no repair helps.
             return render(turns)
     marked, owners = _marked(turns)
@@ -271,7 +276,7 @@ def render_all(turns: list[Turn], render: Callable[[list[Turn]], str], syntax: C
     ]
     if fault_with(repairs):
         raise fault
-    # Each repair is dropped if the prompt is whole without it, and those that change the most go first.
+    # Each repair is dropped if the prompt is complete without it. The most intrusive are tried first.
     for repair in dict.fromkeys([as_text, results_as_text, _system_as_user, *repairs]):
         if not fault_with(fewer := [each for each in repairs if each is not repair]):
             repairs = fewer

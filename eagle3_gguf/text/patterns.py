@@ -16,7 +16,7 @@ _NEVER = "\uffff"
 
 
 def units(markup: str) -> list[str]:
-    """Splits markup into marks, placeholders, words, runs of white space and single signs."""
+    """Splits markup into marks, placeholders, words, runs of white space and punctuation characters."""
     return _UNIT.findall(markup)
 
 
@@ -33,7 +33,7 @@ def any_of(patterns: Iterable[str]) -> str:
     return f"(?:{'|'.join(dict.fromkeys(patterns))})"
 
 
-def _steps(markup: str, holes: dict[str, str]) -> list[str]:
+def _steps(markup: str, placeholders: dict[str, str]) -> list[str]:
     """Returns a pattern for each unit of `markup`, together with the white space that may come before it."""
     steps, space, previous = [], "", ""
     for unit in units(markup):
@@ -46,7 +46,7 @@ def _steps(markup: str, holes: dict[str, str]) -> list[str]:
             gap = rf"[ \t\n]{{0,{len(space) + 3}}}"
         else:
             gap = ""
-        steps.append(gap + (holes.get(unit) or exact(unit)))
+        steps.append(gap + (placeholders.get(unit) or exact(unit)))
         space, previous = "", unit
     return steps
 

@@ -76,8 +76,12 @@ class Prompter:
 
     def tokenize_rendered(self, text: str) -> list[int]:
         """Tokenizes a chat template's output, without doubling a BOS or EOS that the tokenizer adds."""
+        return self._tokenize(self.without_added_tokens(text))
+
+    def without_added_tokens(self, text: str) -> str:
+        """Returns a chat template's output without the BOS or EOS that the tokenizer will add itself."""
         text = text.removeprefix(self.bos) if self.model.adds_bos else text
-        return self._tokenize(text.removesuffix(self.eos) if self.model.adds_eos else text)
+        return text.removesuffix(self.eos) if self.model.adds_eos else text
 
     def _tokenize(self, text: str) -> list[int]:
         if len(text) > self.context_size * _MAX_CHARACTERS_PER_TOKEN:
@@ -94,6 +98,11 @@ class Prompter:
         """Returns the text of the tokens, with control tokens spelled out."""
         pieces = [self.model.piece(token, special=True) for token in self.checked_ids(tokens)]
         return lossy_text(b"".join(pieces))
+
+    def control_tokens_in(self, markup: Iterable[str]) -> dict[int, bytes]:
+        """Returns the spelling of each token in `markup` that prints nothing in an answer, nor ends it."""
+        model, tokens = self.model, self.split(" ".join(markup))
+        return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}
 
     def _too_long(self, size: str) -> Eagle3Error:
         return PromptTooLongError(

@@ -22,7 +22,7 @@ class ReasoningTags:
     lead: str = ""  # The model may write this before `start`.
     other_end: str = ""  # This one of the framing marks ends the reasoning too.
     recurs: bool = False  # The model may reason again after some content.
-    # A prompt that ends with the first of these has not opened the model's turn, which the second does.
+    # If the prompt ends with the first of these, the model must open its own turn by writing the second.
     reopening: tuple[str, str] | None = None
     variants: tuple["ReasoningTags", ...] = ()  # One of these applies instead if the prompt holds its sign.
 

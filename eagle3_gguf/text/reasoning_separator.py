@@ -30,8 +30,7 @@ class ReasoningSeparator:
     @cached_property
     def markers(self) -> dict[int, bytes]:
         """The bytes of the control tokens in the tags. The answer must print them, for the parser to see."""
-        model, tokens = self._prompter.model, self._prompter.split(" ".join((self.tags or THINK).markup()))
-        return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}
+        return self._prompter.control_tokens_in((self.tags or THINK).markup())
 
     def separate(
         self, pieces: Iterable[Piece], prompt: list[int], continued: str

@@ -1,4 +1,4 @@
-"""Gives a chat reply as a message of Anthropic's, whole or as a stream of events."""
+"""Formats a chat reply for Anthropic's Messages API, whole or as a stream of events."""
 
 import secrets
 

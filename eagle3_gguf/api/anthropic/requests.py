@@ -7,6 +7,7 @@ from pydantic import Field
 
 from eagle3_gguf.api.openai.requests import (
     MAX_MESSAGES,
+    MEDIA_REFUSAL,
     BoundedList,
     ChatRequest,
     Object,
@@ -15,7 +16,6 @@ from eagle3_gguf.api.openai.requests import (
 )
 from eagle3_gguf.api.translation import (
     MEDIA_NOTE,
-    MEDIA_REFUSAL,
     TranslatedRequest,
     TypedPart,
     function_tool,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from eagle3_gguf.api.openai.replies import Json, Reply
-from eagle3_gguf.api.openai.requests import ChatRequest, CompletionRequest, NamedTool, RequestError, explain
+from eagle3_gguf.api.openai.replies import Reply
+from eagle3_gguf.api.openai.requests import ChatRequest, CompletionRequest, NamedTool, RequestError
+from eagle3_gguf.api.reply import Json
 from eagle3_gguf.api.service import Defaults, Service
+from eagle3_gguf.api.translation import validated
 from eagle3_gguf.decoding.logits_processors import Hook
 from eagle3_gguf.decoding.sequence import TokenSequence
 from eagle3_gguf.results import Piece
@@ -30,10 +30,7 @@ def _request(kind: type[_Request], arguments: Json) -> _Request:
             for token, bias in dict(arguments["logit_bias"] or {}).items()
         },
     }
-    try:
-        return kind.model_validate(arguments | changes)
-    except ValidationError as error:
-        raise explain(error.errors()) from None
+    return validated(kind, arguments | changes)
 
 
 def _chain_processors(processors: Hook | Iterable[Hook] | None) -> Hook | None:
@@ -106,7 +103,7 @@ class Adapter:
         if reply.request.stream:
             chunks = (chunk for piece in self._run(sequence) for chunk in reply.chunks(0, [piece]))
             shaped = (_in_llama_cpp_shape(chunk, reply.request.model, with_function_call) for chunk in chunks)
-            return _ending_with_no_text(shaped)
+            return _with_separate_last_chunk(shaped)
         whole = _in_llama_cpp_shape(
             reply.whole([self._run_to_end(sequence)]), reply.request.model, with_function_call
         )
@@ -116,8 +113,8 @@ class Adapter:
         return whole
 
 
-def _ending_with_no_text(chunks: Iterable[Json]) -> Iterator[Json]:
-    """Gives a completion's finish reason a chunk of its own, whose text the chat handlers do not read."""
+def _with_separate_last_chunk(chunks: Iterable[Json]) -> Iterator[Json]:
+    """Moves a completion's finish reason to an empty chunk, since chat handlers ignore that chunk's text."""
     for chunk in chunks:
         (choice,) = chunk["choices"]
         if choice["finish_reason"] and choice.get("text"):

@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import ValidationError
-
 from eagle3_gguf.api.llama_cpp_python.errors import ArgumentError
-from eagle3_gguf.api.openai.requests import ChatRequest, explain
+from eagle3_gguf.api.openai.requests import ChatRequest
+from eagle3_gguf.api.translation import validated
 from eagle3_gguf.process.library import lib
 from eagle3_gguf.text.prompter import Prompter
 
 ChatHandler = Callable[..., Any]
 
 OWN_TEMPLATE = "chat_template.default"  # This is llama-cpp-python's name for the GGUF's chat template.
-FALLBACK_FORMAT = "llama-2"  # It uses this for a GGUF that has none.
+FALLBACK_FORMAT = "llama-2"  # llama-cpp-python uses this for a GGUF that has no chat template.
 _STORED = "chat_template."
 
 
@@ -62,9 +61,6 @@ def handler_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns a call's arguments as a handler takes them, and refuses messages that are not text."""
     messages, stop = arguments["messages"], arguments["stop"]
     # The handlers would drop an image, or fail on a malformed message with an error of their own.
-    try:
-        ChatRequest.model_validate({"messages": messages})
-    except ValidationError as error:
-        raise explain(error.errors()) from None
+    validated(ChatRequest, {"messages": messages})
     others = {name: value for name, value in arguments.items() if name != "self"}
     return others | {"stop": stop if isinstance(stop, str) else list(stop or ())}

@@ -1,1 +1,1 @@
-"""llama-server's own /completion and /infill, as translations onto completion requests."""
+"""llama-server's own protocol: /completion and /infill, as translations onto completions, and /tokenize."""

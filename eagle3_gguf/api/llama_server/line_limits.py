@@ -27,7 +27,7 @@ class LineLimits:
         return text[: found.end()] if found else text
 
     def should_halt(self, tokens: NDArray[np.int32], _logits: object) -> bool:
-        """This hook runs before each draw. The time counts from the first one."""
+        """Returns whether a limit is reached. It runs before each token, and times from its first call."""
         now, answer = time.monotonic(), tokens[self._prompt_length :]
         self._started = self._started or now
         pieces = [self._model.in_answer(token) or b"" for token in answer[-self._indent - 1 :].tolist()]

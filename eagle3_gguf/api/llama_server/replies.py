@@ -62,7 +62,7 @@ class NativeReply(BaseReply):
         self._settings = settings | request.model_dump(include=set(settings), exclude_none=True)
 
     def _own_tokens(self, index: int, tokens: list[int], result: Result | None) -> list[int]:
-        """Returns the tokens without a last one that only a limit put there."""
+        """Returns the tokens, without the last if a line limit forced it or only a prefill was asked for."""
         halted = result and self._limits[index // self.per_prompt].has_halted(result.tokens)
         return tokens[:-1] if halted or self._only_prefills else tokens
 
@@ -90,7 +90,7 @@ class NativeReply(BaseReply):
         return fields | ({"timings": timings(sequence)} if self._request.timings_per_token else {})
 
     def _ending(self, index: int, result: Result, progress: Json) -> Json:
-        """Returns the last word on an answer, with the content of `progress`."""
+        """Returns an answer's final reply, which adds its totals and its stop type to `progress`."""
         sequence, tokens = self.sequences[index], self._own_tokens(index, result.tokens, result)
         is_cut = result.finish_reason == "length" or tokens != result.tokens
         ending = {

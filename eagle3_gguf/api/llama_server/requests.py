@@ -1,4 +1,4 @@
-"""The requests to llama-server's own routes, `/completion` and `/infill`."""
+"""The requests to llama-server's own routes: `/completion`, `/infill`, `/tokenize` and `/detokenize`."""
 
 from typing import Any
 
@@ -54,3 +54,16 @@ class InfillRequest(NativeRequest):
     input_suffix: str
     input_extra: BoundedList[ExtraChunk] = Field([], max_length=MAX_CHUNKS)
     prompt: str = Field("", description="The current line, up to the cursor. It follows input_prefix.")
+
+
+class TokenizeRequest(RequestModel):
+    model: str | None = None
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(RequestModel):
+    model: str | None = None
+    tokens: BoundedList[int] = []

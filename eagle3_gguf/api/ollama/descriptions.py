@@ -28,13 +28,13 @@ def _common(facts: ModelFacts) -> Json:
     }
 
 
-def tag(name: str, facts: ModelFacts) -> Json:
-    """Returns a model's entry in `/api/tags`. Its digest tells files apart, but is not of their contents."""
+def tags_entry(name: str, facts: ModelFacts) -> Json:
+    """Returns a model's entry in `/api/tags`. The digest hashes the name, size and date, not the file."""
     digest = hashlib.sha256(repr((name, facts.size, facts.modified)).encode()).hexdigest()
     return {"name": name, "model": name, "size": facts.size, "digest": digest} | _common(facts)
 
 
-def shown(facts: ModelFacts) -> Json:
+def show_reply(facts: ModelFacts) -> Json:
     """Returns the body of `/api/show`. Every model can call tools, if only by our own instruction."""
     thinks = tags_of_template(ChatTemplate(facts.template, bos="", eos="")) is not None
     return _common(facts) | {

@@ -120,7 +120,8 @@ class OllamaGenerateReply(OllamaReply):
         return {"response": content, **extras}
 
     def _totals(self) -> Json:
-        # A client that sends this back is refused. Without it, the client would lose its history unawares.
+        # `context` is not supported as input. It is still returned, so that a client that relies on it sends
+        # it back and gets an error, instead of silently losing its history.
         return super()._totals() | {"context": list(self._sequence.tokens)}
 
 

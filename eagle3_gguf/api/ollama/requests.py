@@ -10,13 +10,14 @@ from pydantic import AliasChoices, ConfigDict, Field, StrictBool, model_validato
 from eagle3_gguf.api.openai.requests import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    MEDIA_REFUSAL,
     BoundedList,
     ChatRequest,
     Object,
     RequestModel,
     ToolCall,
 )
-from eagle3_gguf.api.translation import MEDIA_REFUSAL, validated
+from eagle3_gguf.api.translation import validated
 
 # In Ollama these options reload the model. Here the server's flags decide, so each is given with its flag.
 _LOAD_OPTIONS = {"num_ctx": "-c", "num_batch": "-ub", "num_gpu": "-ngl", "num_thread": "-t"}
@@ -62,7 +63,7 @@ class _TextOnly(RequestModel):
 
 
 class OllamaOptions(RequestModel):
-    """Ollama's options. The samplers' are checked like the fields of a chat request."""
+    """Ollama's options. The sampling options are checked like the fields of a chat request."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -9,7 +9,7 @@ from eagle3_gguf.results import Logprob, Piece
 
 
 class LogprobQueue:
-    """Holds back each logprob until its token's text is sent, so that a stop string's never appear."""
+    """Holds back each logprob until its token's text is sent, so that none is sent for a stop string."""
 
     def __init__(self, model: LlamaModel) -> None:
         self._model = model

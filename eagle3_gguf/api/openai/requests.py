@@ -25,6 +25,7 @@ MAX_TOOLS = 128
 MAX_LOGPROBS = 20
 MAX_BIASES = 4096
 MAX_BUDGET_MESSAGE = 4096  # characters
+MEDIA_REFUSAL = "Images, audio, video and files are not supported. Send text only."
 
 _Item = TypeVar("_Item")
 # Validation stops at the first wrong item, or millions of them would each get an error.
@@ -83,7 +84,7 @@ class Part(RequestModel):
     def _refuse_media(cls, data: Any) -> Any:
         kind = str(data.get("type")) if isinstance(data, dict) else ""
         if any(word in kind for word in ("image", "audio", "video", "file")):
-            raise ValueError("Images, audio, video and files are not supported. Send text only.")
+            raise ValueError(MEDIA_REFUSAL)
         return data
 
 
@@ -114,6 +115,12 @@ class Message(RequestModel):
         if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise ValueError(f"A message from {self.role} has no content. Give it some text.")
         return self
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each part of the content."""
+        content = self.content or ""
+        return [content] if isinstance(content, str) else [part.text for part in content]
 
 
 class Function(RequestModel):
@@ -194,7 +201,9 @@ _UNION_MEMBERS = ("NamedTool", "NamedFunction")
 class GenerationRequest(RequestModel):
     """The fields that chat and completion requests share. One that is left out takes the server's default."""
 
-    model: str | None = Field(None, description="It is not checked if the server has only one.")
+    model: str | None = Field(
+        None, description="The model's name. A server with only one model takes any name."
+    )
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -222,7 +231,7 @@ class GenerationRequest(RequestModel):
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
     json_schema: Object | None = None
-    grammar: str = Field("", description="GBNF")
+    grammar: str = Field("", description="A GBNF grammar that the answer must follow.")
     cache_prompt: bool = True
     timings_per_token: bool = False
     mark_drafts: bool = Field(
@@ -269,9 +278,13 @@ class ChatRequest(GenerationRequest):
     reasoning_budget_tokens: int | None = Field(
         None, ge=-1, description="The most tokens of reasoning. -1 takes the server's default."
     )
-    thinking_budget_tokens: int | None = Field(None, ge=-1, description="Means reasoning_budget_tokens.")
+    thinking_budget_tokens: int | None = Field(
+        None, ge=-1, description="The same as reasoning_budget_tokens."
+    )
     reasoning_budget_message: str | None = Field(
-        None, max_length=MAX_BUDGET_MESSAGE, description="Ends reasoning that has spent its budget."
+        None,
+        max_length=MAX_BUDGET_MESSAGE,
+        description="Text to end the reasoning with, once its budget is spent.",
     )
 
 
@@ -284,16 +297,3 @@ class CompletionRequest(GenerationRequest):
     logprobs: StrictBool | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     echo: bool = False
     best_of: int = 1
-
-
-class TokenizeRequest(RequestModel):
-    model: str | None = None
-    content: str = ""
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-
-class DetokenizeRequest(RequestModel):
-    model: str | None = None
-    tokens: BoundedList[int] = []

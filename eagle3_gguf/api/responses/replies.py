@@ -1,4 +1,4 @@
-"""Gives a chat reply as a response of OpenAI's, whole or as a stream of events."""
+"""Formats a chat reply for OpenAI's Responses API, whole or as a stream of events."""
 
 from collections.abc import Callable
 from itertools import count
@@ -18,7 +18,7 @@ _ITEM_TYPES = {
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
-_SILENCES_PER_EVENT = 10
+_KEEP_ALIVES_PER_EVENT = 10
 
 
 def _part(block: Block) -> Json:
@@ -35,7 +35,7 @@ class ResponseReply(BlockReply):
     ) -> None:
         super().__init__(chat, name)
         self._request, self._tokenize = request, tokenize
-        self._envelope, self._silences = Envelope(request, name), count()
+        self._envelope, self._keep_alives = Envelope(request, name), count()
         self._items: list[Json] = []  # One is added whenever a block closes.
 
     def _type(self, block: Block) -> str:
@@ -127,7 +127,7 @@ class ResponseReply(BlockReply):
         if len(self._items) < len(self._blocks):
             return self.framed([self._delta(self._blocks[-1], "")])
         # This event repeats the tools and the instructions, so it is sent less often.
-        if next(self._silences) % _SILENCES_PER_EVENT:
+        if next(self._keep_alives) % _KEEP_ALIVES_PER_EVENT:
             return super().keep_alive()
         response = self._envelope.response("in_progress", self._items)
         return self.framed([self._envelope.event("in_progress", response=response)])

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from eagle3_gguf.api.openai.requests import (
     MAX_MESSAGES,
+    MEDIA_REFUSAL,
     BoundedList,
     ChatRequest,
     Object,
@@ -23,7 +24,6 @@ from eagle3_gguf.api.responses.tools import (
 )
 from eagle3_gguf.api.translation import (
     MEDIA_NOTE,
-    MEDIA_REFUSAL,
     TranslatedRequest,
     TypedPart,
     text_parts,
@@ -69,7 +69,7 @@ class InputItem(TypedPart):
         "reasoning": (),
         "function_call": ("call_id", "name"),
         "custom_tool_call": ("call_id", "name"),
-        "function_call_output": ("output",),  # It may answer no call.
+        "function_call_output": ("output",),  # Its call_id may be missing.
         "custom_tool_call_output": ("call_id", "output"),
         "additional_tools": ("tools",),
         "configuration_update": (),
@@ -104,7 +104,7 @@ class InputItem(TypedPart):
             text = "\n".join(_texts(self.output, in_result=True))
             source = {"tool_call_id": self.call_id} if self.call_id else {"name": self.name or None}
             messages.append({"role": "tool", "content": text, **source})
-        elif self.type == "agent_message":  # It comes from another agent, so it is no answer of this one's.
+        elif self.type == "agent_message":  # Another agent wrote it, so it is not an assistant's turn.
             messages.append({"role": "user", "content": text_parts(_texts(self.content))})
         elif self.type == "message" and self.role != "assistant":
             messages.append({"role": self.role, "content": text_parts(_texts(self.content))})

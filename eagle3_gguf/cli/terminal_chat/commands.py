@@ -20,7 +20,7 @@ Ctrl-C stops a reply, and Alt-Enter starts a new line. To send a line like /word
 
 # A path such as /etc/hosts, or a comment such as // this, is a message.
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)
-_ALONE = ("/help", "/?", "/bye", "/exit", "/quit", "/clear", "/regen")
+_WITHOUT_TEXT = ("/help", "/?", "/bye", "/exit", "/quit", "/clear", "/regen")
 _WITH_TEXT = ("/save", "/load", "/set")
 
 
@@ -33,7 +33,7 @@ def interpret(line: str, conversation: Conversation) -> Generator[Piece, None, N
     if not (found := _COMMAND.fullmatch(line.rstrip())):
         return conversation.reply(line) if line.strip() else None
     name, text = found[1].lower(), found[2] or ""
-    if name in _ALONE and text:
+    if name in _WITHOUT_TEXT and text:
         raise Eagle3Error(f"{name} takes nothing after it. To send the line, start it with a space.")
     match name:
         case "/help" | "/?":
@@ -51,7 +51,7 @@ def interpret(line: str, conversation: Conversation) -> Generator[Piece, None, N
             return saved_chat.load(conversation, text)
         case "/set":
             return settings.change(conversation, text) if text else settings.describe(conversation)
-    close = get_close_matches(name, _ALONE + _WITH_TEXT, 1)
+    close = get_close_matches(name, _WITHOUT_TEXT + _WITH_TEXT, 1)
     raise Eagle3Error(
         f"{found[1]} is not a command, and was not sent. {f'Did you mean {close[0]}? ' if close else ''}"
         "/help lists the commands. To send the line, start it with a space."

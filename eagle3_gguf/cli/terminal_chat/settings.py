@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.cli.template_options import warn_of_no_switch
+from eagle3_gguf.cli.template_options import warn_if_reasoning_is_fixed
 from eagle3_gguf.cli.terminal_chat.conversation import Conversation
 from eagle3_gguf.config.limits import check_max_tokens
 from eagle3_gguf.config.sampling import Sampling
@@ -64,7 +64,7 @@ def _set_reasoning(conversation: Conversation, text: str) -> None:
     variables = dict(conversation.options.get("chat_template_kwargs") or {}, enable_thinking=_REASONING[text])
     if text == "auto":
         del variables["enable_thinking"]
-    warn_of_no_switch(conversation.engine, variables)
+    warn_if_reasoning_is_fixed(conversation.engine, variables)
     conversation.options["chat_template_kwargs"] = variables
 
 

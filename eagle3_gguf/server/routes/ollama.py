@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
-from eagle3_gguf.api.ollama.descriptions import OLLAMA_VERSION, shown, tag
+from eagle3_gguf.api.ollama.descriptions import OLLAMA_VERSION, show_reply, tags_entry
 from eagle3_gguf.api.ollama.replies import OllamaChatReply, OllamaGenerateReply, OllamaReply, start_generating
 from eagle3_gguf.api.ollama.requests import (
     OllamaChatRequest,
@@ -61,20 +61,20 @@ def ollama_routes(models: ModelSet) -> APIRouter:
 
     @router.get("/tags")
     async def tags() -> Json:
-        return {"models": [tag(name, facts) for name, facts in models.facts.items()]}
+        return {"models": [tags_entry(name, facts) for name, facts in models.facts.items()]}
 
     @router.get("/ps")
     async def loaded_models() -> Json:
         return {
             "models": [
-                tag(name, models.facts[name]) | {"context_length": model.engine.ctx_size}
+                tags_entry(name, models.facts[name]) | {"context_length": model.engine.ctx_size}
                 for name, model in models.loaded().items()
             ]
         }
 
     @router.post("/show")
     def show(request: ShowRequest) -> Json:
-        return shown(models.facts[models.resolve(request.model)])
+        return show_reply(models.facts[models.resolve(request.model)])
 
     @router.get("/version")
     async def version() -> Json:

@@ -3,7 +3,9 @@
 from fastapi import APIRouter
 
 from eagle3_gguf.api.llama_server.prompts import check_length
-from eagle3_gguf.api.openai.requests import ChatRequest, DetokenizeRequest, TokenizeRequest
+from eagle3_gguf.api.llama_server.requests import DetokenizeRequest, TokenizeRequest
+from eagle3_gguf.api.llama_server.tokens import tokenize_reply
+from eagle3_gguf.api.openai.requests import ChatRequest
 from eagle3_gguf.api.reply import Json
 from eagle3_gguf.server.served import ModelSet, ServedModel
 
@@ -15,30 +17,13 @@ def count_tokens(model: ServedModel, request: ChatRequest) -> int:
     return len(model.engine.prompter.split(prompt, add_special=True))
 
 
-def _tokens(model: ServedModel, request: TokenizeRequest) -> list[int] | list[Json]:
-    prompter = model.engine.prompter
-
-    def with_piece(token: int) -> Json:
-        piece = prompter.model.piece(token, special=True)
-        try:
-            return {"id": token, "piece": piece.decode()}
-        except UnicodeDecodeError:
-            # llama-server also gives a token that is only part of a character as a list of bytes.
-            return {"id": token, "piece": list(piece)}
-
-    tokens = prompter.split(
-        request.content, add_special=request.add_special, parse_special=request.parse_special
-    )
-    return list(map(with_piece, tokens)) if request.with_pieces else tokens
-
-
 def token_routes(models: ModelSet) -> APIRouter:
     router = APIRouter()
 
     @router.post("/tokenize")
     async def tokenize(request: TokenizeRequest) -> Json:
         check_length(len(request.content))
-        return await models.call(request.model, lambda model: {"tokens": _tokens(model, request)})
+        return await models.call(request.model, lambda model: tokenize_reply(model.engine.prompter, request))
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Json:

@@ -99,7 +99,7 @@ class Matcher:
         return self._scout.copy() if self._scout else None
 
     def allows(self, token: int) -> bool:
-        """Returns whether `token` may come next. An end-of-generation token may once the grammar is met."""
+        """Returns whether `token` may come next. An end-of-generation token needs a complete match."""
         if token in self._endings:
             return self._native.is_accepting()
         return self._native.validate_tokens([token]) == 1

@@ -12,7 +12,10 @@ _TOKENIZED_BYTES = 64  # These are enough to choose the first token.
 
 
 class Scout:
-    """The `GrammarScout` for llguidance. If its matcher fails, it forces nothing and allows everything."""
+    """A second llguidance matcher, which follows draft tokens ahead of the answer. It is a `GrammarScout`.
+
+    If that matcher fails, the scout forces nothing and allows everything.
+    """
 
     def __init__(
         self, native: llguidance.LLMatcher, tokenizer: llguidance.LLTokenizer, model: LlamaModel
@@ -25,20 +28,20 @@ class Scout:
         return Scout(self._native.deep_copy(), self._tokenizer, self._model)
 
     @property
-    def _is_lost(self) -> bool:
+    def _has_failed(self) -> bool:
         return self._gave_up or self._native.is_error()
 
     def commit(self, tokens: list[int]) -> None:
-        if self._ahead and not self._is_lost:
+        if self._ahead and not self._has_failed:
             self._native.rollback(self._ahead)
         self._ahead = 0
-        if not self._is_lost:
+        if not self._has_failed:
             self._native.consume_tokens(tokens)
 
     def advance(self, token: int) -> bool:
-        if self._is_lost:
+        if self._has_failed:
             return True
-        # A round emits the token that ends an answer without its being drafted.
+        # An end-of-generation token is never drafted, since a round samples it at no extra cost.
         if token in self._model.ending_tokens or self._native.validate_tokens([token]) != 1:
             return False
         self._native.consume_token(token)
@@ -46,7 +49,7 @@ class Scout:
         return True
 
     def forced(self) -> Forced | None:
-        if self._is_lost:
+        if self._has_failed:
             return None
         data = self._native.compute_ff_bytes()
         self._gave_up = len(data) > _MAX_FORCED_BYTES

@@ -9,7 +9,7 @@ from eagle3_gguf.text.reasoning import THINK, tags_of_template
 from eagle3_gguf.text.tools.call_format import TaggedFormat
 from eagle3_gguf.text.tools.derivation import DESCRIPTION, SAMPLE_TOOLS, derive_syntax, printed_calls
 from eagle3_gguf.text.tools.hermes import Hermes
-from eagle3_gguf.text.tools.known import STATED, UNPRINTED, with_slips
+from eagle3_gguf.text.tools.known import STATED, UNPRINTED, with_model_quirks
 from eagle3_gguf.text.tools.literals import to_json
 from eagle3_gguf.text.tools.llama3 import Llama3
 from eagle3_gguf.text.tools.printing import (
@@ -20,6 +20,7 @@ from eagle3_gguf.text.tools.printing import (
     with_instruction,
 )
 from eagle3_gguf.text.tools.qwen_xml import QwenXml
+from eagle3_gguf.text.tools.syntax import CallSyntax
 
 # A template gets the first of these whose `sign` matches its sample call, before any syntax is derived.
 FORMATS: tuple[type[TaggedFormat], ...] = (QwenXml, Hermes, Llama3)
@@ -39,7 +40,7 @@ def detect_format(template: ChatTemplate) -> type[TaggedFormat] | None:
         return named
     syntax = next((syntax for sign, syntax in STATED if sign in template.source), None)
     if not syntax and (derived := derive_syntax(template, variables, tags_of_template(template) or THINK)):
-        syntax = with_slips(derived, template.source)
+        syntax = with_model_quirks(derived, template.source)
     syntax = syntax or next((syntax for sign, syntax in UNPRINTED if sign in template.source), None)
     if syntax is None:
         return None
@@ -63,9 +64,14 @@ class ToolSupport:
         from_text = not from_object and bool(printed_calls(template, variables, arguments='{"a": "text_a"}'))
         return cls(detect_format(template), DESCRIPTION in prompt, from_object or from_text, from_text)
 
+    @property
+    def syntax(self) -> CallSyntax:
+        """The syntax of the model's calls. A model with no format of its own is taught Hermes's."""
+        return (self.form or Hermes).syntax
+
     def describe(self) -> str:
         """Returns a sentence for the log that says whose prompt describes tools, and how calls are read."""
-        call = print_calls((self.form or Hermes).syntax, [{"name": "f", "arguments": {"x": 1}}])
+        call = print_calls(self.syntax, [{"name": "f", "arguments": {"x": 1}}])
         prompt = (
             "Tools are described by the chat template's own prompt"
             if self.prints_tools

@@ -84,7 +84,8 @@ STATED = (
     (_M3, _MINIMAX_M3),
     (">>>all", _FUNCTIONARY),
 )
-# These are for templates that never print a call. Granite 3.1 is told one mark, and writes the other.
+# These are for templates that never print a call. Granite 3.1's prompt asks for the first of its two
+# tags, but the model writes the second.
 UNPRINTED = (
     ("<|tool_call|>", _json_list("<|tool_call|>", "<tool_call>")),
     ("List of tools: ", _LFM2),
@@ -99,8 +100,8 @@ _OMITTED = ("[CALL_ID]$id", ', "id": "$id"', "functions.", "<|tool_calls_section
 _ENDS_REASONING = ("<|tool_calls_section_begin|>", "DSML", "[THINK]", "Bailing V3")
 
 
-def with_slips(syntax: CallSyntax, template: str) -> CallSyntax:
-    """Adds the known slips of trained models to a syntax that was derived from the source `template`."""
+def with_model_quirks(syntax: CallSyntax, template: str) -> CallSyntax:
+    """Extends a syntax that was derived from `template` with the ways that trained models stray from it."""
 
     def spellings(printed: tuple[str, ...]) -> tuple[str, ...]:
         for part in _OMITTED:

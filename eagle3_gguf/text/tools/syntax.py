@@ -30,7 +30,8 @@ class CallSyntax:
     """The markup of an answer's calls.
 
     The first call is `opening`, the name, `after_name` and the arguments. A further call starts with
-    `between` instead. The closing may stop after its first sign, since models often leave out the rest.
+    `between` instead. The closing may stop after its first tag or character, since models often leave out
+    the rest.
     """
 
     opening: tuple[str, ...]
