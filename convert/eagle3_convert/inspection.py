@@ -26,7 +26,7 @@ def inspect(source: ModelArgument, target: ModelArgument | None = None) -> Repor
         "role": "drafter" if names_a_drafter(found) else "target",
     }
     if facts and not holds_a_drafter(found):
-        is_same = facts.first_other_word(TargetFacts.read(found)) is None
+        is_same = facts.first_different_token(TargetFacts.read(found)) is None
         report["role"] = "draft model" if is_same else "draft model with another vocabulary"
     if isinstance(found, Gguf):
         return report | _describe_gguf(found.header, facts)

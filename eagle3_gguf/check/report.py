@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle3_gguf.check.run import Findings
 from eagle3_gguf.check.scoring import SCORED_DEPTH
-from eagle3_gguf.decoding.speed_comparison import describe_figures
+from eagle3_gguf.loading.speed_comparison import describe_figures
 
 _SETTING_PHRASES = {"taps": "The taps are", "rope_base": "The RoPE base is"}
 _HOW_OFTEN = {"mismatched": "almost never", "weak": "seldom"}

@@ -47,7 +47,7 @@ def check(
         raise Eagle3Error("--no-draft leaves nothing to check. Drop it.")
     cases = read_prompts(prompts) if prompts else read_prompts(BUNDLED_PROMPTS) + read_prompts(EDIT_PROMPTS)
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
-        findings = run.evaluate_pair(engine, cases)
+        findings = run.evaluate_pair(engine, cases, draft_fp8_cache=engine_options.draft_fp8_cache)
     model, draft = engine_options.model, engine_options.draft
     comparison = against_default.time_against_default(asdict(engine_options), cases)
     names = draft or str(engine.draft_path), str(target_argument(model, draft))

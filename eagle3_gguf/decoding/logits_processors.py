@@ -75,6 +75,10 @@ class LogitsProcessors:
     ) -> int:
         original = context.logits(row)
         if self.should_halt and self.should_halt(np.array(tokens, np.int32), original):
+            if not context.model.ending_tokens:
+                raise Eagle3Error(
+                    "stopping_criteria needs an EOS token, which this model lacks. Use stop instead."
+                )
             return context.model.ending_tokens[0]
         logits = original.copy()
         logits[self._biased] += self._biases

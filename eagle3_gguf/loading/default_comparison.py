@@ -11,14 +11,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.config.engine_config import EngineConfig
-from eagle3_gguf.decoding.speed_comparison import MIN_PROMPTS, SpeedComparison
 from eagle3_gguf.llama.devices import HOST
 from eagle3_gguf.loading.load import plan_load
 from eagle3_gguf.loading.memory_fit import MemoryFit
 from eagle3_gguf.loading.sources import ModelSources
+from eagle3_gguf.loading.speed_comparison import MIN_PROMPTS, SpeedComparison
 from eagle3_gguf.models.defaults import NO_DRAFTER
+from eagle3_gguf.process.muting import muted
 from eagle3_gguf.results import Result
-from eagle3_gguf.system.muting import muted
 
 MAX_PROMPTS = 24
 # A slow target writes shorter answers, so that about this many prompts fit in the time.

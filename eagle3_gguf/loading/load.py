@@ -9,7 +9,6 @@ from eagle3_convert.errors import Eagle3Error
 from eagle3_convert.readers.gguf_header import GgufHeader
 from eagle3_gguf.config.engine_config import EngineConfig
 from eagle3_gguf.config.limits import OWN_GRAPH
-from eagle3_gguf.decoding.planning.expected_costs import expected_costs
 from eagle3_gguf.decoding.planning.saved_costs import SavedCosts
 from eagle3_gguf.decoding.scheduler import Scheduler
 from eagle3_gguf.drafters.registry import kind_of_file
@@ -18,6 +17,7 @@ from eagle3_gguf.kernels.backend import LIBRARIES
 from eagle3_gguf.kernels.variants import source_stamp
 from eagle3_gguf.loading.decoder import build_decoder
 from eagle3_gguf.loading.default_drafter import DrafterRoom
+from eagle3_gguf.loading.expected_costs import expected_costs
 from eagle3_gguf.loading.layout import DeviceLayout, choose_layout
 from eagle3_gguf.loading.memory_fit import (
     MemoryFit,

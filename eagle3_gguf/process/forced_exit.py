@@ -64,6 +64,7 @@ def start_watchdog() -> None:
             setpgroup=0,  # The terminal's Ctrl-C does not reach another group.
         )
     except OSError as error:
+        os.close(writing)
         logger.warning("The watchdog did not start (%s). A stuck server may need kill -9.", error.strerror)
     else:
         os.set_blocking(writing, False)

@@ -22,9 +22,9 @@ from eagle3_gguf.config import limits
 from eagle3_gguf.loading.sources import ModelSources
 from eagle3_gguf.models.cache import cache_folder
 from eagle3_gguf.models.defaults import target_argument
+from eagle3_gguf.process.muting import muted
 from eagle3_gguf.process.torch_state import seed_torch, set_torch_threads
 from eagle3_gguf.system.cpu import choose_threads
-from eagle3_gguf.system.muting import muted
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.training import export, plot
 from eagle3_gguf.training.collect import collect, has_room

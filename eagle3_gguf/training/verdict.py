@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.decoding.speed_comparison import SpeedComparison, describe_figures
 from eagle3_gguf.engine import Engine
 from eagle3_gguf.loading.default_comparison import MAX_PROMPTS, TooFewAnswersError, compare_with_default
+from eagle3_gguf.loading.speed_comparison import SpeedComparison, describe_figures
 from eagle3_gguf.models.trained import keep_trained_drafter
-from eagle3_gguf.system.muting import muted
+from eagle3_gguf.process.muting import muted
 from eagle3_gguf.text.prompt_files import PromptCase
 from eagle3_gguf.text.prompter import Prompter
 from eagle3_gguf.training import questions

@@ -6,8 +6,8 @@ import logging
 import pytest
 
 from eagle3_gguf import Engine
-from eagle3_gguf.decoding.speed_comparison import MIN_PROMPTS
 from eagle3_gguf.loading.default_comparison import compare_with_default
+from eagle3_gguf.loading.speed_comparison import MIN_PROMPTS
 from tests.support.prompts import random_cases
 
 WARM_UP = 16

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from eagle3_gguf import Eagle3Error, Engine
-from eagle3_gguf.decoding.speed_comparison import SpeedComparison
+from eagle3_gguf.loading.speed_comparison import SpeedComparison
 from eagle3_gguf.models.trained import trained_drafter
 from eagle3_gguf.training import verdict
 from eagle3_gguf.training.recipe import Hardware, Measuring, Recipe

@@ -130,7 +130,7 @@ class TargetFacts:
             raise self.mismatch(head.name, f"it is the head of a {head.architecture} model")
         self.check_made_for(head, width=head.count("embedding_length"), taps=[])
 
-    def first_other_word(self, draft_model: "TargetFacts") -> int | None:
+    def first_different_token(self, draft_model: "TargetFacts") -> int | None:
         """Returns the id of an ordinary token that a draft model spells differently, or None if none is.
 
         The sizes of one family differ in their padding and in a few special tokens, which does not count.
@@ -146,7 +146,7 @@ class TargetFacts:
 
     def check_same_words(self, draft_model: "TargetFacts") -> None:
         """Refuses a draft model whose ordinary tokens differ from this target's, as llama-server does."""
-        if (id := self.first_other_word(draft_model)) is not None:
+        if (id := self.first_different_token(draft_model)) is not None:
             raise Eagle3Error(
                 f"{draft_model.name} cannot draft for {self.name}: their vocabularies differ, first "
                 f"at token {id}. Give a smaller model of the same family as -md."

@@ -54,7 +54,7 @@ def _make(model: LlamaModel, target: TargetContext, sizes: DrafterSizes) -> Draf
 
 
 def _has_same_vocabulary(target: GgufHeader, drafter: GgufHeader) -> bool:
-    return TargetFacts.from_header(target).first_other_word(TargetFacts.from_header(drafter)) is None
+    return TargetFacts.from_header(target).first_different_token(TargetFacts.from_header(drafter)) is None
 
 
 SMALL_MODEL: DrafterKind[LlamaModel] = DrafterKind(

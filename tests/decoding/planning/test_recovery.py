@@ -11,9 +11,9 @@ from eagle3_gguf import Engine
 from eagle3_gguf.decoding.planning import saved_costs
 from eagle3_gguf.decoding.planning.cost_curve import ROUGH_COSTS
 from eagle3_gguf.decoding.planning.costs import CostModel
-from eagle3_gguf.decoding.planning.expected_costs import expected_costs
 from eagle3_gguf.llama.context import Context
 from eagle3_gguf.llama.target_context import TargetContext
+from eagle3_gguf.loading.expected_costs import expected_costs
 from tests.support.architectures import make_target
 from tests.support.fixed_costs import CURVES
 from tests.support.gguf_files import edit_gguf

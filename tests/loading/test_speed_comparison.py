@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from eagle3_gguf.decoding.speed_comparison import MIN_PROMPTS, SpeedComparison, t_quantile
+from eagle3_gguf.loading.speed_comparison import MIN_PROMPTS, SpeedComparison, t_quantile
 
 
 def compared(ratios):
