@@ -4,9 +4,9 @@
 typedef uint32_t four_words __attribute__((vector_size(16)));
 typedef uint16_t eight_halves __attribute__((vector_size(16)));
 
-// Some words hold a bit, or a pair of bits, of consecutive weights. The kernels want weight i's in byte i %
-// 4, at place i / 4. That permutes the five bits of each bit's index, by four swaps or by the middle two of
-// them.
+// Some words hold a bit, or a pair of bits, of consecutive weights. The kernels want those of weight i in
+// byte i % 4, at place i / 4. That permutes the five bits of each bit's index, by four swaps or by the middle
+// two of them.
 E3_INLINE four_words reorder_bits(const int type, int index, four_words bits, bool back) {
     const bool singles = e3_has(type, E3_SINGLE_BITS) || (e3_has(type, E3_FIFTH_BITS) && index == 0);
     if (!singles && !e3_has(type, E3_BIT_PAIRS)) return bits;

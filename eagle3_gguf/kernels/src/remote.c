@@ -15,8 +15,9 @@ static _Atomic uint64_t era;
 
 E3_EXPORT void e3_forget_graphs(void) { era++; }
 
-// Freeing can't be watched, since llama.cpp knows its buffers by that function. One that grows is followed
-// by this, and whoever closes a model or a context says so.
+// The function that frees a buffer can't be replaced, because llama.cpp recognises RPC buffers by its
+// address. But a buffer that grows is allocated again here, and Python calls e3_forget_graphs when it closes
+// a model or a context.
 static struct gg_backend_buffer *allocate_and_forget(struct gg_backend_buffer_type *type, size_t bytes) {
     e3_forget_graphs();
     return allocate(type, bytes);
