@@ -26,6 +26,7 @@ from eagle3_gguf.system.cpu import default_threads
 sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
 
 from agent_conversations import CONVERSATIONS, TOOLS
+from markdown_table import print_header, print_row
 from tests.support import llama_source
 from tests.support.serving import CHAT, Client, start_server
 
@@ -39,6 +40,10 @@ PEER_FLAGS = [f"-fa {mode} {drafts}".strip() for mode in ("on", "off") for draft
 _WARM_UP = {"messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 16, "temperature": 0}
 # An answer is cut off after a token for this many characters of the scripted one, which is ample.
 _CHARACTERS_PER_TOKEN = 2.5
+_HEADINGS = (
+    "Conversation", "Server", "Seconds", "Over ours", "The same for answers of equal length",
+    "Tokens prefilled, and tok/s", "Tokens written, and tok/s", "Acceptance length",
+)  # fmt: skip
 _CALL_END = "</tool_call>"
 _SETTINGS: dict[str, Any] = {
     "tools": TOOLS,
@@ -117,7 +122,7 @@ def race(clients: dict[str, Client], bodies: list[dict[str, Any]], *, verbose: b
 
 
 def report(title: str, turns: dict[str, list[Turn]]) -> None:
-    """Prints a line for each server. The lengths of the answers are evened out to each turn's mean."""
+    """Prints a row for each server. The lengths of the answers are evened out to each turn's mean."""
     lengths = [
         statistics.mean(turn.timings["predicted_n"] for turn in same)
         for same in zip(*turns.values(), strict=True)
@@ -125,18 +130,21 @@ def report(title: str, turns: dict[str, list[Turn]]) -> None:
     seconds = {name: sum(turn.seconds for turn in each) for name, each in turns.items()}
     evened = {name: sum(map(Turn.seconds_for, each, lengths)) for name, each in turns.items()}
     for name, each in turns.items():
-        prefilled, prefill_ms, written, writing_ms, accepted, drafted = (
+        prefilled, prefill_ms, written, writing_ms, accepted = (
             sum(turn.timings.get(key, 0) for turn in each)
-            for key in ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "draft_n_accepted", "draft_n")
+            for key in ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "draft_n_accepted")
         )
-        print(
-            f"{title}, {name}: {seconds[name]:.1f} s ({seconds[name] / seconds['ours']:.2f} of ours), or "
-            f"{evened[name]:.1f} s ({evened[name] / evened['ours']:.2f}) with answers of equal length; "
-            f"prefilled {prefilled} tokens at {1000 * prefilled / prefill_ms:.1f} tok/s; wrote {written} at "
-            f"{1000 * written / writing_ms:.1f} tok/s, {written / (written - accepted):.2f} a pass, with "
-            f"{accepted} of {drafted} drafts accepted; {sum(turn.has_call for turn in each)} parsed calls",
-            flush=True,
+        print_row(
+            f"`{title}`",
+            name,
+            f"{seconds[name]:.0f}",
+            f"{seconds[name] / seconds['ours']:.2f}×",
+            f"{evened[name] / evened['ours']:.2f}×",
+            f"{prefilled:,} at {1000 * prefilled / prefill_ms:.1f}",
+            f"{written:,} at {1000 * written / writing_ms:.1f}",
+            f"{written / (written - accepted):.2f}",
         )
+        print(f"{name} made {sum(turn.has_call for turn in each)} parsed calls.", file=sys.stderr)
 
 
 def main() -> None:
@@ -157,6 +165,7 @@ def main() -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="print every answer")
     given = parser.parse_args()
 
+    print_header(*_HEADINGS)
     for conversation in given.conversations:
         with ExitStack() as stack:  # all new, so that no cache holds a prompt
             ours = stack.enter_context(start_server("-m", given.model, *shlex.split(given.our_flags)))
@@ -164,7 +173,7 @@ def main() -> None:
             for flags in () if given.no_peer else given.peer_flags or PEER_FLAGS:
                 arguments = ["-m", given.model, "-c", DEFAULT_CONTEXT, "-np", 1, "-t", default_threads()]
                 peer = stack.enter_context(start_peer(given.peer, [*arguments, *shlex.split(flags)]))
-                clients[f"llama-server {flags}"] = Client(peer.port)
+                clients[f"llama-server `{flags}`"] = Client(peer.port)
             for client in clients.values():
                 ask(client, _WARM_UP)
             bodies = requests_of(conversation, calls_as_text=given.calls_as_text)[: given.turns]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from bench_convert import measure
+from markdown_table import print_header, print_row
 
 sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
 
@@ -51,6 +52,7 @@ def write_drafter(folder: Path, width: int, mlp: int) -> int:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
+    print_header("A drafter for a target of", "Weights", "Seconds", "Peak memory, MB")
     for name, (width, mlp) in SIZES.items():
         with tempfile.TemporaryDirectory() as folder:
             target = tiny_models.target()
@@ -58,10 +60,7 @@ def main() -> None:
             weights = write_drafter(Path(folder), width, mlp)
             paths = [folder, "--target", str(target.save(Path(folder, "target"))), "-o", f"{folder}/out.gguf"]
             seconds, megabytes = measure(["-m", "eagle3_gguf", "convert", *paths])
-        print(
-            f"For {name}: {weights / 1e6:.0f}M weights in {seconds:.1f} s, peak {megabytes:.0f} MB",
-            flush=True,
-        )
+        print_row(name, f"{weights / 1e6:,.0f}M", f"{seconds:.1f}", f"{megabytes:.0f}")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from eagle3_gguf.kernels import selection
 from eagle3_gguf.llama.model import LlamaModel
 from eagle3_gguf.llama.target_context import TargetContext
 from eagle3_gguf.system.cpu import default_threads
+from markdown_table import print_header, print_row
 
 
 class Shape(NamedTuple):
@@ -114,18 +115,17 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--mapped", action="store_true", help="leave the weights in their file, unpacked")
     options = parser.parse_args()
-    print("| Type | 1 token, ms | GB/s | 4 tokens over 1 | 8 over 1 | Speed over stock: 1 token | 4 tokens |")
+    costs = ("1 token, ms", "Time of 4 tokens over 1", "8 over 1", "Stock's 4 over 1")
+    print_header("Type", *costs, "Speed over stock: 1 token", "4 tokens")
     for name in options.types:
         with tempfile.TemporaryDirectory() as folder:
             write_model(path := Path(folder, "model.gguf"), TensorType[name], Shape(options.layers))
-            size, times = path.stat().st_size, measure(path, options.threads, options.repeats, options.mapped)
+            times = measure(path, options.threads, options.repeats, options.mapped)
         one, four, eight = (times["ours", count] for count in COUNTS)
         stock_one, stock_four = (min(times["flash", count], times["no flash", count]) for count in COUNTS[:2])
-        print(
-            f"| {name} | {one:.0f} | {size / one / 1e6:.1f} | {four / one:.2f} | {eight / one:.2f} "
-            f"| {stock_one / one:.2f}x | {stock_four / four:.2f}x |",
-            flush=True,
-        )
+        growth = (f"{ratio:.2f}" for ratio in (four / one, eight / one, stock_four / stock_one))
+        leads = (f"{ratio:.2f}×" for ratio in (stock_one / one, stock_four / four))
+        print_row(name + (", mapped" if options.mapped else ""), f"{one:.0f}", *growth, *leads)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from eagle3_gguf.bench.tuning import fastest
 from eagle3_gguf.config.limits import AUTO_PARALLEL
 from eagle3_gguf.models.defaults import NO_DRAFTER
 from eagle3_gguf.text.prompt_files import read_prompts
+from markdown_table import print_header, print_row
 
 sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
 
@@ -29,6 +30,9 @@ from tests.support.serving import CHAT, Client, start_server
 
 CONTEXT = 4096
 WARM_UP = {"messages": [{"role": "user", "content": "Count to thirty."}], "max_tokens": 64}
+_HEADINGS = (
+    "Clients", "Server", "Tok/s in all", "Ours over it", "Median ms to the first token", "Same text as ours",
+)  # fmt: skip
 _EAGLE3 = "draft-eagle3"
 _DRAFTS = (
     "",
@@ -48,8 +52,6 @@ class Timed:
     text: str
     tokens: int
     first: float  # seconds until the first text
-    seconds: float
-    engine_seconds: float  # as the server reports them
 
 
 Ask = Callable[[dict[str, Any]], Timed]
@@ -62,17 +64,14 @@ def ask_server(client: Client, body: dict[str, Any]) -> Timed:
             text += chunk["choices"][0]["delta"].get("content") or ""
             first = first or (time.perf_counter() - started if text else 0.0)
     seconds, timings = time.perf_counter() - started, chunk["timings"]
-    own = (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
-    return Timed(text, timings["predicted_n"], first or seconds, seconds, own)
+    return Timed(text, timings["predicted_n"], first or seconds)
 
 
 def ask_engine(engine: Engine, body: dict[str, Any]) -> Timed:
-    started = time.perf_counter()
     result = engine.generate(
         body["messages"], cache_prompt=True, **{key: body[key] for key in body.keys() - {"messages"}}
     )
-    seconds = time.perf_counter() - started
-    return Timed(result.text, len(result.tokens), result.stats.prompt_seconds, seconds, seconds)
+    return Timed(result.text, len(result.tokens), result.stats.prompt_seconds)
 
 
 def together(ask: Ask, bodies: list[dict[str, Any]], clients: int) -> tuple[list[Timed], float]:
@@ -126,19 +125,16 @@ def race(contenders: dict[str, Ask], bodies: list[dict[str, Any]], clients: int)
             some, taken = together(contenders[name], bodies[turn::turns], clients)
             answers[name] += some
             seconds[name] += taken
-    ours = answers["ours"]
+    speeds = {name: sum(one.tokens for one in each) / seconds[name] for name, each in answers.items()}
     for name, each in answers.items():
-        tokens, writing = sum(one.tokens for one in each), sum(one.seconds - one.first for one in each)
-        overhead = sum(one.seconds for one in each) / sum(one.engine_seconds for one in each)
-        waits = sorted(1000 * one.first for one in each)
-        print(
-            f"{clients} at once, {name}: {tokens / seconds[name]:.1f} tok/s in all, "
-            f"{(tokens - len(each)) / writing:.1f} for each after its first token; first token after "
-            f"{statistics.median(waits):.0f} ms (median), {statistics.mean(waits):.0f} (mean), "
-            f"ours sooner for {sum(a.first < b.first for a, b in zip(ours, each, strict=True))}; "
-            f"client's time over its own {overhead:.3f}; "
-            f"{sum(a.text == b.text for a, b in zip(ours, each, strict=True))} of {len(each)} texts are ours",
-            flush=True,
+        same = sum(ours.text == theirs.text for ours, theirs in zip(answers["ours"], each, strict=True))
+        print_row(
+            clients,
+            name,
+            f"{speeds[name]:.1f}",
+            f"{speeds['ours'] / speeds[name]:.2f}×",
+            f"{1000 * statistics.median(one.first for one in each):,.0f}",
+            f"{same} of {len(each)}",
         )
 
 
@@ -161,6 +157,7 @@ def main() -> None:
     bodies = [
         {"messages": chat, "max_tokens": given.n, "temperature": given.temp, "seed": SEED} for chat in chats
     ]
+    print_header(*_HEADINGS)
     for clients in given.clients:
         with ExitStack() as stack:  # all new, so that no cache holds a prompt
             engine = stack.enter_context(
@@ -176,10 +173,10 @@ def main() -> None:
             files = ["-m", engine.model_path, "-md", engine.draft_path or NO_DRAFTER]
             contenders: dict[str, Ask] = {
                 "ours": partial(ask_server, stack.enter_context(start_server(*files, "-c", CONTEXT))),
-                "ours, --no-draft": partial(
+                "ours, `--no-draft`": partial(
                     ask_server, stack.enter_context(start_server(*files, "-c", CONTEXT, "--no-draft"))
                 ),
-                f"llama-server {' '.join(flags)}": enter(flags, stack),
+                f"llama-server `{' '.join(flags)}`": enter(flags, stack),
             }
             if clients == 1:
                 contenders["the engine, with no HTTP"] = partial(ask_engine, engine)

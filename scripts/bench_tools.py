@@ -13,6 +13,7 @@ import jsonschema
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.bench.peer import start_peer
+from markdown_table import print_header, print_row
 
 sys.path.append(str(Path(__file__).parents[1]))  # the checkout, for tests.support
 
@@ -71,7 +72,7 @@ SCHEMAS = {
 }
 # Markup is a tag or a control token about tools or reasoning, or a call that was left as JSON.
 _MARKUP = re.compile(r'<[^<>\s]*(tool|function|think)[^<>\s]*>|<\|[^<>]*>|\[TOOL_|"(name|arguments)"\s*:')
-COLUMNS = ("well-formed calls", "to the right tool", "markup in content", "errors")
+COLUMNS = ("Well-formed calls", "To the right tool", "Markup in content", "Errors")
 
 
 def is_well_formed(function: Json) -> bool:
@@ -115,6 +116,7 @@ def count(post: Callable[[str, Json], Json], options: argparse.Namespace) -> Cou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", required=True, help="a GGUF file")
+    parser.add_argument("--name", help="the name of its rows")
     parser.add_argument("--system", help="a system message, such as /no_think")
     parser.add_argument("-n", "--max-tokens", type=int, default=64)
     parser.add_argument("-t", "--threads", type=int, default=2)
@@ -122,12 +124,12 @@ def main() -> None:
     options = parser.parse_args()
     flags = ["-m", options.model, "-t", options.threads, "-c", 2048, "-np", 1]
     with start_server(*flags, "--no-draft") as server:
-        rows = {"eagle3-gguf": count(lambda route, body: server.call(route, body)[1], options)}
+        rows = {"ours": count(lambda route, body: server.call(route, body)[1], options)}
     with start_peer(options.peer, flags) as peer:
         rows["llama-server"] = count(peer.post, options)
-    print(f"| Server | {' | '.join(COLUMNS)} |\n|---|{'---|' * len(COLUMNS)}")
-    for name, counts in rows.items():
-        print(f"| {name} | {' | '.join(str(counts[column]) for column in COLUMNS)} |")
+    print_header("Model", "Server", *COLUMNS)
+    for server_name, counts in rows.items():
+        print_row(options.name or Path(options.model).name, server_name, *(counts[each] for each in COLUMNS))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Answers prompts with and without drafts, and shows how close the call was wherever they part.
 
 Both runs have the same seed, so they can part only where their logits differ. At the first such token this
-prints the gap between the two choices in plain decoding's logits, and the total variation between the two
+measures the gap between the two choices in plain decoding's logits, and the total variation between the two
 runs' distributions: the width of the band in which the same random draw can give different tokens.
 """
 
@@ -75,11 +75,11 @@ def main() -> None:
             compare(drafting, plain, case.prompt, temperature=given.temp, seed=seed, max_tokens=128)
             for seed, case in enumerate(read_prompts(given.prompts))
         ]
-    for each in results:
-        if each.parted:
-            print(f"Parted at token {each.same_tokens}: gap {each.gap:.3f}, variation {each.variation:.3f}")
-    print(f"{sum(not each.parted for each in results)} of {len(results)} answers are the same.")
-    print(f"No logit differs by more than {max(each.rounding for each in results):.3g}.")
+    print("| `--temp` | Answers that differ | Largest gap | Largest variation | Largest change of a logit |")
+    print("|---" * 5 + "|")
+    gap, variation, rounding = np.max([(each.gap, each.variation, each.rounding) for each in results], axis=0)
+    parted = f"{sum(each.parted for each in results)} of {len(results)}"
+    print(f"| {given.temp:g} | {parted} | {gap:.2f} | {variation:.2f} | {rounding:.2g} |")
 
 
 if __name__ == "__main__":

@@ -27,11 +27,9 @@ def _bars(report: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Returns the name, the label and the colour of each contender to plot."""
     bars = [("plain", "ours, no drafts", "#e8b79e"), ("ours", "ours", "#c8501e")]
     if "peer_best" in report:
-        best = (report["peer_best"]["contender"], "llama-server's best", "#666666")
-        bars = [("peer", "llama-server, same drafter", "#bbbbbb")] * bool(report["settings"]["draft"]) + [
-            best,
-            *bars,
-        ]
+        bars.insert(0, (report["peer_best"]["contender"], "llama-server's best", "#666666"))
+    if "peer" in report["overall"] and report["settings"]["draft"]:
+        bars.insert(0, ("peer", "llama-server, same drafter", "#bbbbbb"))
     return bars
 
 

@@ -61,9 +61,9 @@ def _summarise_group(runs: list[PromptAnswers]) -> dict[str, Any]:
     totals = {name: _totals(runs, name) for name in runs[0].answers}
     speeds = {name: total["tokens_per_second"] for name, total in totals.items()}
     ratios = {f"speed_over_{name}": _ratio(speeds["ours"], speeds[name]) for name in speeds if name != "ours"}
-    ratios["speed_over_plain_with_prefill"] = _ratio(
-        *(_speed_with_prefill(runs, name) for name in ("ours", "plain"))
-    )
+    whole = {name: _speed_with_prefill(runs, name) for name in totals}
+    for name in [name for name in whole if name != "ours"]:
+        ratios[f"speed_over_{name}_with_prefill"] = _ratio(whole["ours"], whole[name])
     if "peer" in totals:
         ratios["accepted_over_peer"] = _ratio(
             totals["ours"]["draft_n_accepted"], totals["peer"]["draft_n_accepted"]
@@ -100,6 +100,7 @@ def summarise(
         report["peer_best"] = {"contender": best, "flags": list(flags[best])}
         for group in (*report["tasks"].values(), overall):
             group["speed_over_peer_best"] = group[f"speed_over_{best}"]
+            group["speed_over_peer_best_with_prefill"] = group[f"speed_over_{best}_with_prefill"]
     return report
 
 
