@@ -33,6 +33,7 @@ _SILENCE_VARIABLE = "EAGLE3_GGUF_RPC_TIMEOUT"
 _PROTOCOL = (10, 0)
 _HELLO = struct.pack("<BQ24x", 14, 24)
 _HELLO_REPLY = struct.Struct("<QBB26x")
+_RESET_ON_CLOSE = struct.pack("hh" if os.name == "nt" else "ii", 1, 0)
 # A machine that vanishes is given up after about 20 seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
@@ -79,6 +80,9 @@ def _greet(address: Address, name: str) -> None:
             connection.sendall(_HELLO)
             reply = incoming.read(_HELLO_REPLY.size)
         except TimeoutError as error:
+            # A busy worker answers later. After an ordinary close, that would kill it with SIGPIPE, but after
+            # a reset it only gets an error.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             raise Eagle3Error(
                 f"The RPC worker {name} did not answer within {GREETING_SECONDS} seconds. It serves one "
                 "client at a time: end the other, or check that this is a ggml-rpc-server."

@@ -57,6 +57,15 @@ with start() as staying, start() as leaving:
     assert done.stdout.strip() == str(greedy(plain, max_tokens=12).tokens), done.stderr
 
 
+def test_a_busy_worker_outlives_the_client_that_gave_up_on_it(tiny, start_worker, monkeypatch):
+    monkeypatch.setattr("eagle3_gguf.llama.rpc_workers.GREETING_SECONDS", 1)
+    with start_worker() as worker:
+        with socket.create_connection((HOST, worker.port)), pytest.raises(Eagle3Error, match="one client"):
+            Engine(tiny.target, no_draft=True, rpc=str(worker))
+        done = run_cli("generate", "Hi", "-m", tiny.target, "--no-draft", "--rpc", worker, "-n", 2)
+        assert done.returncode == 0, done.stderr
+
+
 def test_serving_from_workers(tiny, workers, plain):
     with start_server("-m", tiny.target, "-md", tiny.good, "--rpc", ",".join(workers), "-t", 1) as server:
         _, reply = server.call(COMPLETIONS, {"prompt": PROMPT, "max_tokens": 30, "temperature": 0, "n": 3})
