@@ -142,14 +142,12 @@ class ChatWriter:
             turns = with_arguments(turns, lambda each: each if isinstance(each, str) else to_json(each))
         return self._template.render(turns, variables)
 
-    def _prompt(
-        self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any], *, may_call: bool
-    ) -> str:
+    def _prompt(self, turns: list[Turn], tools: list[Tool], variables: dict[str, Any]) -> str:
         if not tools and not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             return render_all(turns, partial(self._render, variables=variables), Hermes.syntax)
         turns, syntax = self._adapted(turns), self.tool_support.syntax
         if not tools or not self.tool_support.prints_tools:
-            if may_call:
+            if tools:
                 turns = with_instruction(turns, [tool.model_dump() for tool in tools], syntax)
             return render_all(turns, partial(self._render, variables=variables), syntax)
         errors = []
@@ -166,7 +164,8 @@ class ChatWriter:
         turns = [_template_turn(message, self._template.part_separator) for message in request.messages]
         continued = turns[-1]["content"] if continues(turns) else ""
         with time_limit():
-            prompt = self._prompt(turns, request.tools, variables, may_call=bool(callable_tools))
+            # A model that sees tools calls them, so with a tool_choice of none they are left out.
+            prompt = self._prompt(turns, request.tools if callable_tools else [], variables)
 
         inline = (request.reasoning_format or self._reasoning_format) == "none"
         reasoning = Reasoning.after(prompt, continued, self.marks, inline=inline)

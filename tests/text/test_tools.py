@@ -291,3 +291,13 @@ def test_a_template_without_tools_is_told_of_them_in_plain_turns():
         f"<|im_start|>assistant\n{written(HERMES, {'text': 'é', 'count': 2})}<|im_end|>\n"
         "<|im_start|>user\n<tool_response>\nDone\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+@pytest.mark.parametrize("template", [HERMES, XML, None])
+def test_a_model_that_may_not_call_tools_is_not_shown_them(source, template):
+    tools = [{"type": "function", "function": {"name": "unusual_name"}}]
+    shown, hidden = (
+        prepared(source(template), tools=tools, tool_choice=each)[1] for each in ("auto", "none")
+    )
+    assert "unusual_name" in shown.prompt
+    assert hidden.prompt == prepared(source(template), tools=[])[1].prompt
