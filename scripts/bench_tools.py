@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -122,6 +123,10 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("--peer", default=str(llama_source.SERVER), help="the path of llama-server")
     options = parser.parse_args()
+    if not shutil.which(options.peer):
+        parser.error(
+            "Build llama-server with `scripts/llama_source.py --server`, or give its path as --peer."
+        )
     flags = ["-m", options.model, "-t", options.threads, "-c", 2048, "-np", 1]
     with start_server(*flags, "--no-draft") as server:
         rows = {"ours": count(lambda route, body: server.call(route, body)[1], options)}

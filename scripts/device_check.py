@@ -19,6 +19,7 @@ from unittest.mock import patch
 import numpy as np
 
 from eagle3_convert import convert_drafter, convert_target
+from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.config.device_flags import DeviceFlags
 from eagle3_gguf.config.limits import OWN_GRAPH
 from eagle3_gguf.config.sampling import Sampling
@@ -233,4 +234,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except Eagle3Error as failure:
+        sys.exit(f"Error: {failure}")

@@ -1,6 +1,7 @@
 """Lets `serve` take a llama-server command line, by dropping or refusing the flags that it lacks."""
 
 import logging
+import os
 import re
 from typing import Any
 
@@ -35,7 +36,7 @@ _REFUSED = {
     "--dynatemp-range --adaptive-target": "that sampler is not supported. Leave it out",
     "--samplers": "the samplers' order is fixed. Leave it out",
     "--rope-scaling --rope-scale --yarn-orig-ctx": "the model's own RoPE is used. Leave it out",
-    "-hff --hf-file": "files are chosen by their tag. Use -hf org/name:Q4_K_M",
+    "-hff --hf-file": "the file goes in -hf. Use -hf org/name/file.gguf, or -hf org/name:Q4_K_M",
 }
 
 logger = logging.getLogger(__name__)
@@ -73,8 +74,19 @@ def drop_llama_server_flags(arguments: list[str], takes_value: dict[str, bool]) 
 
 
 class LlamaServerCommand(CommandWithSwitches):
-    """A command that also accepts those of llama-server's flags that it can safely ignore."""
+    """A command that also accepts those of llama-server's flags that it can safely ignore.
+
+    A first argument that is not a flag is the model, as it is for `chat`.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and not args[0].startswith("-"):
+            args = ["-m", *args]
         kept = drop_llama_server_flags(complete_switches(args), self.takes_value(ctx))
+        if kept.count("-m") + kept.count("--model") > 1:
+            logger.warning("Only the last -m counts. To offer several models, use --add-model.")
+        if variables := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+            logger.warning(
+                "These variables of llama-server are not read: %s. Use flags.", ", ".join(variables)
+            )
         return super().parse_args(ctx, kept)

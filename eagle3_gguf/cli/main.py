@@ -2,9 +2,10 @@
 
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from eagle3_convert.errors import Eagle3Error
 from eagle3_gguf.cli.bench import bench
@@ -21,7 +22,18 @@ from eagle3_gguf.cli.switches import CommandWithSwitches
 from eagle3_gguf.cli.train import train
 from eagle3_gguf.process import command_setup, forced_exit
 
+
+class _Commands(TyperGroup):
+    """The group of all commands, which knows what Ollama's users mean by `run`."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[:1] == ["run"]:
+            ctx.fail("No such command 'run'. Use `chat MODEL`, or `generate -m MODEL PROMPT` for one answer.")
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

@@ -33,6 +33,11 @@ def _load_error(path: Path) -> Eagle3Error:
     cause = take_error()
     if "regex" in cause.lower() or "regular expression" in cause:
         return Eagle3Error(f"llama.cpp cannot read a pattern of -ot ({cause}). Use ECMAScript's syntax.")
+    if "unknown" in cause and path.name.startswith("sha256-"):
+        return Eagle3Error(
+            f"llama.cpp cannot load Ollama's {path}: {cause}. Ollama stores some architectures in a form of "
+            "its own. Use a GGUF of the model from Hugging Face."
+        )
     if "unknown" in cause or "invalid ggml type" in cause:
         return Eagle3Error(
             f"{path} is newer than the pinned llama.cpp (llama-cpp-python {PINNED_VERSION}): {cause}. "

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +69,12 @@ def matching_name(name: str, names: Iterable[str]) -> str | None:
         return text.lower().removesuffix(":latest").removesuffix(".gguf")
 
     return next((each for each in names if folded(each) == folded(name)), None)
+
+
+def requested_name(name: str, names: Collection[str]) -> str | None:
+    """Like `matching_name`, but a tag such as `:Q8_0` may be left out if the model has no other."""
+    tagged = [each for each in names if each.rpartition(":")[0].lower() == name.lower()]
+    return matching_name(name, names) or (tagged[0] if name and len(tagged) == 1 else None)
 
 
 def _ggufs_in(folder: Path) -> Iterator[Path]:

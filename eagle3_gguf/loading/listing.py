@@ -5,6 +5,7 @@ from pathlib import Path
 
 from eagle3_convert.eagle3.packing import Pack
 from eagle3_convert.errors import Eagle3Error
+from eagle3_convert.readers import ollama
 from eagle3_convert.readers.gguf_rows import GgufRows
 from eagle3_convert.readers.sidecars import DRAFTER_MARKS, best_sidecar
 from eagle3_convert.readers.sources import Gguf
@@ -48,11 +49,15 @@ def _targets_among(rows: list[ListedModel]) -> list[ListedModel]:
 def local_models_with_drafters() -> list[tuple[ListedModel, Path | None]]:
     """Pairs each of `local_models` with its default drafter, if that came from the model's own repository.
 
-    A run finds that drafter by the repository, which the model's path alone does not give.
+    A run finds that drafter by the repository, which the model's path alone does not give. Nor does the path
+    give a Modelfile, so the warning about one comes from here.
     """
     rows = list_stored()
-    drafters = {each.name: each.path for each in rows if each.kind == DRAFTER}
-    return [(each, drafters.get(each.drafter or "")) for each in _targets_among(rows)]
+    drafters, targets = {each.name: each.path for each in rows if each.kind == DRAFTER}, _targets_among(rows)
+    for each in targets:
+        if each.owner == ollama.OLLAMA and (model := ollama.find_model(each.name)):
+            ollama.warn_of_unused_messages(model)
+    return [(each, drafters.get(each.drafter or "")) for each in targets]
 
 
 def list_stored() -> list[ListedModel]:

@@ -1,8 +1,8 @@
 """Finds every GGUF in our cache and in other programs' stores, and our checkpoints. It opens no model."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from eagle3_gguf.models.origins import Origin, cached_ggufs
 
 OURS = "eagle3-gguf"
 CHECKPOINT = "checkpoint"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,9 @@ def _checkpoints(repo_id: str, downloads: dict[Path, Download]) -> Iterator[Stor
 
 def _in_ollama() -> Iterator[StoredModel]:
     for model in ollama.models():
-        with suppress(Eagle3Error):  # It cannot run here, and -m will say why.
+        try:
             path = model.gguf()
+        except Eagle3Error as error:
+            logger.info("%s is left out. %s", model.name, error)
+        else:
             yield StoredModel(model.name, ollama.OLLAMA, path, (path,))

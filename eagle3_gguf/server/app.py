@@ -33,6 +33,13 @@ from eagle3_gguf.server.routes.tokens import token_routes
 from eagle3_gguf.server.served import ModelSet, ServedModel, SingleModel
 from eagle3_gguf.server.worker import log_failure
 
+_ABSENT_ROUTES = {
+    "/api/pull /api/push /api/create /api/copy /api/delete": "A request cannot change this server's models. "
+    "Use Ollama itself, or `eagle3-gguf pull` and `rm`, and then start the server again.",
+    "/api/embed /api/embeddings /v1/embeddings /embeddings": "This server only generates text. "
+    "Use another one for embeddings.",
+}
+
 logger = logging.getLogger(__name__)
 
 
@@ -41,7 +48,10 @@ def _check_route(app: FastAPI, scope: Scope) -> None:
     if all(route.matches(dict(scope))[0] is Match.NONE for route in app.routes):
         # Clients often hide this error. The query is left out, since it may hold a key.
         logger.warning("There is no route for %.16s %.200a.", scope["method"], scope["path"])
-        raise HttpError(404, "There is no such route. /openapi.json lists the routes.")
+        advice = next(
+            (text for paths, text in _ABSENT_ROUTES.items() if scope["path"] in paths.split()), None
+        )
+        raise HttpError(404, f"There is no such route. {advice or '/openapi.json lists the routes.'}")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

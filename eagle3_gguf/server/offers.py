@@ -1,6 +1,7 @@
 """Prepares the models that a server may load later, so that loading one needs no network."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ class Offer:
     arguments: dict[str, Any]
     facts: ModelFacts
     service_maker: ServiceMaker
+    # Offers with the same files and template, such as two tags of one of Ollama's models, are loaded once.
+    identity: tuple[object, ...]
 
     @classmethod
     def fetch(cls, name: str, arguments: dict[str, Any], service_maker: ServiceMaker) -> "Offer":
@@ -43,7 +46,8 @@ class Offer:
         sources = fetch_sources(config)
         facts = ModelFacts.of(path := sources.target_file(), read_header(path), template)
         others = {key: value for key, value in arguments.items() if key not in ("model", "draft")}
-        return cls(name, sources, others, facts, service_maker)
+        identity = (os.path.realpath(path), sources.drafter_file(), template)
+        return cls(name, sources, others, facts, service_maker, identity)
 
     def fits_beside(self, engines: list[Engine]) -> bool:
         """Returns whether the model can join some loaded ones without giving up context or speed."""

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from eagle3_convert.errors import Eagle3Error
-from eagle3_gguf.loading.catalogue import matching_name
+from eagle3_gguf.loading.catalogue import requested_name
 from eagle3_gguf.process.heap import release_free_memory
 from eagle3_gguf.server.admission import AdmissionControl
 from eagle3_gguf.server.errors import SHUTTING_DOWN, HttpError, unknown_model
@@ -34,6 +34,11 @@ class _Resident:
         while self.users:
             self.released.clear()
             await self.released.wait()
+
+
+def _load_failure(name: str, cause: str) -> HttpError:
+    logger.warning("%s cannot be loaded. %s", name, cause)
+    return HttpError(500, f"{name} cannot be loaded. {cause}")
 
 
 class ModelPool(ModelSet):
@@ -79,8 +84,10 @@ class ModelPool(ModelSet):
         self._residents[name] = self._open(name)
 
     def resolve(self, name: str | None) -> str:
-        if found := matching_name(name, self._offers) if name else next(iter(self._offers)):
-            return found
+        if found := requested_name(name, self._offers) if name else next(iter(self._offers)):
+            identity = self._offers[found].identity
+            return next(each.name for each in self._offers.values() if each.identity == identity)
+        logger.warning("A request asks for the model %.200a, which is not offered.", name)
         raise unknown_model(list(self._offers))
 
     def loaded(self) -> dict[str, ServedModel]:
@@ -130,8 +137,10 @@ class ModelPool(ModelSet):
                         raise HttpError(400, "The client has gone.")
                     await self._load_or_evict(name)
         except Eagle3Error as error:
-            logger.warning("%s cannot be loaded. %s", name, error)
-            raise HttpError(500, f"{name} cannot be loaded. {error}") from None
+            raise _load_failure(name, str(error)) from None
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}. Put the file back, or start the server again."
+            raise _load_failure(name, cause) from None
         finally:
             self._waiting -= 1
 

@@ -10,12 +10,13 @@ import pytest
 
 from eagle3_convert import convert_target
 from eagle3_gguf import Engine
-from eagle3_gguf.loading.catalogue import name_of
+from eagle3_gguf.loading.catalogue import name_of, requested_name
 from tests.support import tiny_models, with_fixed_costs
 from tests.support.commands import assert_refused, run_cli
 from tests.support.generation import greedy
 from tests.support.gguf_files import edit_gguf
 from tests.support.serving import CHAT, start_server
+from tests.support.stores import add_to_ollama
 
 NAMES = ["one", "two", "maker/Three"]
 MESSAGES = [{"role": "user", "content": "Tell me a story."}]
@@ -195,6 +196,49 @@ def test_a_model_that_would_not_fit_alone_displaces_none(tiny, tmp_path):
         status, message = ask(server, "deep")
         assert (status, loaded(server)) == (500, ["main"])
         assert "Lower -c" in message
+
+
+def test_ollamas_models_are_warned_of_shared_by_their_tags_and_may_vanish(
+    folder, texts, tmp_path, monkeypatch
+):
+    store, library = tmp_path / "ollama", "registry.ollama.ai/library"
+    one, two = ((folder / f"{name}.gguf").read_bytes() for name in ("one", "two"))
+    for tag in ("latest", "1b"):
+        add_to_ollama(store, f"{library}/one/{tag}", model=one)
+    blob = add_to_ollama(store, f"{library}/two/3b", model=two, system=b"Be brief.")
+    add_to_ollama(store, f"{library}/lora/latest", model=one, adapter=b"weights")
+    for variable, path in (("OLLAMA_MODELS", store), ("EAGLE3_GGUF_CACHE", "ours"), ("HF_HUB_CACHE", "hub")):
+        monkeypatch.setenv(variable, str(tmp_path / path))
+    with serving("--local-models", "--models-max", 2) as server:
+        assert [ask(server, name) for name in ("one", "one:1b")] == [texts["one"]] * 2
+        assert len(loaded(server)) == 1
+        assert ask(server, "two") == texts["two"]
+        assert ask(server, "three")[0] == 404
+        server.call("/api/generate", {"model": "two", "keep_alive": 0})
+        blob.unlink()
+        status, message = ask(server, "two")
+        assert (status, blob.name in message) == (500, True)
+        assert "eagle3-gguf pull" in server.call("/api/pull", {"model": "three"})[1]["error"]
+        log = server.log.read_text()
+    for line in ("Modelfile of two:3b are not used", "lora:latest is left out", "asks for the model 'three'"):
+        assert line in log
+
+
+def test_a_tag_may_be_left_out_only_if_there_is_no_other():
+    names = ["org/a:Q8_0", "org/b:Q8_0", "org/b:F16", "c"]
+    found = [requested_name(name, names) for name in ("ORG/a", "org/b", "org/b:f16", "")]
+    assert found == ["org/a:Q8_0", None, "org/b:F16", None]
+
+
+def test_a_lost_file_with_a_drafter_is_named(tiny, folder, tmp_path):
+    lost = shutil.copy(tiny.target, tmp_path / "lost.gguf")
+    with serving(
+        "-m", lost, "-md", tiny.good, "--add-model", folder / "two.gguf", "--models-max", 1
+    ) as server:
+        assert isinstance(ask(server, "two"), str)
+        lost.unlink()
+        status, message = ask(server, "lost")
+        assert (status, str(lost) in message) == (500, True)
 
 
 def test_the_current_folder_has_its_own_name(tiny, monkeypatch):

@@ -132,6 +132,10 @@ def use(model: OllamaModel) -> Path:
 @cache  # One command may locate its model several times.
 def _announce(model: OllamaModel, path: Path) -> None:
     logger.info("Using Ollama's %s: %s", model.name, path)
+    warn_of_unused_messages(model)
+
+
+def warn_of_unused_messages(model: OllamaModel) -> None:
     if model.layers("system", "messages"):
         logger.warning(
             "The system message and any other messages in the Modelfile of %s are not used. "

@@ -181,7 +181,8 @@ def _not_found(text: str) -> Eagle3Error:
     names = ", ".join(model.name for model in ollama.models()[:10])
     return Eagle3Error(
         f"{cause} Pass a GGUF file, a checkpoint folder, a Hugging Face id such as org/name or "
-        f"org/name:Q4_K_M, or a model that Ollama has already pulled{f', such as {names}' if names else ''}."
+        f"org/name:Q4_K_M, or a model that Ollama has already pulled{f', such as {names}' if names else ''}. "
+        "For another model from Ollama's library, run `ollama pull` first."
     )
 
 

@@ -9,7 +9,7 @@ from eagle3_gguf.api.reply import Json
 from eagle3_gguf.api.responses.envelope import Envelope
 from eagle3_gguf.api.responses.replies import ResponseReply
 from eagle3_gguf.api.responses.requests import ResponsesRequest
-from eagle3_gguf.loading.catalogue import matching_name
+from eagle3_gguf.loading.catalogue import requested_name
 from eagle3_gguf.server.admission import MAY_STREAM
 from eagle3_gguf.server.errors import HttpError, StreamedError, unknown_model
 from eagle3_gguf.server.model_info import model_cards
@@ -65,7 +65,7 @@ def openai_routes(models: ModelSet) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def describe_model(name: str) -> Json:
-        if (found := matching_name(name, models.facts)) is None:
+        if (found := requested_name(name, models.facts)) is None:
             raise unknown_model(list(models.facts))
         return model_cards(models)[found]
 
