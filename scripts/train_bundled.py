@@ -114,6 +114,8 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--collect-only", action="store_true")
     given = parser.parse_args()
+    if not given.prompts.is_file():
+        parser.error(f"{given.prompts} is not a file. Give --prompts one with thousands of prompts.")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("eagle3_gguf").setLevel(logging.INFO)
 

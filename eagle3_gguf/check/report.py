@@ -49,7 +49,7 @@ def _format_comparison(comparison: dict[str, Any]) -> str:
         return f"Against the default: not measured. {comparison['problem']}"
     return (
         f"Against the default, {comparison['default']}: {comparison['speedup']:.2f}x, "
-        f"{comparison['outcome']} ({describe_figures(comparison)})"
+        f"{comparison['outcome']} (on shorter answers: {describe_figures(comparison)})"
     )
 
 

@@ -30,8 +30,8 @@ def _unknown_flag(flag: str, known: Mapping[str, bool]) -> SpellingError:
 def respell(arguments: list[str], takes_value: Mapping[str, bool]) -> list[str]:
     """Returns the arguments with -hf as -m and -hfd as -md.
 
-    In a command that has no -m, the value of -hf becomes the positional argument. A command that declares
-    -hf reads it itself. `takes_value` has an entry for each flag of the command.
+    In a command that has no -m, the value of -m or -hf becomes the positional argument. A command that
+    declares -hf reads it itself. `takes_value` has an entry for each flag of the command.
     """
     kept: list[str] = []
     seen, rest = set(), arguments[::-1]
@@ -40,10 +40,10 @@ def respell(arguments: list[str], takes_value: Mapping[str, bool]) -> list[str]:
         seen.add(flag)
         if flag in takes_value:
             kept += [argument, rest.pop()] if takes_value[flag] and rest and not joined else [argument]
-        elif flag in _HUB_MODEL or (flag in _HUB_DRAFT and "-md" in takes_value):
+        elif flag in _SPELLINGS["-m"] or (flag in _HUB_DRAFT and "-md" in takes_value):
             if not (value := value if joined or not rest else rest.pop()):
                 raise SpellingError(f"{flag} needs a model, such as org/name.")
-            short = "-m" if flag in _HUB_MODEL else "-md"
+            short = "-md" if flag in _HUB_DRAFT else "-m"
             kept += [short, value] if short in takes_value else [value]
         elif _is_mistyped(flag):
             raise _unknown_flag(flag, takes_value)

@@ -1,6 +1,7 @@
 """Defines the `eagle3-gguf generate` command."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -48,6 +49,8 @@ def generate(
         raise Eagle3Error(
             "--reasoning and --chat-template-kwargs need the chat template, which --raw turns off. Drop one."
         )
+    if prompt and not engine_options.model and prompt.lower().endswith(".gguf") and os.path.isfile(prompt):
+        raise Eagle3Error(f"{prompt} would be the prompt. Give a model with -m, or such a prompt with -p.")
     text = read_prompt(prompt, prompt_flag, file)
     with eagle3_gguf.Engine(**asdict(engine_options)) as engine:
         warn_if_reasoning_is_fixed(engine, variables)

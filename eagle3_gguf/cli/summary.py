@@ -6,7 +6,7 @@ _DEPTHS_SHOWN = 6
 
 
 def summary(result: Result, ctx_size: int) -> str:
-    """Returns the speeds of generation and prefill, the acceptance, and a note if the context is full."""
+    """Returns the speeds of generation and prefill, the acceptance, and why an answer was cut short."""
     stats = result.stats
     cached = f" ({stats.cached_tokens} cached)" if stats.cached_tokens else ""
     parts = [
@@ -18,4 +18,6 @@ def summary(result: Result, ctx_size: int) -> str:
         parts.append(f"acceptance length {stats.acceptance_length:.2f} (by depth: {by_depth})")
     if result.finish_reason == "length" and result.prompt_tokens + len(result.tokens) == ctx_size:
         parts.append("the context is full, raise -c for more")
+    elif result.finish_reason == "length" and result.reasoning and not result.text:
+        parts.append("the token limit came during the reasoning, so raise -n or use --reasoning off")
     return "; ".join(parts)

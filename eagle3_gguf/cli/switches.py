@@ -48,4 +48,9 @@ class CommandWithSwitches(TyperCommand):
             args = respell(complete_switches(args[:end]) + args[end:], self.takes_value(ctx))
         except SpellingError as error:
             ctx.fail(str(error))
-        return super().parse_args(ctx, args)
+        ctx.allow_extra_args = True  # They are refused here, with a remedy.
+        if extra := super().parse_args(ctx, args):
+            remedy = "Put text that has spaces in quotes"
+            remedy += ", and a model after -m" if "-m" in self.takes_value(ctx) else ""
+            ctx.fail(f"Got unexpected extra arguments ({' '.join(extra)}). {remedy}.")
+        return extra

@@ -92,7 +92,7 @@ def train(
     measuring = Measuring(measure_minutes, read_prompts(BUNDLED_PROMPTS))
     cases = read_prompts(prompts, MAX_TRAINING_BYTES) if prompts else None
     if importlib.util.find_spec("torch") is None:
-        raise Eagle3Error("Training needs torch. In the clone, run `pip install '.[torch]'`.")
+        raise Eagle3Error("Training needs torch. In the clone, run `pip install -e '.[torch]'`.")
     # This module loads torch and llama.cpp, which other commands must run without.
     from eagle3_gguf.training import run
 

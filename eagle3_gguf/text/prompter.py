@@ -105,9 +105,13 @@ class Prompter:
         return {token: model.piece(token, special=True) for token in tokens if model.in_answer(token) == b""}
 
     def _too_long(self, size: str) -> Eagle3Error:
+        trained = self.model.trained_context
+        remedy = f"Shorten it, or raise -c (in Python, the context size) as far as the trained {trained}"
+        if self.context_size >= trained:
+            remedy = f"Shorten it. It does not help to raise -c, since the model was trained on {trained}"
         return PromptTooLongError(
             f"The prompt has {size}, which leaves no room for an answer in a context of {self.context_size}. "
-            f"Shorten it, or raise -c (the model was trained on {self.model.trained_context})."
+            f"{remedy}."
         )
 
     def start(

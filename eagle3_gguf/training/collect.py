@@ -110,6 +110,8 @@ def collect(
     expected_tokens = max(sum(sizes) - data.tokens, 1) if cases else math.inf
     if not answerer.done:
         _fill_shards(answerer, data, _Allowance.of(data, recipe, model.width), expected_tokens)
+    elif data.shards:
+        logger.info("Every prompt that fits has been answered. To collect more, add prompts.")
 
 
 def _fill_shards(

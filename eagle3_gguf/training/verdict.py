@@ -50,7 +50,7 @@ class Verdict:
             return (
                 f"Verdict: no gain; not used. It ran at {speedup:.2f}x the default's speed ({figures}).\n"
                 f"The default is still {self.comparison.default}. More answers make a better drafter: raise "
-                "--collect-minutes and --fit-minutes, and choose another -o."
+                "--collect-minutes and --fit-minutes, add prompts if they ran out, and choose another -o."
             )
         won = f"Verdict: {speedup:.2f}x faster than the default ({figures})."
         if self.kept_as is None:

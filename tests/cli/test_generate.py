@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -13,8 +14,9 @@ from typer.testing import CliRunner
 from eagle3_gguf import Eagle3Error
 from eagle3_gguf.cli.main import app
 from eagle3_gguf.cli.prompt_input import read_prompt
+from eagle3_gguf.cli.summary import summary
 from tests.support import tiny_models
-from tests.support.commands import COMMAND, run_cli
+from tests.support.commands import COMMAND, assert_refused, run_cli
 from tests.support.scripted_answers import THINKING_TEMPLATE, script_answers
 from tests.support.systems import WINDOWS, needs_posix, sends_signals
 
@@ -179,3 +181,15 @@ def test_reasoning_goes_to_stderr_and_can_be_switched_off(tiny, tmp_path, monkey
     assert "cannot be switched" in caplog.text
     with pytest.raises(Eagle3Error, match="--raw"):
         run("--raw", "--reasoning", "off")
+
+
+def test_a_model_in_the_wrong_place_is_explained(tiny):
+    assert_refused(run_cli("generate", tiny.target, "-n", 1), "would be the prompt", "-m")
+    assert "and a model after -m" in run_cli("generate", tiny.target, "Hello").stderr
+    assert run_cli("inspect", "-m", tiny.target).stdout == run_cli("inspect", tiny.target).stdout != ""
+
+
+def test_the_summary_says_when_the_limit_came_during_the_reasoning(plain):
+    cut_short = plain.generate("Hi", max_tokens=2, temperature=0)
+    assert "reasoning" not in summary(cut_short, plain.ctx_size)
+    assert "--reasoning off" in summary(replace(cut_short, text="", reasoning="Hm"), plain.ctx_size)

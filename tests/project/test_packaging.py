@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from eagle3_gguf.kernels import backend
 from scripts.check_wheel import faults_of
 from tests.support.paths import ROOT
 from tests.support.systems import LACKS_KERNELS
@@ -64,3 +65,12 @@ def test_an_installed_copy_generates(smollm, tmp_path, route):
     warnings = [line for line in done.stderr.splitlines() if "kernels" in line]
     is_built = route == "wheel" and not LACKS_KERNELS
     assert ["were not compiled" in line for line in warnings] == ([] if is_built else [True])
+
+
+def test_a_clone_that_hides_the_installed_kernels_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "LIBRARIES", tmp_path / "eagle3_gguf" / "kernels")
+    with pytest.raises(backend.UnavailableError, match="and reinstall"):
+        backend.open_backend_library()
+    (tmp_path / "llama-only.cmake").touch()
+    with pytest.raises(backend.UnavailableError, match="pip install -e"):
+        backend.open_backend_library()

@@ -40,7 +40,9 @@ def rope_base_hint(drafter: Eagle3Checkpoint, overrides: Overrides = NO_OVERRIDE
         and drafter.layer.rope.base != DEFAULT_BASE
         and not overrides.rope_base
     ):
-        return "SpecForge ignored rope_theta until November 2025. Older drafters need --rope-base 10000."
+        return (
+            "SpecForge ignored rope_theta until November 2025. Convert older drafters with --rope-base 10000."
+        )
     return None
 
 

@@ -59,7 +59,7 @@ def _explain(repo_id: str, revision: str | None, error: BaseException) -> HubErr
             )
         if status is not None:
             return HubError(
-                f"Hugging Face answered HTTP {status} for {repo_id}. "
+                f"Hugging Face answered HTTP {status} for {repo_id}{f'@{revision}' if revision else ''}. "
                 f"Check the name and try again, or {_LOCAL_REMEDY}."
             )
         if isinstance(cause, OSError) and cause.errno in DISK_FULL:

@@ -34,7 +34,7 @@ def _values(conversation: Conversation) -> dict[str, Any]:
 
 def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False) if value else "none"
     return "none" if value is None else str(value)
 
 
