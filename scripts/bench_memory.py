@@ -20,7 +20,7 @@ def main() -> None:
     given = parser.parse_args()
     with Engine(given.model, ctx_size=_CONTEXT) as ours:
         prompts = tokenize_cases(ours, read_prompts(BUNDLED_PROMPTS), _ANSWER_TOKENS)
-        arguments = {"model": given.model, "ctx_size": _CONTEXT}
+        arguments = {"model": ours.model_path, "draft": ours.draft_path, "ctx_size": _CONTEXT}
         peaks = measure_peaks(ours, arguments, prompts, _ANSWER_TOKENS, given.peer)
     cells = [
         f"{peaks[name][key] / 1e6:,.0f}" if name in peaks else ""

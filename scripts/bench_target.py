@@ -1,7 +1,7 @@
 """Races a target with its default drafter against `--no-draft` and llama-server, and prints a table row.
 
 `bench --peer` searches widely for llama-server's best flags, which takes an hour for a 3B model on two cores.
-Here a quarter of the prompts decide among three or four settings that such searches often choose.
+Here a quarter of the prompts decide among three or five settings that such searches often choose.
 """
 
 import argparse
@@ -32,18 +32,18 @@ from markdown_table import print_header, print_row
 
 _TUNING_PROMPTS = slice(None, None, 4)
 _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 15"
-_DRAFTS = "--spec-draft-n-max 3 --spec-draft-p-min 0.8"
+_DRAFTS = "--spec-draft-n-max 3 --spec-draft-p-min"
 _HEADINGS = (
     "Target", "Tok/s", "Over llama-server", "The same with prefill", "Over `--no-draft`",
-    "The same with prefill", "Acceptance length", "Same text", "llama-server's best",
+    "The same with prefill", "Acceptance length", "Same text", "llama-server's setting",
 )  # fmt: skip
 
 
 def peer_settings(ours: Engine) -> dict[Flags, str]:
     """Returns the flags that llama-server is tried with, and a short name for each set."""
     settings = {"-fa off": "`-fa off`", "-fa on": "`-fa on`", f"-fa off {_NGRAMS}": "n-grams"}
-    if ours.peer_draft_type:
-        settings[f"-fa off --spec-type {ours.peer_draft_type} {_DRAFTS}"] = "our drafter"
+    for p_min in (0.5, 0.8) if ours.peer_draft_type else ():
+        settings[f"-fa off --spec-type {ours.peer_draft_type} {_DRAFTS} {p_min}"] = f"drafter, p-min {p_min}"
     return {tuple(flags.split()): name for flags, name in settings.items()}
 
 

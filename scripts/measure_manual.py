@@ -3,7 +3,7 @@
 Run it with nothing else running. It takes about 80 minutes on two cores, once the models are in the cache.
 It needs `python scripts/llama_source.py --server`, and the `test` extra. The page changes only after the
 last measurement. Each result is saved in --results as it comes, so a run that was stopped carries on from
-there; give a new folder to measure again.
+there, unless the code has changed. Give a new folder to measure again.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ PAGE, _PLOT = _CHECKOUT / "docs/benchmarks.md", "speed.png"
 QUESTIONS = [*range(81, 152, 10), *(first + 2 * n for first in (161, 241, 321, 401, 481) for n in range(8))]
 _TABLE = re.compile(r"(?<=<!-- measured: )(\w+) -->\n.*?(?=<!-- end -->)", re.DOTALL)
 
+_PACKAGES = ("eagle3_gguf", "convert")
 _SMOLLM3 = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0"
 _WEIGHT_TYPES = "F16 Q8_0 Q6_K Q5_K Q4_K Q4_0 IQ4_XS MXFP4 Q3_K Q2_K IQ3_S"
@@ -111,6 +113,16 @@ def write_prompts(questions_file: Path, inputs: Inputs) -> None:
         path.write_text("".join(by_number[number] for number in numbers), encoding="utf-8")
 
 
+def source_version() -> str:
+    """Returns a hash of the packages' sources, so that the results of two versions are never mixed."""
+    git = partial(subprocess.check_output, cwd=_CHECKOUT)
+    if git(["git", "status", "--porcelain", *_PACKAGES]):
+        sys.exit(
+            "The packages have uncommitted changes. Commit them, so that the figures are of one version."
+        )
+    return hashlib.sha256(git(["git", "ls-tree", "HEAD", *_PACKAGES])).hexdigest()[:8]
+
+
 def output_of(command: Command, results: Path) -> str:
     """Returns what a command prints. It is run only if `results` does not have that yet."""
     script, *arguments = map(str, command)
@@ -148,8 +160,8 @@ def main() -> None:
     for path in (given.questions, given.peer):
         if not path.is_file():
             parser.error(f"{path} is not a file.")
-    (results := given.results.resolve()).mkdir(parents=True, exist_ok=True)
-    inputs = Inputs(given.peer, results / "48.jsonl", results / "12.jsonl", results / _PLOT)
+    (results := given.results.resolve() / source_version()).mkdir(parents=True, exist_ok=True)
+    inputs = Inputs(given.peer.resolve(), results / "48.jsonl", results / "12.jsonl", results / _PLOT)
     write_prompts(given.questions, inputs)
     files = [ModelSources.locate(each, None, no_draft=True).target_file() for each in (_SMOLLM3, _GRANITE)]
     with Engine(files[1], no_draft=True, ctx_size=512) as engine:
@@ -157,8 +169,8 @@ def main() -> None:
     tables = {"machine": f"The machine: {machine}.\n"}
     for name, commands in commands_by_table(inputs, *files).items():
         tables[name] = joined_table([output_of(command, results) for command in commands])
-    with atomic_output(PAGE) as partial:
-        partial.write_text(with_tables(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
+    with atomic_output(PAGE) as new_page:
+        new_page.write_text(with_tables(PAGE.read_text(encoding="utf-8"), tables), encoding="utf-8")
     shutil.copyfile(inputs.plot, PAGE.with_name(_PLOT))
     print(f"Wrote {PAGE}. Now compare the README's headline figures with it.")
 

@@ -138,8 +138,8 @@ class ModelPool(ModelSet):
                     await self._load_or_evict(name)
         except Eagle3Error as error:
             raise _load_failure(name, str(error)) from None
-        except OSError as error:
-            cause = f"{error.filename}: {error.strerror}. Put the file back, or start the server again."
+        except FileNotFoundError as error:
+            cause = f"{error.filename} is gone. Put the file back, or start the server again."
             raise _load_failure(name, cause) from None
         finally:
             self._waiting -= 1

@@ -17,7 +17,7 @@ _MIN_LABEL_PROBABILITY = 0.01
 # inference, nothing below a wrong token counts either.
 _MIN_RELATIVE_PROBABILITY = 0.2
 _FEATURE_NOISE = 0.15
-_SAMPLED_NEGATIVES = 1536  # the number of negatives that the sampled softmax aims for
+_SAMPLED_RIVALS = 1536  # the number of negatives that the sampled softmax aims for
 _HEAD_CHUNK = 4096  # the rows of the head that are scored at once
 
 
@@ -35,8 +35,8 @@ class Objective:
         self._head_rows = torch.full((len(tables.embedding) + 1,), count, device=device)
         self._head_rows[tables.tokens] = torch.arange(count, device=device)
         weights = token_weights.to(device)[tables.tokens] ** 0.75 + 0.5
-        self._sampling_rates = (weights * (_SAMPLED_NEGATIVES / weights.sum())).clamp(max=1)
-        if count <= _SAMPLED_NEGATIVES:
+        self._sampling_rates = (weights * (_SAMPLED_RIVALS / weights.sum())).clamp(max=1)
+        if count <= _SAMPLED_RIVALS:
             self._sampling_rates.fill_(1)
 
     def _unroll(self, rows: TrainingBatch, noise: float = 0) -> Unrolling:

@@ -185,7 +185,7 @@ def test_a_sample_of_the_head_stands_for_all_of_it(wide, monkeypatch):
     monkeypatch.setattr(objective, "DEPTH", 1)
     losses = []
     for negatives in (256, 48):
-        monkeypatch.setattr(objective, "_SAMPLED_NEGATIVES", negatives)
+        monkeypatch.setattr(objective, "_SAMPLED_RIVALS", negatives)
         scorer = objective.Objective(network, tables, corpus.token_weights(288), 0)
         torch.manual_seed(0)
         losses.append(np.mean([scorer.loss(rows, 0).item() for _ in range(60)]))
