@@ -15,7 +15,6 @@ import shutil
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,12 +114,12 @@ def write_prompts(questions_file: Path, inputs: Inputs) -> None:
 
 def source_version() -> str:
     """Returns a hash of the packages' sources, so that the results of two versions are never mixed."""
-    git = partial(subprocess.check_output, cwd=_CHECKOUT)
-    if git(["git", "status", "--porcelain", *_PACKAGES]):
+    if subprocess.check_output(["git", "status", "--porcelain", *_PACKAGES], cwd=_CHECKOUT):
         sys.exit(
             "The packages have uncommitted changes. Commit them, so that the figures are of one version."
         )
-    return hashlib.sha256(git(["git", "ls-tree", "HEAD", *_PACKAGES])).hexdigest()[:8]
+    trees = subprocess.check_output(["git", "ls-tree", "HEAD", *_PACKAGES], cwd=_CHECKOUT)
+    return hashlib.sha256(trees).hexdigest()[:8]
 
 
 def output_of(command: Command, results: Path) -> str:

@@ -78,7 +78,7 @@ def test_weights_that_would_not_fit_stay_in_their_file_and_give_the_same_bits(qu
         (backend.platform, "machine", lambda: "riscv64", "this CPU lacks"),
         (backend, "source_stamp", lambda _: 1, "built from other sources"),
         (selection, "_cost", lambda *_: math.inf, "wrong results"),
-        (bindings, "backend_api_version", lambda: 4, "this engine 4"),
+        (bindings, "backend_api_version", lambda: 4, "llama.cpp has 4"),
     ],
 )
 def test_without_our_kernels_everything_works_and_one_line_says_why(

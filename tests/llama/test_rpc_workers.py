@@ -13,6 +13,7 @@ import pytest
 
 from eagle3_convert import Eagle3Error
 from eagle3_gguf import Engine
+from eagle3_gguf.llama import rpc_workers
 from tests.support.commands import COMMAND, assert_refused, run_cli
 from tests.support.generation import greedy
 from tests.support.prompts import PROMPT
@@ -60,8 +61,11 @@ with start() as staying, start() as leaving:
 def test_a_busy_worker_outlives_the_client_that_gave_up_on_it(tiny, start_worker, monkeypatch):
     monkeypatch.setattr("eagle3_gguf.llama.rpc_workers.GREETING_SECONDS", 1)
     with start_worker() as worker:
-        with socket.create_connection((HOST, worker.port)), pytest.raises(Eagle3Error, match="one client"):
-            Engine(tiny.target, no_draft=True, rpc=str(worker))
+        with socket.create_connection((HOST, worker.port)) as first_client:
+            first_client.sendall(rpc_workers._HELLO)
+            assert first_client.recv(rpc_workers._HELLO_REPLY.size, socket.MSG_WAITALL)
+            with pytest.raises(Eagle3Error, match="one client"):
+                Engine(tiny.target, no_draft=True, rpc=str(worker))
         done = run_cli("generate", "Hi", "-m", tiny.target, "--no-draft", "--rpc", worker, "-n", 2)
         assert done.returncode == 0, done.stderr
 
