@@ -73,7 +73,7 @@ def _override(item: str) -> tuple[str, str]:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise Eagle3Error(
-            f"-ot has {pattern[:80]!r}, which is not a valid regular expression: {error}. Fix it."
+            f"-ot has {pattern[:80]!r}, which is no regular expression: {error}. Fix it."
         ) from error
     return pattern, buffer
 

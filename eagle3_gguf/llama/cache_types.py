@@ -59,5 +59,5 @@ def for_model(model: LlamaModel) -> tuple[int, int]:
     for flag, name in (("-ctk", keys), ("-ctv", values)):
         for device in model.devices:
             if name != DEFAULT_CACHE_TYPE and not _can_store(device, name):
-                raise Eagle3Error(f"{device.name} cannot keep a KV cache in {name}. Use {flag} q8_0 or f16.")
+                raise Eagle3Error(f"{device.name} cannot keep a cache in {name}. Use {flag} q8_0 or f16.")
     return CACHE_TYPES[keys], CACHE_TYPES[values]

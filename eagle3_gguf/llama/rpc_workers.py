@@ -91,7 +91,7 @@ def _greet(address: Address, name: str) -> None:
             pass
     if len(reply) != _HELLO_REPLY.size or _HELLO_REPLY.unpack(reply) != (_HELLO_REPLY.size - 8, *_PROTOCOL):
         raise Eagle3Error(
-            f"{name} is not an RPC worker of the pinned llama.cpp's version. Build ggml-rpc-server from the "
+            f"{name} is not an RPC worker of this engine's llama.cpp. Build ggml-rpc-server from the "
             f"sources of llama-cpp-python {PINNED_VERSION}."
         )
 

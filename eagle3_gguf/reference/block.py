@@ -74,13 +74,13 @@ class BlockReference(ABC):
     ) -> None:
         self.taps = tuple(taps)  # the target layers whose inputs it reads
         self.block_size = block_size
-        self._undrafted_rows = 0 if anchor_row_drafts else 1
-        self.most_drafts = block_size - self._undrafted_rows
+        self._idle_rows = 0 if anchor_row_drafts else 1  # the rows at a block's start that draft nothing
+        self.most_drafts = block_size - self._idle_rows
         # This is the token of each of the head's rows. d2t holds offsets, not ids.
         self.head_tokens = torch.arange(len(weights[HEAD])) + weights.get("d2t", 0)
         self._weights = dict(weights)
         self._mask_token = mask_token
-        self._attention_spans = list(sights)
+        self._sights = list(sights)  # the positions that each layer attends to
         self._vocabulary = vocabulary
         self._eps = eps
 
@@ -110,16 +110,16 @@ class BlockReference(ABC):
         Block b begins with the token anchors[b] at position starts[b]. It sees only the features before that,
         and no other block.
         """
-        positions = starts[:, None] + torch.arange(self._undrafted_rows + drafts)
+        positions = starts[:, None] + torch.arange(self._idle_rows + drafts)
         tokens = torch.full_like(positions, self._mask_token)
         tokens[:, 0] = anchors
         states = self._backbone(
             self._context(features.float()),
             self._weights[EMBEDDING][tokens.flatten()].float(),
             torch.cat([torch.arange(len(features)), positions.flatten()]),
-            [sight.mask(len(features), positions) for sight in self._attention_spans],
+            [sight.mask(len(features), positions) for sight in self._sights],
         )
-        return states.reshape(*positions.shape, -1)[:, self._undrafted_rows :]
+        return states.reshape(*positions.shape, -1)[:, self._idle_rows :]
 
     def head_logits(self, states: Tensor, previous: Tensor) -> Tensor:
         """Returns logits for `head_tokens`. `previous` holds the token that precedes each state's draft."""

@@ -65,7 +65,7 @@ class DeepseekBlockReference(BlockReference):
             vocabulary=len(embedding),
             eps=settings["rms_norm_eps"],
         )
-        self._premix_lags = not is_v4
+        self._reads_lag = not is_v4  # whether a sublayer mixes its input by the previous one's weights
         self._learned_collapse = is_v4
         self._norms_query_heads = is_v4
         self._copies: int = settings["hc_mult"]
@@ -77,7 +77,7 @@ class DeepseekBlockReference(BlockReference):
         self._rope_dim: int = settings["qk_rope_head_dim"]
         self._rope_theta: float = settings["rope_theta"]
         self._experts_used: int = settings.get("dspark_num_experts_per_tok", settings["num_experts_per_tok"])
-        self._normalises_gates: bool = settings["norm_topk_prob"]
+        self._norms_shares: bool = settings["norm_topk_prob"]  # whether the experts' gates sum to 1
         self._route_scale: float = settings["routed_scaling_factor"]
         self._limit: float = settings["swiglu_limit"] or math.inf
         self._fp8_block: int = settings["quantization_config"]["weight_block_size"][0]
@@ -92,7 +92,7 @@ class DeepseekBlockReference(BlockReference):
             for kind in ("attn", "ffn"):
                 name = f"mtp.{stage}.{kind}"
                 read, write, combine = self._stream_weights(f"mtp.{stage}.hc_{kind}", streams)
-                x = self._norm(f"{name}_norm", self._read(last_read if self._premix_lags else read, streams))
+                x = self._norm(f"{name}_norm", self._read(last_read if self._reads_lag else read, streams))
                 if kind == "attn":
                     y = self._attention(name, context, x, positions, mask)
                 else:
@@ -194,9 +194,7 @@ class DeepseekBlockReference(BlockReference):
 
     def _expert_gates(self, scores: Tensor, chosen: Tensor) -> Tensor:
         gates = scores.gather(1, chosen)
-        return self._route_scale * (
-            gates / gates.sum(dim=1, keepdim=True) if self._normalises_gates else gates
-        )
+        return self._route_scale * (gates / gates.sum(dim=1, keepdim=True) if self._norms_shares else gates)
 
     def _shared_expert(self, name: str, x: Tensor) -> Tensor:
         return self._expert(f"{name}.shared_experts", x)

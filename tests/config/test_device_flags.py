@@ -36,7 +36,7 @@ def test_text_and_lists_mean_the_same():
         ({"tensor_split": "1,-1"}, "such as 3,1"),
         ({"tensor_split": "nan"}, "such as 3,1"),
         ({"override_tensor": "exps"}, "PATTERN=BUFFER"),
-        ({"override_tensor": "(=CPU"}, "not a valid regular expression"),
+        ({"override_tensor": "(=CPU"}, "no regular expression"),
         ({"override_tensor": "(?P<a>b)=CPU"}, "ECMAScript"),
         ({"override_tensor": "exps=CUDA7"}, "Choose from: CPU"),
         ({"override_tensor": ["a=CPU"] * 1025}, "1024 patterns"),

@@ -57,5 +57,5 @@ def test_a_cache_type_that_a_device_cannot_write(on_workers, worker_names, monke
     monkeypatch.setattr(
         cache_types, "call", lambda name, *given: "supports" not in name and ask(name, *given)
     )
-    with pytest.raises(Eagle3Error, match=f"{worker_names[0]} cannot keep a KV cache in f8_e4m3. Use -ctv"):
+    with pytest.raises(Eagle3Error, match=f"{worker_names[0]} cannot keep a cache in f8_e4m3. Use -ctv"):
         on_workers(cache_type_v="f8_e4m3")

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -88,7 +88,8 @@ def impostor(reply):
         with listener.accept()[0] as connection:
             connection.recv(64)
             connection.sendall(reply)
-            connection.recv(1)
+            with suppress(ConnectionResetError):  # A client that gives up resets the connection.
+                connection.recv(1)
 
     with socket.create_server((HOST, 0)) as listener:
         threading.Thread(target=answer, daemon=True).start()
@@ -99,7 +100,7 @@ def impostor(reply):
     ("reply", "phrase"),
     [
         (b"", "one client at a time"),
-        (b"HTTP/1.1 400 Bad Request\r\n" * 3, "not an RPC worker of the pinned llama.cpp"),
+        (b"HTTP/1.1 400 Bad Request\r\n" * 3, "not an RPC worker of this engine"),
     ],
 )
 def test_something_else_on_the_port(tiny, start_worker, monkeypatch, reply, phrase):

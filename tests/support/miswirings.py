@@ -76,14 +76,14 @@ def swapped_weights(first, second):
 
 
 def sights(**fields):
-    return changed("_attention_spans", lambda right: [replace(sight, **fields) for sight in right])
+    return changed("_sights", lambda right: [replace(sight, **fields) for sight in right])
 
 
 def window_longer_by(extra):
     def longer(sight):
         return replace(sight, window=sight.window + extra) if sight.window else sight
 
-    return changed("_attention_spans", lambda right: [longer(sight) for sight in right])
+    return changed("_sights", lambda right: [longer(sight) for sight in right])
 
 
 def rotation_of_reordered_channels(order):
@@ -199,7 +199,7 @@ _TABLE = {
     "taps in reverse order": (ALL, taps_in_reverse),
     "wrong mask token": (ALL, changed("_mask_token", lambda token: token - 1)),
     "block one position late": (ALL, wrapped("_backbone", block_one_position_late)),
-    "drafts from the wrong rows": (ALL, changed("_undrafted_rows", lambda rows: 1 - rows)),
+    "drafts from the wrong rows": (ALL, changed("_idle_rows", lambda rows: 1 - rows)),
     "causal block": (ALL, sights(causal=True)),
     "sliding layers not causal": (SLIDING, sights(causal=False)),
     "no window": (WINDOWED, sights(window=None)),
@@ -207,7 +207,7 @@ _TABLE = {
     "window one shorter": (WINDOWED, window_longer_by(-1)),
     "window fixed at the anchor": (SLIDING, sights(window_follows_row=False)),
     "window follows each row": (DEEPSEEK, sights(window_follows_row=True)),
-    "window in the wrong layers": (SLIDING, changed("_attention_spans", lambda right: right[::-1])),
+    "window in the wrong layers": (SLIDING, changed("_sights", lambda right: right[::-1])),
     # Heads
     "no final norm": (ALL, wrapped("_norm", lambda right, name, x: x if name == "norm" else right(name, x))),
     "no d2t": (SPECULATORS, changed("head_tokens", lambda tokens: torch.arange(len(tokens)))),
@@ -232,8 +232,8 @@ _TABLE = {
     "transposed combine": (DEEPSEEK, wrapped("_sinkhorn", lambda right, logits: right(logits).mT)),
     "write weights not doubled": (DEEPSEEK, wrapped("_stream_weights", write_not_doubled)),
     "stream scales in reverse": (DEEPSEEK, weights(("attn_scale", "ffn_scale"), lambda x: x.flip(0))),
-    "unlagged pre-mix": (V41, set_to("_premix_lags", False)),
-    "lagged pre-mix": (V4, set_to("_premix_lags", True)),
+    "unlagged pre-mix": (V41, set_to("_reads_lag", False)),
+    "lagged pre-mix": (V4, set_to("_reads_lag", True)),
     "collapse by the last pre-mix": (V4, set_to("_learned_collapse", False)),
     "collapse by the mean": (DEEPSEEK, collapse_by_mean),
     # DeepSeek's attention
@@ -255,7 +255,7 @@ _TABLE = {
         V41, wrapped("_weight", lambda right, name: right(name.replace("gate.bias", "gate.bias_vl")))
     ),
     "one more expert": (DEEPSEEK, changed("_experts_used", lambda count: count + 1)),
-    "expert weights not normalised": (DEEPSEEK, set_to("_normalises_gates", False)),
+    "expert weights not normalised": (DEEPSEEK, set_to("_norms_shares", False)),
     "no route scale": (DEEPSEEK, set_to("_route_scale", 1.0)),
     "no clamp": (DEEPSEEK, set_to("_limit", math.inf)),
     "clamp after the SiLU": (DEEPSEEK, rewritten("_swiglu", clamp_after_silu)),
