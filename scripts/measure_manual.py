@@ -1,6 +1,6 @@
 """Measures every table of docs/benchmarks.md, and writes the results into that page.
 
-Run it with nothing else running. It takes about 80 minutes on two cores, once the models are in the cache.
+Run it with nothing else running. It takes about 90 minutes on two cores, once the models are in the cache.
 It needs `python scripts/llama_source.py --server`, and the `test` extra. The page changes only after the
 last measurement. Each result is saved in --results as it comes, so a run that was stopped carries on from
 there, unless the code has changed. Give a new folder to measure again.
@@ -35,7 +35,7 @@ _TABLE = re.compile(r"(?<=<!-- measured: )(\w+) -->\n.*?(?=<!-- end -->)", re.DO
 _PACKAGES = ("eagle3_gguf", "convert")
 _SMOLLM3 = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 _GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0"
-_WEIGHT_TYPES = "F16 Q8_0 Q6_K Q5_K Q4_K Q4_0 IQ4_XS MXFP4 Q3_K Q2_K IQ3_S"
+_WEIGHT_TYPES = "F16 Q8_0 Q6_K Q4_K Q4_0 IQ4_XS Q2_K IQ3_S"
 _SERVING_FLAGS = "--peer-flags=-fa on --spec-type ngram-mod"
 
 Command = list[object]  # the name of a script in this folder, and its arguments
@@ -67,24 +67,9 @@ def commands_by_table(inputs: Inputs, smollm3_file: Path, granite_file: Path) ->
             speed("The same, thinking, `--temp 0.8`", _SMOLLM3, "--temp", 0.8),
             speed("SmolLM2-1.7B Q8_0", _smollm2("1.7B")),
             speed("Granite 3.1 1B-A400M Q8_0", _GRANITE),
-            *(speed(f"SmolLM2-360M {each}", _smollm2("360M", each)) for each in ("F16", "Q8_0", "Q4_K_M")),
-            speed("SmolLM2-135M Q8_0", _smollm2("135M")),
+            speed("SmolLM2-360M Q8_0", _smollm2("360M")),
         ],
         "agents": [["bench_agents", "-m", smollm3_file, "--calls-as-text", *peer, _SERVING_FLAGS]],
-        "serving": [["bench_server", "--prompts", inputs.all_prompts, "--clients", 4, *peer, _SERVING_FLAGS]],
-        "tools": [
-            ["bench_tools", "-m", granite_file, "--name", "Granite 3.1 1B-A400M Q8_0", *peer],
-            [
-                "bench_tools",
-                "-m",
-                smollm3_file,
-                "--name",
-                "SmolLM3-3B Q4_K_M",
-                "--system",
-                "/no_think",
-                *peer,
-            ],
-        ],
         "kernels": [
             ["bench_passes", *_WEIGHT_TYPES.split(), "--repeats", 5],
             ["bench_passes", "Q4_K", "--mapped", "--repeats", 5],
@@ -99,6 +84,20 @@ def commands_by_table(inputs: Inputs, smollm3_file: Path, granite_file: Path) ->
         ],
         "conversion": [["bench_large_convert"]],
         "install": [["bench_install"]],
+        "serving": [["bench_server", "--prompts", inputs.all_prompts, "--clients", 4, *peer, _SERVING_FLAGS]],
+        "tools": [
+            ["bench_tools", "-m", granite_file, "--name", "Granite 3.1 1B-A400M Q8_0", *peer],
+            [
+                "bench_tools",
+                "-m",
+                smollm3_file,
+                "--name",
+                "SmolLM3-3B Q4_K_M",
+                "--system",
+                "/no_think",
+                *peer,
+            ],
+        ],
     }
 
 
