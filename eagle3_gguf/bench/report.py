@@ -61,9 +61,9 @@ def _summarise_group(runs: list[PromptAnswers]) -> dict[str, Any]:
     totals = {name: _totals(runs, name) for name in runs[0].answers}
     speeds = {name: total["tokens_per_second"] for name, total in totals.items()}
     ratios = {f"speed_over_{name}": _ratio(speeds["ours"], speeds[name]) for name in speeds if name != "ours"}
-    whole = {name: _speed_with_prefill(runs, name) for name in totals}
-    for name in [name for name in whole if name != "ours"]:
-        ratios[f"speed_over_{name}_with_prefill"] = _ratio(whole["ours"], whole[name])
+    with_prefill = {name: _speed_with_prefill(runs, name) for name in totals}
+    ours = with_prefill.pop("ours")
+    ratios |= {f"speed_over_{name}_with_prefill": _ratio(ours, speed) for name, speed in with_prefill.items()}
     if "peer" in totals:
         ratios["accepted_over_peer"] = _ratio(
             totals["ours"]["draft_n_accepted"], totals["peer"]["draft_n_accepted"]

@@ -50,7 +50,7 @@ def _not_built() -> UnavailableError:
     # Visual Studio's compiler builds llama.cpp, but not our kernels.
     remedy = "put MinGW-w64's gcc on the PATH" if platform.system() == "Windows" else "install a C compiler"
     if ((checkout := LIBRARIES.parent.parent) / "llama-only.cmake").exists():
-        # Python prefers the current folder to an installed copy, where `pip install .` puts them.
+        # Python prefers the current folder to an installed copy, and `pip install .` compiles only that.
         return UnavailableError(
             f"ours were not compiled in {checkout}, which Python imports in place of any installed copy; "
             f"run `pip install -e .` there, and if that does not help, {remedy} first"

@@ -54,8 +54,9 @@ def local_models_with_drafters() -> list[tuple[ListedModel, Path | None]]:
     """
     rows = list_stored()
     drafters, targets = {each.name: each.path for each in rows if each.kind == DRAFTER}, _targets_among(rows)
+    ollama_models = {model.name: model for model in reversed(ollama.models())}  # The first store wins.
     for each in targets:
-        if each.owner == ollama.OLLAMA and (model := ollama.find_model(each.name)):
+        if each.owner == ollama.OLLAMA and (model := ollama_models.get(each.name)):
             ollama.warn_of_unused_messages(model)
     return [(each, drafters.get(each.drafter or "")) for each in targets]
 

@@ -33,12 +33,15 @@ from eagle3_gguf.server.routes.tokens import token_routes
 from eagle3_gguf.server.served import ModelSet, ServedModel, SingleModel
 from eagle3_gguf.server.worker import log_failure
 
-_ABSENT_ROUTES = {
-    "/api/pull /api/push /api/create /api/copy /api/delete": "A request cannot change this server's models. "
+# These routes of Ollama's and OpenAI's do not exist here, and their 404 says what to do instead.
+_ADVICE_BY_PATH = dict.fromkeys(
+    ("/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"),
+    "A request cannot change this server's models. "
     "Use Ollama itself, or `eagle3-gguf pull` and `rm`, and then start the server again.",
-    "/api/embed /api/embeddings /v1/embeddings /embeddings": "This server only generates text. "
-    "Use another one for embeddings.",
-}
+) | dict.fromkeys(
+    ("/api/embed", "/api/embeddings", "/v1/embeddings", "/embeddings"),
+    "This server only generates text. Use another one for embeddings.",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +51,8 @@ def _check_route(app: FastAPI, scope: Scope) -> None:
     if all(route.matches(dict(scope))[0] is Match.NONE for route in app.routes):
         # Clients often hide this error. The query is left out, since it may hold a key.
         logger.warning("There is no route for %.16s %.200a.", scope["method"], scope["path"])
-        advice = next(
-            (text for paths, text in _ABSENT_ROUTES.items() if scope["path"] in paths.split()), None
-        )
-        raise HttpError(404, f"There is no such route. {advice or '/openapi.json lists the routes.'}")
+        advice = _ADVICE_BY_PATH.get(scope["path"], "/openapi.json lists the routes.")
+        raise HttpError(404, f"There is no such route. {advice}")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -1,1 +1,1 @@
-"""This package finds this machine's free memory and its cores, and mutes one thread's log messages."""
+"""This package finds this machine's free memory and its cores."""

@@ -106,7 +106,7 @@ class Prompter:
 
     def _too_long(self, size: str) -> Eagle3Error:
         trained = self.model.trained_context
-        remedy = f"Shorten it, or raise -c (in Python, the context size) as far as the trained {trained}"
+        remedy = f"Shorten it, or raise -c (in Python, the context size) up to the model's {trained} tokens"
         if self.context_size >= trained:
             remedy = f"Shorten it. It does not help to raise -c, since the model was trained on {trained}"
         return PromptTooLongError(
